@@ -1,0 +1,1 @@
+"""Errors, safe files and logging, used by every layer."""

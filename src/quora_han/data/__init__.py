@@ -1,0 +1,1 @@
+"""From CSV files to flat arrays of token ids."""

@@ -1,0 +1,1 @@
+"""Jobs, the workers that run them, the time plan and scoring."""

@@ -1,0 +1,1 @@
+"""Word vectors: their file formats, the memmap store and look-up."""
