@@ -4,6 +4,7 @@ import io
 import zipfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -15,6 +16,7 @@ def get_coefs(word: str, *numbers: str) -> tuple[str, np.ndarray]:
 def load_dict(path: Path, member: str | None) -> dict[str, np.ndarray]:
     """Every vector of a headerless text file, or of the zip's `member`."""
     with ExitStack() as stack:
+        stream: IO[bytes]
         if member is None:
             stream = stack.enter_context(path.open("rb"))
         else:

@@ -1,7 +1,7 @@
 """Files of questions: ids and texts kept as written, and labels as 0 or 1."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from quora_han.base.errors import InputError
+from quora_han.base.logs import log
 from quora_han.data.labels import binary_labels
 from quora_han.data.streams import brief_repr
 from quora_han.data.tables import read_table
@@ -57,7 +58,7 @@ def find_table(folder: Path, stem: str) -> Path | None:
 
 def identified_rows(
     path: Path, columns: Columns, wanted: dict[str, str]
-) -> Iterator[tuple[int, str, list[str]]]:
+) -> Iterator[tuple[int, str, Sequence[str]]]:
     """Yield (line, id, values). The values start with those of `wanted`, text first."""
     has_text = "text_column" in wanted
     if columns.id_column:
@@ -94,6 +95,8 @@ def read_questions(path: Path, columns: Columns, *, labelled: bool) -> Questions
         if labelled:
             spellings.append(values[1])
             lines.append(line)
+    if not any(map(str.strip, texts)):
+        log.warning("%s: every question is empty. Check the setting text_column.", path)
     labels = binary_labels(path, spellings, lines, columns.positive_label) if labelled else None
     return Questions(ids, texts, labels)
 

@@ -3,9 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
+from operator import itemgetter
 from pathlib import Path, PurePosixPath
 
 from quora_han.base.errors import InputError
@@ -21,7 +22,7 @@ MAX_ROW_CHARS = 4_000_000
 HEADER_SEARCH_LINES = 100
 TABLE_SEPARATORS = ",;\t|"
 # Bytes that do not decode arrive as lone surrogates, so that their line can be named.
-UNDECODED_BYTE = re.compile(r"[\x00\ud800-\udfff]")
+UNDECODED_BYTE = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,18 @@ def table_member(path: Path) -> str | None:
 
 
 def column_key(name: str) -> str:
-    return name.strip("\ufeff").strip().casefold()
+    """One key for `question_text` and ` Question Text`."""
+    return "_".join(name.casefold().split())
 
 
 def table_lines(text: io.TextIOWrapper, label: str) -> Iterator[str]:
     readline, number = text.readline, 1
     try:
         line = readline(MAX_ROW_CHARS + 1).removeprefix("\ufeff")
+        if "\0" in line:  # UTF-16 without its mark is valid UTF-8, but it is not text.
+            raise UnicodeError
         while line:
-            if "\0" in line or (not line.isascii() and UNDECODED_BYTE.search(line)):
+            if not line.isascii() and UNDECODED_BYTE.search(line):
                 raise UnicodeError
             if len(line) >= MAX_ROW_CHARS:
                 raise overlong_row(label, number)
@@ -107,6 +111,7 @@ def find_header(lines: Iterator[str], wanted: dict[str, str], label: str) -> Tab
 
 def column_position(header: TableHeader, name: str, label: str) -> int:
     places = [at for at, found in enumerate(header.names) if column_key(found) == column_key(name)]
+    places = [at for at in places if header.names[at].strip() == name] or places
     if len(places) > 1:
         raise InputError(
             f"{label}, line {header.line}: {len(places)} columns are called {name!r}. "
@@ -116,10 +121,17 @@ def column_position(header: TableHeader, name: str, label: str) -> int:
 
 
 def rows_below(
-    header: TableHeader, lines: Iterator[str], label: str
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row that holds anything, checked to be as wide as the header."""
+    header: TableHeader, positions: list[int], lines: Iterator[str], label: str
+) -> Iterator[tuple[int, Sequence[str]]]:
+    """The values at `positions` of each row that holds anything and is as wide as the header."""
     start, row_chars, width = header.line + 1, 0, len(header.names)
+    pick = (
+        itemgetter(*positions) if len(positions) > 1 else lambda row: [row[at] for at in positions]
+    )
+
+    # Joined files repeat their header, byte-order mark and all.
+    first, *others = header.names
+    repeats = [header.names, ["\ufeff" + first, *others]] if others else []
 
     def metered_lines() -> Iterator[str]:
         nonlocal row_chars
@@ -142,8 +154,8 @@ def rows_below(
                         f"Complete the row, and put text that holds {header.separator!r} or a "
                         "line break in double quotes."
                     )
-                if width == 1 or row != header.names:  # Joined files repeat their header.
-                    yield start, row
+                if row not in repeats:
+                    yield start, pick(row)
             start, row_chars = header.line + reader.line_num + 1, 0
     except csv.Error as error:
         raise InputError(
@@ -154,14 +166,14 @@ def rows_below(
 
 def read_table(
     path: Path, wanted: dict[str, str], encoding: str
-) -> Iterator[tuple[int, list[str]]]:
+) -> Iterator[tuple[int, Sequence[str]]]:
     """Yield (line, values) for each row. `wanted` maps a setting to the column that it names."""
     member = table_member(path)
     label = source_label(path, member)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with open_input_bytes(path, member) as stream:
         try:
-            text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
+            text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
         except LookupError:
             raise InputError(
                 f"{label}: the `encoding` setting {encoding!r} is not a text encoding. "
@@ -170,12 +182,12 @@ def read_table(
         lines = table_lines(text, label)
         header = find_header(lines, wanted, label)
         positions = [column_position(header, name, label) for name in wanted.values()]
-        rows = rows_below(header, lines, label)
+        rows = rows_below(header, positions, lines, label)
         first = next(rows, None)
         if first is None:
             raise InputError(
                 f"{label}, line {header.line}: no rows below the header. "
                 "Check that the file is whole."
             )
-        for line, row in chain([first], rows):
-            yield line, [row[at] for at in positions]
+        yield first
+        yield from rows

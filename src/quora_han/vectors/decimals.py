@@ -17,8 +17,12 @@ def float_or_nan(field: bytes) -> float:
         return np.nan
 
 
-def parse_decimals(text: bytes) -> np.ndarray:
-    """Parse fields that each end in one space. A field that is no number becomes NaN.
+def space_offsets(text: bytes) -> np.ndarray:
+    return np.flatnonzero(np.frombuffer(text, np.uint8) == ord(" "))
+
+
+def parse_decimals(text: bytes, ends: np.ndarray) -> np.ndarray:
+    """Parse the fields that the spaces at `ends` close. One that is no number becomes NaN.
 
     Nearly every number in a vector file has a sign or none, one digit, a point and up to eight
     decimals. Those decimals fit one 64-bit word, so array arithmetic converts them all at once,
@@ -27,7 +31,6 @@ def parse_decimals(text: bytes) -> np.ndarray:
     padded = text + bytes(16)
     characters = np.frombuffer(padded, np.uint8)
     word_at = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
-    ends = np.flatnonzero(characters == ord(" "))
     starts = np.concatenate(([0], ends + 1))[:-1]
 
     negative = characters.take(starts) == ord("-")

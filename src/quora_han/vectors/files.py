@@ -29,10 +29,10 @@ from quora_han.vectors.formats import (
 from quora_han.vectors.unknown import UNK_SAMPLE_VECTORS, UnknownVector
 
 COMPETITION_VECTOR_NAMES = {
-    "glove": "glove",
-    "paragram": "paragram",
-    "wiki-news": "fasttext",
-    "googlenews": "word2vec",
+    "glove.840b": "glove",
+    "paragram_300": "paragram",
+    "wiki-news-300d": "fasttext",
+    "googlenews-vectors": "word2vec",
 }
 VECTOR_FILE_NAME = re.compile(r"(?!readme|licen[sc]e|\.).*\.(txt|vec|bin)(\.gz)?", re.IGNORECASE)
 VECTOR_CHUNK_BYTES = 1 << 20

@@ -1,22 +1,26 @@
 """The two layouts of a vector file: lines of text, and word2vec's binary records."""
 
+import codecs
 import io
+import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, islice, takewhile
+from itertools import chain, dropwhile, islice
 
 import numpy as np
 
 from quora_han.base.errors import InputError
 from quora_han.base.logs import log
 from quora_han.data.streams import brief_repr
-from quora_han.vectors.decimals import float_or_nan, parse_decimals
+from quora_han.vectors.decimals import float_or_nan, parse_decimals, space_offsets
 
 MAX_VECTOR_LINE_BYTES = 1 << 20
 WIDTH_SAMPLE_LINES = 25
-VECTOR_HEADER = re.compile(rb"(?:\xef\xbb\xbf)?([0-9]{1,12})[ \t]([0-9]{1,9})\s*")
+VECTOR_PARSER_THREADS = 2
+VECTOR_HEADER = re.compile(rb"([0-9]{1,12}) ([0-9]{1,9})\s*")
 DECIMAL_FIELD = re.compile(rb"[-+]?[0-9]*\.[0-9]+(?:[eE][-+]?[0-9]+)?")
 DAMAGED_VECTORS_REMEDY = "Correct the line, or download the file again if it is damaged."
 
@@ -32,7 +36,7 @@ class VectorSelection:
     """What a partial read parses: the first `leading` vectors, and those of `tokens`."""
 
     leading: int
-    tokens: Iterable[str]
+    tokens: Sequence[str]
 
 
 def decode_vector_token(token: bytes) -> str:
@@ -46,7 +50,7 @@ def numbered_vector_lines(chunks: Iterable[bytes], label: str) -> Iterator[list[
     for chunk in chunks:
         if old_mac is None:
             old_mac = b"\n" not in chunk and b"\r" in chunk[:-1]
-            chunk = chunk.removeprefix(b"\xef\xbb\xbf")
+            chunk = chunk.removeprefix(codecs.BOM_UTF8)
         lines = io.BytesIO(chunk.replace(b"\r", b"\n") if old_mac else chunk).readlines() or [b""]
         lines[0] = rest + lines[0]
         if len(longest := max(lines, key=len)) > MAX_VECTOR_LINE_BYTES:
@@ -61,22 +65,30 @@ def numbered_vector_lines(chunks: Iterable[bytes], label: str) -> Iterator[list[
         yield [(next_number, rest)]
 
 
+def with_single_spaces(line: bytes) -> bytes:
+    return re.sub(rb"(?<=\S) {2,}", b" ", line.replace(b"\t", b" "))
+
+
 def usual_vector_width(lines: list[bytes]) -> int:
-    """The commonest count of numbers that end a line; one odd line cannot set the width."""
+    """The commonest count of fields from a line's first number on, so no odd line can set it."""
     widths: Counter[int] = Counter()
     for line in lines:
-        fields = reversed(line.rstrip().split(b" ")[1:])
-        numbers = takewhile(lambda field: not np.isnan(float_or_nan(field)), fields)
-        widths[sum(1 for _ in numbers)] += 1
+        fields = line.rstrip().split(b" ")[1:]
+        widths[len(list(dropwhile(is_token_word, fields)))] += 1
     del widths[0]
-    return widths.most_common(1)[0][0] if widths else 0
+    # On a tie the wider wins, as a short line is an error and a long one could pass for a token.
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def is_token_word(field: bytes) -> bool:
+    return math.isnan(float_or_nan(field)) and field.lower() != b"nan"
 
 
 def split_spaced_token(label: str, number: int, line: bytes, dim: int) -> tuple[bytes, bytes]:
     """Split a line that has not exactly `dim` spaces into its token and its numbers."""
     fields = line.split(b" ")
     words = fields[:-dim]
-    surplus = len(list(takewhile(DECIMAL_FIELD.fullmatch, reversed(words[1:]))))
+    surplus = sum(bool(DECIMAL_FIELD.fullmatch(word)) for word in words[1:])
     if not words or surplus > 1 or (surplus and b"" in fields[-dim:]):
         raise InputError(
             f"{label}, line {number}: found {len(fields) - 1 - fields[1:].count(b'')} numbers, "
@@ -85,23 +97,28 @@ def split_spaced_token(label: str, number: int, line: bytes, dim: int) -> tuple[
     token = b" ".join(words)
     if surplus:
         log.warning(
-            "%s, line %d: read %s as the token. If its end is a number too many, correct the line.",
-            *(label, number, brief_repr(decode_vector_token(token))),
+            "%s, line %d: read %s as the token. If that is a number too many, correct the line.",
+            label,
+            number,
+            brief_repr(decode_vector_token(token)),
         )
     return token, line[len(token) + 1 :]
 
 
 def parse_vector_lines(label: str, entries: list[tuple[int, bytes]], dim: int) -> VectorBlock:
-    tokens, numbers = [], []
-    for number, line in entries:
-        line = line.rstrip()
-        if line.count(b" ") == dim:
-            token, _, fields = line.partition(b" ")
-        else:
-            token, fields = split_spaced_token(label, number, line, dim)
-        tokens.append(decode_vector_token(token))
-        numbers.append(fields)
-    vectors = parse_decimals(b" ".join([*numbers, b""])).reshape(len(tokens), dim)
+    parts = [line.rstrip().partition(b" ") for _, line in entries]
+    tokens, numbers = [part[0] for part in parts], [part[2] for part in parts]
+    text = b" ".join([*numbers, b""])
+    ends = space_offsets(text)
+    line_ends = np.cumsum([len(fields) + 1 for fields in numbers])
+    field_counts = np.diff(ends.searchsorted(line_ends), prepend=0)
+    if (field_counts != dim).any():
+        for row in np.flatnonzero(field_counts != dim):
+            number, line = entries[row]
+            tokens[row], numbers[row] = split_spaced_token(label, number, line.rstrip(), dim)
+        text = b" ".join([*numbers, b""])
+        ends = space_offsets(text)
+    vectors = parse_decimals(text, ends).reshape(len(tokens), dim)
     if not np.isfinite(vectors).all():
         row, column = np.argwhere(~np.isfinite(vectors))[0]
         field = decode_vector_token(numbers[row].split(b" ")[column])
@@ -109,7 +126,7 @@ def parse_vector_lines(label: str, entries: list[tuple[int, bytes]], dim: int) -
             f"{label}, line {entries[row][0]}: found {brief_repr(field)} where a finite number "
             f"should be, one of {dim} after the token. {DAMAGED_VECTORS_REMEDY}"
         )
-    return VectorBlock(tokens, vectors)
+    return VectorBlock(list(map(decode_vector_token, tokens)), vectors)
 
 
 def check_vector_count(place: str, found: int, promised: int) -> None:
@@ -128,8 +145,9 @@ def text_vector_blocks(
     while len(head) < WIDTH_SAMPLE_LINES and (block := next(blocks, None)) is not None:
         head += block
     sample = [line for _, line in head[:WIDTH_SAMPLE_LINES]]
-    tabbed = sum(b"\t" in line.rstrip() for line in sample) * 2 > len(sample)
-    sample = [line.replace(b"\t", b" ") for line in sample] if tabbed else sample
+    gaps = [b"\t" in line or b"  " in line for line in map(bytes.strip, sample)]
+    loose = sum(gaps) * 2 > len(sample)  # The file parts its fields by tabs or runs of spaces.
+    sample = list(map(with_single_spaces, sample)) if loose else sample
     header = VECTOR_HEADER.fullmatch(sample[0]) if sample else None
     dim = usual_vector_width(sample[1:] if header else sample)
     if header and dim == 1 != int(header[2]):
@@ -144,22 +162,34 @@ def text_vector_blocks(
 
     # A line's first word shows whether it can matter, even if its token holds spaces.
     first_words = {token.partition(" ")[0] for token in selection.tokens} if selection else set()
-    count, last, last_parsed = 0, head[-1], head[-1]
-    for block in filter(None, chain([head], blocks)):
-        if tabbed:
-            block = [(number, line.replace(b"\t", b" ")) for number, line in block]
-        leading = max(0, selection.leading - count) if selection else len(block)
-        count, last = count + len(block), block[-1]
-        needed = block[:leading] + [
-            entry
-            for entry in islice(block, leading, None)
-            if decode_vector_token(entry[1][: entry[1].find(b" ")]) in first_words
-        ]
-        if needed:
-            last_parsed = needed[-1]
-            yield parse_vector_lines(label, needed, dim)
-    if last_parsed != last:
-        parse_vector_lines(label, [last], dim)  # A truncated file shows in its last line.
+    count, last = 0, head[-1]
+
+    def needed_lines() -> Iterator[list[tuple[int, bytes]]]:
+        nonlocal count, last
+        needed: list[tuple[int, bytes]] = []
+        for block in filter(None, chain([head], blocks)):
+            if loose:
+                block = [(number, with_single_spaces(line)) for number, line in block]
+            leading = max(0, selection.leading - count) if selection else len(block)
+            count, last = count + len(block), block[-1]
+            needed = block[:leading] + [
+                entry
+                for entry in islice(block, leading, None)
+                if decode_vector_token(entry[1][: entry[1].find(b" ")]) in first_words
+            ]
+            if needed:
+                yield needed
+        if last not in needed[-1:]:
+            yield [last]  # A truncated file shows in its last line.
+
+    # numpy lets go of the interpreter lock, so a few blocks are parsed side by side.
+    with ThreadPoolExecutor(VECTOR_PARSER_THREADS) as parsers:
+        parsing: deque[Future[VectorBlock]] = deque()
+        for entries in needed_lines():
+            parsing.append(parsers.submit(parse_vector_lines, label, entries, dim))
+            if len(parsing) > 2 * VECTOR_PARSER_THREADS:
+                yield parsing.popleft().result()
+        yield from (block.result() for block in parsing)
     if header:
         check_vector_count(f"{label}, line {last[0]}", count, int(header[1]))
     if not last[1][-1:].isspace():
