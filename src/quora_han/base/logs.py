@@ -5,7 +5,7 @@ import re
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -45,16 +45,36 @@ def log_to_console() -> None:
     log.propagate = False
 
 
+class FileLog(logging.Handler):
+    """Holds lines back until there is a run folder to put them in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(PlainFormatter())
+        self.held: list[str] = []
+        self.path: Path | None = None
+
+    def start(self, path: Path) -> None:
+        self.path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.held.append(self.format(record) + "\n")
+        if self.path:
+            # A full disk is reported by the write that matters, not by the log.
+            with suppress(OSError), self.path.open("a", encoding="utf-8") as file:
+                file.writelines(self.held)
+            self.held.clear()
+
+
 @contextmanager
-def log_to_file(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(PlainFormatter())
+def log_to_file() -> Iterator[Callable[[Path], None]]:
+    """Record the log from now on. The yielded function names the file."""
+    handler = FileLog()
     log.addHandler(handler)
     try:
-        yield
+        yield handler.start
     finally:
         log.removeHandler(handler)
-        handler.close()
 
 
 def progress_bar(description: str, total: float | None, **options: Any) -> tqdm:

@@ -1,0 +1,64 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from quora_han.config.load import load_settings, parse_overrides
+from quora_han.config.presets import PRESETS
+from quora_han.config.settings import Settings
+from quora_han.locations import SAMPLE
+
+PATH = click.Path(path_type=Path)
+FILE = click.Path(path_type=Path, dir_okay=False)
+
+vectors_option = click.option(
+    "--vectors", type=PATH, multiple=True, metavar="STORE", help="A vector store. Repeats."
+)
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
+
+
+def training_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The data, the settings and the workers, for commands that train."""
+    options = [
+        click.option("--input", "input_dir", type=PATH, metavar="DIR", help="Holds train.csv."),
+        click.option("--sample", is_flag=True, help="Use the packaged sample in place of --input."),
+        vectors_option,
+        click.option("--extra-train", type=FILE, help="More labelled rows, never scored."),
+        click.option(
+            "--preset", type=click.Choice(list(PRESETS)), default="standard", show_default=True
+        ),
+        click.option("--config", type=FILE, help="A TOML file of settings."),
+        click.option(
+            "--set", "pairs", multiple=True, metavar="KEY=VALUE", help="A setting. Repeats."
+        ),
+        click.option(
+            "--workers", type=click.IntRange(1, 256), help="Default: one a GPU, or a core."
+        ),
+        click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def chosen_input(input_dir: Path | None, sample: bool) -> Path:
+    if sample == (input_dir is not None):
+        raise click.UsageError("Pass either --input DIR or --sample.")
+    return input_dir or SAMPLE
+
+
+def chosen_settings(preset: str, config: Path | None, pairs: tuple[str, ...]) -> Settings:
+    return load_settings(preset, config, **parse_overrides(pairs))
+
+
+def chosen_workers(workers: int | None, scheduler: str | None) -> Any:
+    if not scheduler:
+        return workers
+    if workers:
+        raise click.UsageError("Pass --workers or --scheduler, not both.")
+    from quora_han.cluster import cluster_opener
+
+    return cluster_opener(scheduler)

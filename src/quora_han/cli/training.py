@@ -1,0 +1,99 @@
+"""The commands that make stores, runs and predictions."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import quora_han
+from quora_han.base.clock import process_start
+from quora_han.base.logs import log
+from quora_han.cli.options import (
+    FILE,
+    PATH,
+    chosen_input,
+    chosen_settings,
+    chosen_workers,
+    overwrite_option,
+    training_options,
+    vectors_option,
+)
+from quora_han.locations import SAMPLE, SAMPLE_NOTICE
+
+REPORT_SECONDS = 0.0
+
+
+@click.command()
+@click.argument("source", type=FILE)
+@click.option("--out", type=PATH, required=True, metavar="DIR", help="The store to make.")
+@click.option("--member", metavar="NAME", help="The file inside a zip. Default: GloVe.")
+def embed(source: Path, out: Path, member: str | None) -> None:
+    """Turn a vector file, or a zip that holds one, into a vector store."""
+    from quora_han.vectors.files import locate_vector_file
+    from quora_han.vectors.store import build_store
+
+    click.echo(build_store(locate_vector_file(source, member), out).path)
+
+
+@click.command()
+@click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder to make.")
+@training_options
+@click.option("--resume", is_flag=True, help="Finish an interrupted run.")
+@overwrite_option
+@click.option("--no-report", is_flag=True, help="Do not write report.html.")
+@click.option("--require-test", is_flag=True, hidden=True)
+def train(
+    input_dir: Path | None,
+    sample: bool,
+    preset: str,
+    config: Path | None,
+    pairs: tuple[str, ...],
+    workers: int | None,
+    scheduler: str | None,
+    no_report: bool,
+    **options: Any,
+) -> None:
+    """Cross-validate, choose the threshold and write the submission."""
+    folder, settings = chosen_input(input_dir, sample), chosen_settings(preset, config, pairs)
+    if folder == SAMPLE:
+        log.warning(SAMPLE_NOTICE)
+    run = quora_han.train(
+        folder,
+        settings=settings,
+        workers=chosen_workers(workers, scheduler),
+        started=process_start(),
+        **options,
+    )
+    click.echo(run.summary())
+    if folder == SAMPLE:
+        click.echo(SAMPLE_NOTICE)
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.argument("file", type=FILE)
+@click.option("--out", type=FILE, required=True, help="The CSV to write.")
+@vectors_option
+@click.option(
+    "--set", "pairs", multiple=True, metavar="KEY=VALUE", help="A column or the encoding."
+)
+def predict(
+    run: Path, file: Path, out: Path, vectors: tuple[Path, ...], pairs: tuple[str, ...]
+) -> None:
+    """Score a CSV of questions with a saved run."""
+    from quora_han.config.load import parse_overrides
+    from quora_han.predicting import predict_file
+
+    rows = predict_file(quora_han.load_run(run, vectors), file, out, parse_overrides(pairs))
+    click.echo(f"{out}: {rows} rows")
+
+
+@click.command()
+@click.argument("runs", type=PATH, nargs=-1, required=True)
+@click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder to make.")
+@overwrite_option
+def blend(runs: tuple[Path, ...], out: Path, overwrite: bool) -> None:
+    """Make one run from several that share their folds, without training."""
+    from quora_han.blending import blend_runs
+
+    click.echo(blend_runs([quora_han.load_run(run) for run in runs], out, overwrite).summary())

@@ -1,0 +1,123 @@
+"""The text rules. They work on one whitespace-free chunk at a time.
+
+A chunk's tokens, and whether it ends a sentence, never depend on its neighbours. So a corpus
+needs these rules only once for each distinct chunk, and everything else is array work.
+"""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from quora_han.config.settings import Settings
+
+
+@dataclass(frozen=True)
+class TextRules:
+    punctuation: bool
+    normalize: bool
+    max_words: int
+    max_sentences: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> "TextRules":
+        return cls(
+            settings.punctuation, settings.normalize, settings.max_words, settings.max_sentences
+        )
+
+
+class Token(NamedTuple):
+    """A token, the characters `start:end` that it came from, and whether a sentence ends here."""
+
+    text: str
+    start: int
+    end: int
+    closes: bool
+
+
+# `\w` leaves out combining marks, which would cut Hindi words and decomposed accents apart.
+COMBINING_MARKS = "".join(
+    chr(code) for code in range(0x300, 0x2000) if unicodedata.category(chr(code))[0] == "M"
+)
+WORD_PATTERN = rf"[^\W_](?:[^\W_]|[{COMBINING_MARKS}])*+"
+TOKEN_PATTERN = re.compile(
+    rf"(?P<word>{WORD_PATTERN}(?:(?:['’]|(?<=\d)[.,](?=\d)){WORD_PATTERN})*+)"
+    r"|(?P<stop>[.?!…。？！।؟]++)"
+    r"|[^\x00-\x1f\x7f-\x9f\u200b-\u200f\ufe0f\ufeff]"
+)
+CONTRACTION = re.compile(r"(?i)(?<=\w)(?:n't|'(?:s|m|d|re|ve|ll))$")
+# Each stays one character, so that tokens keep their places in the text as typed.
+PLAIN_MARKS = str.maketrans("‘’´`“”„–—？！。", "''''\"\"\"--?!.")
+ABBREVIATIONS = frozenset(
+    ("mr", "mrs", "ms", "dr", "prof", "st", "jr", "sr", "vs", "etc", "rs", "approx", "inc", "eg")
+)
+MATH_OPEN, MATH_CLOSE, MATH_WORD = "[math]", "[/math]", "formula"
+
+
+def mask_math(text: str) -> str:
+    """Put one word in place of each [math] span, padded so that nothing else moves."""
+    parts, done = [], 0
+    while (start := text.find(MATH_OPEN, done)) >= 0 and (end := text.find(MATH_CLOSE, start)) >= 0:
+        end += len(MATH_CLOSE)
+        parts += [text[done:start], f" {MATH_WORD}".ljust(end - start)]
+        done = end
+    return "".join(parts) + text[done:]
+
+
+def split_chunk(chunk: str, rules: TextRules) -> list[Token]:
+    """Tokenise a chunk. A dropped mark that ends a sentence stays, as a token without text."""
+    if rules.normalize:
+        chunk = chunk.translate(PLAIN_MARKS)
+    found = list(TOKEN_PATTERN.finditer(chunk))
+    last_word = max((index for index, match in enumerate(found) if match["word"]), default=-1)
+    tokens: list[Token] = []
+    ends_sentence = False
+    for index, match in enumerate(found):
+        text, (start, end) = match[0], match.span()
+        if match["word"]:
+            tokens += split_word(text, start, rules)
+            continue
+        closes = False
+        if match["stop"] and index > last_word:
+            ends_sentence |= text != "." or not (index and is_abbreviation(found, index - 1))
+        elif match["stop"]:
+            closes = text.strip(".…") != ""  # "Why?Because" has two sentences, "B.Tech" one.
+        if rules.punctuation:
+            tokens.append(Token(text[-1], start, end, closes))
+        elif closes:
+            tokens.append(Token("", start, end, True))
+    if ends_sentence:  # Only now, so that a closing quote stays with its sentence.
+        tokens.append(Token("", len(chunk), len(chunk), True))
+    return tokens
+
+
+def is_abbreviation(found: list[re.Match[str]], index: int) -> bool:
+    word = found[index][0]
+    initial = len(word) == 1 and word.isalpha()
+    after_dot = index > 0 and found[index - 1][0] == "."
+    return word.lower() in ABBREVIATIONS or (initial and (word.isupper() or after_dot))
+
+
+def split_word(word: str, start: int, rules: TextRules) -> list[Token]:
+    end = start + len(word)
+    if not rules.normalize:
+        return [Token(word, start, end, False)]
+    if ending := CONTRACTION.search(word):  # GloVe knows "do" and "n't" better than "don't".
+        cut = start + ending.start()
+        stem = Token(unicodedata.normalize("NFKC", word[: ending.start()]), start, cut, False)
+        return [stem, Token(ending[0].lower(), cut, end, False)]
+    return [Token(unicodedata.normalize("NFKC", word), start, end, False)]
+
+
+def split_sentences(text: str, rules: TextRules) -> list[list[Token]]:
+    """Every sentence of `text`, uncut, with places counted from the start of `text`."""
+    sentences: list[list[Token]] = [[]]
+    for chunk in re.finditer(r"\S+", mask_math(text) if rules.normalize else text):
+        for word, start, end, closes in split_chunk(chunk[0], rules):
+            if word:
+                sentences[-1].append(
+                    Token(word, chunk.start() + start, chunk.start() + end, closes)
+                )
+            if closes:
+                sentences.append([])
+    return [sentence for sentence in sentences if sentence]

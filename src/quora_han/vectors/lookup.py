@@ -1,0 +1,106 @@
+"""From a corpus's vocabulary to its own small matrix, out of one or several vector sets."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quora_han.base.errors import InputError
+from quora_han.config.settings import Settings
+from quora_han.vectors.files import VectorFile
+from quora_han.vectors.store import VectorStore
+
+VectorSource = VectorFile | VectorStore
+WITNESS_WORDS = 200
+COPY_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class VectorRecipe:
+    """Which sets a member reads, and how it makes one vector of them."""
+
+    names: tuple[str, ...]
+    weights: tuple[float, ...]
+    merge: str
+    case_fallback: bool
+
+    @classmethod
+    def of(cls, settings: Settings) -> "VectorRecipe":
+        weights = settings.vector_weights or (1.0,) * len(settings.vectors)
+        return cls(settings.vectors, weights, settings.vector_merge, settings.case_fallback)
+
+
+def other_cases(word: str) -> tuple[str, ...]:
+    return word.lower(), word.capitalize(), word.upper()
+
+
+def spellings(vocabulary: Iterable[str], case_fallback: bool) -> list[str]:
+    """Every token that a look-up of `vocabulary` may ask for."""
+    words = dict.fromkeys(vocabulary)
+    if case_fallback:
+        words |= dict.fromkeys(other for word in words for other in other_cases(word))
+    return list(words)
+
+
+class WordVectors:
+    """What one vector set holds for some tokens, fetched in one pass."""
+
+    def __init__(self, source: VectorSource, tokens: Sequence[str]) -> None:
+        self.found = source.lookup(tokens)
+        pairs = zip(tokens, self.found.rows.tolist(), strict=True)
+        self.row_of = {token: row for token, row in pairs if row >= 0}
+        self.dim = len(self.found.unk)
+
+    def rows(self, vocabulary: list[str], case_fallback: bool) -> np.ndarray:
+        rows = np.array([self.row_of.get(word, -1) for word in vocabulary])
+        for index in np.flatnonzero(rows < 0) if case_fallback else ():
+            known = (self.row_of[o] for o in other_cases(vocabulary[index]) if o in self.row_of)
+            rows[index] = next(known, -1)
+        return rows
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        vectors = np.tile(self.found.unk, (len(rows), 1))
+        vectors[rows >= 0] = self.found.matrix[rows[rows >= 0]]
+        return vectors
+
+    def witnesses(self) -> list[str]:
+        """A few known words from all over the vocabulary, to recognise this set by."""
+        return list(self.row_of)[:: len(self.row_of) // WITNESS_WORDS + 1]
+
+    def digest(self, words: list[str]) -> str:
+        # UNK stays out: its last bits may differ between versions of numpy.
+        rows = self.rows(words, case_fallback=False)
+        return hashlib.sha256(
+            (rows >= 0).tobytes() + self.take(rows[rows >= 0]).tobytes()
+        ).hexdigest()
+
+
+def vocabulary_vectors(
+    vocabulary: list[str], recipe: VectorRecipe, sets: dict[str, WordVectors]
+) -> tuple[np.ndarray, np.ndarray]:
+    """One vector for each word, and whether any set knows it. The empty token gets NULL."""
+    parts = [sets[name] for name in recipe.names]
+    dims = [part.dim for part in parts]
+    if recipe.merge == "mean" and len(set(dims)) > 1:
+        raise InputError(
+            f"The vector sets {', '.join(recipe.names)} have widths {dims}, so they have no mean. "
+            "Set vector_merge=concat."
+        )
+    rows = np.stack([part.rows(vocabulary, recipe.case_fallback) for part in parts])
+    known = (rows >= 0).any(axis=0)
+    weights = np.array(recipe.weights, np.float32)[:, None]
+    if recipe.merge == "mean":  # Over the sets that know the word; over their UNKs if none does.
+        weights = weights * ((rows >= 0) | ~known)
+        weights /= weights.sum(axis=0)
+    weights = np.broadcast_to(weights, rows.shape)
+
+    matrix = np.empty(
+        (len(vocabulary), dims[0] if recipe.merge == "mean" else sum(dims)), np.float32
+    )
+    for start in range(0, len(vocabulary), COPY_ROWS):
+        block = slice(start, start + COPY_ROWS)
+        scaled = [p.take(rows[i, block]) * weights[i, block, None] for i, p in enumerate(parts)]
+        matrix[block] = sum(scaled) if recipe.merge == "mean" else np.hstack(scaled)
+    matrix[0], known[0] = 0, True
+    return matrix, known
