@@ -9,12 +9,13 @@ import click
 
 from quora_han.base.errors import InputError, RunError
 from quora_han.base.logs import log_to_console, printable
+from quora_han.cli.experiment import compare, explain, report, tune
 from quora_han.cli.kaggle import bundle, kaggle
 from quora_han.cli.training import blend, embed, predict, train
 
 
 @click.group(
-    commands=[embed, train, predict, blend, bundle, kaggle],
+    commands=[embed, train, predict, explain, report, compare, blend, tune, bundle, kaggle],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="quora-han")

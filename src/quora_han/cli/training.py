@@ -20,7 +20,7 @@ from quora_han.cli.options import (
 )
 from quora_han.locations import SAMPLE, SAMPLE_NOTICE
 
-REPORT_SECONDS = 0.0
+REPORT_SECONDS = 12.0  # Kept back from a time budget.
 
 
 @click.command()
@@ -57,14 +57,20 @@ def train(
     folder, settings = chosen_input(input_dir, sample), chosen_settings(preset, config, pairs)
     if folder == SAMPLE:
         log.warning(SAMPLE_NOTICE)
+    started = process_start()
     run = quora_han.train(
         folder,
         settings=settings,
         workers=chosen_workers(workers, scheduler),
-        started=process_start(),
+        started=started if no_report else started - REPORT_SECONDS,
         **options,
     )
     click.echo(run.summary())
+    if not no_report:
+        from quora_han.report.after_training import report_if_possible
+
+        if page := report_if_possible(run, started):
+            click.echo(f"report                 {page}")
     if folder == SAMPLE:
         click.echo(SAMPLE_NOTICE)
 

@@ -99,14 +99,15 @@ def is_abbreviation(found: list[re.Match[str]], index: int) -> bool:
 
 
 def split_word(word: str, start: int, rules: TextRules) -> list[Token]:
-    end = start + len(word)
-    if not rules.normalize:
-        return [Token(word, start, end, False)]
-    if ending := CONTRACTION.search(word):  # GloVe knows "do" and "n't" better than "don't".
-        cut = start + ending.start()
-        stem = Token(unicodedata.normalize("NFKC", word[: ending.start()]), start, cut, False)
-        return [stem, Token(ending[0].lower(), cut, end, False)]
-    return [Token(unicodedata.normalize("NFKC", word), start, end, False)]
+    """Part a contraction as GloVe does: it knows "Trump" and "'s", but not "Trump's"."""
+    word = word.replace("’", "'")
+    ending = CONTRACTION.search(word)
+    cut = ending.start() if ending else len(word)
+    stem = unicodedata.normalize("NFKC", word[:cut]) if rules.normalize else word[:cut]
+    tokens = [Token(stem, start, start + cut, False)]
+    if ending:
+        tokens.append(Token(ending[0], start + cut, start + len(word), False))
+    return tokens
 
 
 def split_sentences(text: str, rules: TextRules) -> list[list[Token]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -18,11 +18,44 @@ PREDICT_TOKENS = 12_000
 UNTRACED_KEYS = ("name", "seed", "seeds", "epochs", "batch_size", "learning_rate", "schedule")
 
 
-def batch_signature(dim: int) -> Batch:
-    line, pair = tf.TensorSpec([None], tf.int32), tf.TensorSpec([2, None], tf.int32)
-    runs = Runs(line, line, line, line, pair, pair)
-    vectors, counts = tf.TensorSpec([None, dim]), tf.TensorSpec([None, COUNT_FEATURES])
-    return Batch(vectors, line, line, runs, runs, runs, counts)
+def flatten_batch(batch: Batch) -> tuple[np.ndarray, ...]:
+    """Join the index arrays into one: handing TensorFlow an array costs more than splitting it."""
+    indices = [batch.tuned_rows, batch.words, *batch.sentences, *batch.documents, *batch.texts]
+    sizes = np.array([part.size for part in indices], np.int32)
+    return batch.vectors, batch.counts, np.concatenate(indices, axis=None), sizes
+
+
+def unflatten_batch(vectors: Any, counts: Any, indices: Any, sizes: Any) -> Batch:
+    tuned_rows, words, *rest = tf.split(indices, sizes)
+    runs = []
+    for start in range(0, len(rest), len(Runs._fields)):
+        *lines, slots, packed = rest[start : start + len(Runs._fields)]
+        runs.append(Runs._make([*lines, tf.reshape(slots, [2, -1]), tf.reshape(packed, [2, -1])]))
+    return Batch._make([vectors, tuned_rows, words, *runs, counts])
+
+
+def flat_signature(dim: int) -> tuple[Any, ...]:
+    return (
+        tf.TensorSpec([None, dim]),
+        tf.TensorSpec([None, COUNT_FEATURES]),
+        tf.TensorSpec([None], tf.int32),
+        tf.TensorSpec([2 + 3 * len(Runs._fields)], tf.int32),
+    )
+
+
+@contextmanager
+def lean_execution() -> Iterator[None]:
+    """Run graphs as written, in this thread. On a CPU, the default executor's scheduling costs as
+    much as our small operations do, and the graph optimiser's rewrites make them slower.
+    """
+    option = "disable_meta_optimizer"
+    before = tf.config.optimizer.get_experimental_options().get(option, False)
+    tf.config.optimizer.set_experimental_options({option: True})
+    try:
+        with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+            yield
+    finally:
+        tf.config.optimizer.set_experimental_options({option: before})
 
 
 class Engine:
@@ -30,7 +63,8 @@ class Engine:
         self.settings, self.path = settings, path
         self.network = Network(settings, dim, path)
         self.optimizer: Any = None
-        batch = batch_signature(dim)
+        self.inline = path == "packed" and not has_gpu()
+        batch = flat_signature(dim)
         step = [batch, tf.TensorSpec([None]), tf.TensorSpec([]), tf.TensorSpec([2], tf.int64)]
         self.traced_outputs = tf.function(self.forward, input_signature=[batch], autograph=False)
         self.traced_step = tf.function(self.update, input_signature=step, autograph=False)
@@ -50,29 +84,27 @@ class Engine:
         for variable, value in zip(self.optimizer.variables, self.blank_optimizer, strict=True):
             variable.assign(value)
 
-    def forward(self, batch: Batch) -> Outputs:
-        return self.network(batch)
+    def forward(self, flat: tuple) -> Outputs:
+        return self.network(unflatten_batch(*flat))
 
     def loss(self, batch: Batch, labels: Any, noise_seed: Any) -> Any:
         logits = self.network(batch, noise_seed=noise_seed).logits
         weight = self.settings.positive_weight
         return tf.reduce_mean(tf.nn.weighted_cross_entropy_with_logits(labels, logits, weight))
 
-    def update(self, batch: Batch, labels: Any, learning_rate: Any, noise_seed: Any) -> Any:
+    def update(self, flat: tuple, labels: Any, learning_rate: Any, noise_seed: Any) -> Any:
         weights = self.network.trainable_weights
         with tf.GradientTape() as tape:
-            loss = self.loss(batch, labels, noise_seed)
+            loss = self.loss(unflatten_batch(*flat), labels, noise_seed)
             scaled = self.optimizer.scale_loss(loss)
         gradients = [tf.convert_to_tensor(part) for part in tape.gradient(scaled, weights)]
         self.rule.learning_rate.assign(learning_rate)
         self.optimizer.apply(gradients, weights)
         return loss
 
-    def execute(self, function: Any, *arguments: Any) -> Any:
-        # The default executor's scheduling costs as much as a small operation does.
-        inline = tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
-        with inline if self.path == "packed" and not has_gpu() else nullcontext():
-            return function(*arguments)
+    def execute(self, function: Any, batch: Batch, *arguments: Any) -> Any:
+        with lean_execution() if self.inline else nullcontext():
+            return function(flatten_batch(batch), *arguments)
 
     def step(self, batch: Batch, labels: np.ndarray, rate: float, noise_seed: np.ndarray) -> float:
         return float(self.execute(self.traced_step, batch, labels, np.float32(rate), noise_seed))

@@ -10,12 +10,28 @@ from quora_han.model.batches import Runs
 from quora_han.model.packed import GruSteps, LstmSteps, packed_rnn, permute
 
 
+# TensorFlow's own gradients of these two also guard against negative ids, at twice the cost.
 def run_sum(values: Any, runs: Runs) -> Any:
-    return tf.math.unsorted_segment_sum(values, runs.owner, tf.size(runs.lengths))
+    @tf.custom_gradient
+    def total(values: Any) -> tuple:
+        sums = tf.math.unsorted_segment_sum(values, runs.owner, tf.size(runs.lengths))
+        return sums, lambda d_sums: tf.gather(d_sums, runs.owner)
+
+    return total(values)
 
 
 def run_max(values: Any, runs: Runs) -> Any:
-    return tf.math.unsorted_segment_max(values, runs.owner, tf.size(runs.lengths))
+    @tf.custom_gradient
+    def largest(values: Any) -> tuple:
+        maxima = tf.math.unsorted_segment_max(values, runs.owner, tf.size(runs.lengths))
+
+        def gradient(d_maxima: Any) -> Any:
+            winners = tf.cast(tf.equal(values, tf.gather(maxima, runs.owner)), tf.float32)
+            return winners * tf.gather(d_maxima / run_sum(winners, runs), runs.owner)
+
+        return maxima, gradient
+
+    return largest(values)
 
 
 def built_dense(inputs: int, outputs: int, name: str, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """From a corpus's vocabulary to its own small matrix, out of one or several vector sets."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -31,7 +32,10 @@ class VectorRecipe:
         return cls(settings.vectors, weights, settings.vector_merge, settings.case_fallback)
 
 
-def other_cases(word: str) -> tuple[str, ...]:
+def other_spellings(word: str) -> tuple[str, ...]:
+    """What to try before UNK: other letter cases, or a round number of the same size."""
+    if number := re.fullmatch(r"([\d,]+)(\.\d+)?", word):
+        return ("1" + "0" * min(len(number[1].replace(",", "")) - 1, 6),)
     return word.lower(), word.capitalize(), word.upper()
 
 
@@ -39,7 +43,7 @@ def spellings(vocabulary: Iterable[str], case_fallback: bool) -> list[str]:
     """Every token that a look-up of `vocabulary` may ask for."""
     words = dict.fromkeys(vocabulary)
     if case_fallback:
-        words |= dict.fromkeys(other for word in words for other in other_cases(word))
+        words |= dict.fromkeys(other for word in words for other in other_spellings(word))
     return list(words)
 
 
@@ -55,7 +59,7 @@ class WordVectors:
     def rows(self, vocabulary: list[str], case_fallback: bool) -> np.ndarray:
         rows = np.array([self.row_of.get(word, -1) for word in vocabulary])
         for index in np.flatnonzero(rows < 0) if case_fallback else ():
-            known = (self.row_of[o] for o in other_cases(vocabulary[index]) if o in self.row_of)
+            known = (self.row_of[o] for o in other_spellings(vocabulary[index]) if o in self.row_of)
             rows[index] = next(known, -1)
         return rows
 
