@@ -52,6 +52,8 @@ def print_explanation(explanation: Explanation) -> None:
     )
     console.print(heat_map(explanation), "", word_table(explanation), "")
     notes = ["A word's effect is how far the probability falls when it is left out."]
+    if explanation.has_attention:
+        notes.append("Its attention is its share within its own sentence.")
     if len(explanation.words) > LISTED_WORDS:
         notes.append("The table lists the largest effects; --json has every word.")
     for note in notes + explanation.notes:

@@ -1,0 +1,119 @@
+"""The commands that look into runs, and search for better settings."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+
+import quora_han
+from quora_han.base.errors import InputError, RunError
+from quora_han.base.logs import log
+from quora_han.cli.options import (
+    FILE,
+    PATH,
+    chosen_input,
+    chosen_settings,
+    chosen_workers,
+    training_options,
+    vectors_option,
+)
+from quora_han.config.load import parse_overrides
+from quora_han.locations import SAMPLE, SAMPLE_NOTICE
+
+
+def check_page_path(path: Path | None, run: Path) -> None:
+    from quora_han.pipeline.folder import RUN_ENTRIES
+
+    entries = [(run / name).resolve() for name in RUN_ENTRIES if name != "report.html"]
+    if path and path.resolve() in entries:
+        raise InputError(f"{path}: this file is part of the run. Choose another name for the page.")
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.argument("text")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of colours.")
+@click.option("--html", type=FILE, help="Also write the heat map as a page.")
+@vectors_option
+def explain(
+    run: Path, text: str, as_json: bool, html: Path | None, vectors: tuple[Path, ...]
+) -> None:
+    """Show a question's attention, and each word's effect."""
+    from quora_han.explaining.pages import write_heat_map
+    from quora_han.explaining.terminal import print_explanation
+
+    check_page_path(html, run)
+    explanation = quora_han.explain(quora_han.load_run(run, vectors), text)
+    if html:
+        write_heat_map(explanation, html)
+        log.info("wrote %s", html)
+    if as_json:
+        click.echo(json.dumps(explanation.to_dict(), indent=1))
+    else:
+        print_explanation(explanation)
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.option("--out", type=FILE, help="The page to write. Default: RUN/report.html.")
+@vectors_option
+def report(run: Path, out: Path | None, vectors: tuple[Path, ...]) -> None:
+    """Write one page of a run's scores, curves and mistakes."""
+    check_page_path(out, run)
+    click.echo(quora_han.write_report(quora_han.load_run(run, vectors), out))
+
+
+@click.command()
+@click.argument("runs", type=PATH, nargs=-1, required=True)
+def compare(runs: tuple[Path, ...]) -> None:
+    """Set runs beside the first, and tell progress from noise."""
+    click.echo(quora_han.compare(*runs))
+
+
+@click.command()
+@click.option("--out", type=PATH, required=True, metavar="STUDY", help="The study's folder.")
+@click.option(
+    "--trials",
+    type=click.IntRange(1, 100_000),
+    default=20,
+    show_default=True,
+    help="How many the study should hold in all.",
+)
+@click.option(
+    "--search",
+    multiple=True,
+    metavar="KEY=RANGE",
+    help="Search only this, such as units=32..128 or cell=gru,lstm. Repeats.",
+)
+@training_options
+def tune(
+    input_dir: Path | None,
+    sample: bool,
+    preset: str,
+    config: Path | None,
+    pairs: tuple[str, ...],
+    workers: int | None,
+    scheduler: str | None,
+    **options: Any,
+) -> None:
+    """Search the settings, and write the best as a config file.
+
+    A setting given with --set is not searched. The same command again resumes the study.
+    """
+    folder, settings = chosen_input(input_dir, sample), chosen_settings(preset, config, pairs)
+    if not find_spec("optuna"):
+        raise RunError("tune needs Optuna. Install it with `pip install 'quora-han[tune]'`.")
+    from quora_han.tuning.study import tune_settings
+
+    if folder == SAMPLE:
+        log.warning(SAMPLE_NOTICE)
+    summary = tune_settings(
+        folder,
+        settings=settings,
+        fixed=parse_overrides(pairs).keys(),
+        workers=chosen_workers(workers, scheduler),
+        **options,
+    )
+    click.echo(summary)

@@ -1,0 +1,1 @@
+"""Pages and tables about finished runs and their data."""

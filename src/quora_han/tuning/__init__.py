@@ -1,0 +1,1 @@
+"""A search over the settings with Optuna, the optional extra `tune`."""
