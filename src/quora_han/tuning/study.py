@@ -57,8 +57,8 @@ def tune_settings(
             [template] = prepared.templates.values()
             space = search_space(template.settings, search, fixed)
             folder.check_or_start(
-                data=inputs.digest(),
                 settings=member.flat(),
+                data=inputs.digest(),
                 vectors=[record["digest"] for record in prepared.vector_records.values()],
                 ranges={key: repr(values) for key, values in space.items()},
             )
