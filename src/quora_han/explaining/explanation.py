@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 FAINTEST_FULL_EFFECT = 0.02  # So that effects which are all tiny stay pale.
+FAINTEST_FULL_HEAT = 3  # Times the mean, so that attention spread evenly stays pale.
 
 
 @dataclass
@@ -78,7 +79,9 @@ class Explanation:
             return (word.effect or 0) if by_effect else sentence.heat(word)
 
         strengths = [abs(strength(s, word)) for s in self.sentences for word in s.words]
-        full = max([*strengths, FAINTEST_FULL_EFFECT if by_effect else 1e-9])
+        mean = sum(strengths) / (len(strengths) or 1)
+        floor = FAINTEST_FULL_EFFECT if by_effect else min(FAINTEST_FULL_HEAT * mean, 1)
+        full = max([*strengths, floor]) or 1
         for sentence in self.sentences:
             pieces, done = [], sentence.start
             for word in sentence.words:
