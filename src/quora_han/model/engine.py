@@ -117,14 +117,20 @@ class Engine:
         # On a CPU the other cores have jobs of their own, so a second thread gains nothing.
         return map(make, groups) if self.path == "packed" else prefetched(make, groups)
 
-    def logits(self, make: BatchMaker, documents: np.ndarray) -> np.ndarray:
+    def logits(self, make: BatchMaker, documents: np.ndarray, threads: int = 1) -> np.ndarray:
         """Predict in groups of similar length, each with about the same number of tokens."""
         lengths = np.diff(make.corpus.token_offsets())[documents]
         order = np.argsort(lengths, kind="stable")
         cuts = np.flatnonzero(np.diff(np.cumsum(lengths[order]) // PREDICT_TOKENS)) + 1
-        batches = self.batches(make, np.split(documents[order], cuts) if len(order) else [])
+        groups = np.split(documents[order], cuts) if len(order) else []
+        parts = [self.outputs(make(group)).logits for group in groups[:1]]  # This one traces.
+        if threads > 1 and self.inline and len(groups) > 2:
+            with lean_execution(), ThreadPoolExecutor(threads) as pool:
+                parts += pool.map(lambda group: self.outputs(make(group)).logits, groups[1:])
+        else:
+            parts += (self.outputs(batch).logits for batch in self.batches(make, groups[1:]))
         logits = np.empty(len(documents), np.float32)
-        logits[order] = np.concatenate([[], *(self.outputs(batch).logits for batch in batches)])
+        logits[order] = np.concatenate([[], *parts])
         return logits
 
 

@@ -9,6 +9,9 @@ from quora_han.model.backend import keras, tf
 from quora_han.model.batches import Runs
 from quora_han.model.packed import GruSteps, LstmSteps, packed_rnn, permute
 
+# Adam moves a rare word's code as fast as any weight, which learns the labels by heart.
+CORRECTION_SCALE = 0.05
+
 
 # TensorFlow's own gradients of these two also guard against negative ids, at twice the cost.
 def run_sum(values: Any, runs: Runs) -> Any:
@@ -185,4 +188,4 @@ class VectorCorrection(keras.layers.Layer):
 
     def call(self, vectors: Any, rows: Any) -> Any:
         codes = tf.gather(tf.pad(self.codes, [[1, 0], [0, 0]]), rows)
-        return vectors + tf.matmul(codes, self.kernel)
+        return vectors + tf.matmul(CORRECTION_SCALE * codes, self.kernel)

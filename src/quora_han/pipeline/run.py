@@ -20,6 +20,7 @@ from quora_han.model.batches import BatchMaker
 from quora_han.model.linear import NgramTable, linear_logits
 from quora_han.pipeline.folder import RunFolder
 from quora_han.pipeline.saved_vectors import SavedVectors
+from quora_han.training.hardware import core_count
 from quora_han.training.planner import PlannedModel
 from quora_han.training.scoring import Blend
 from quora_han.vectors.lookup import VectorRecipe
@@ -79,7 +80,7 @@ class Run:
             logits = [linear_logits(weights, table) for weights, _ in self.saved(name, folds)]
         else:
             logits = [
-                engine.logits(make, rows) for engine, make in self.engines(name, corpus, folds)
+                engine.logits(make, rows, core_count()) for engine, make in self.engines(name, corpus, folds)
             ]
         return expit(np.array(logits, float)).mean(axis=0)
 

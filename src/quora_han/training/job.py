@@ -86,4 +86,5 @@ class JobResult:
     notes: list[str] = field(default_factory=list)  # For the log, which only the parent writes.
     device: str = "CPU"
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
     peak_memory_gib: float = 0.0

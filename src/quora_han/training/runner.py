@@ -19,7 +19,7 @@ ONE_JOB_AT_A_TIME = threading.Lock()
 def run_job(job: Job, scratch: Path, report: Callable[[float], None] = lambda _: None) -> JobResult:
     """`report` hears the share of the job done so far, and may raise to stop it."""
     with ONE_JOB_AT_A_TIME:
-        began = time.monotonic()
+        began, cpu_before = time.monotonic(), time.process_time()
         data = JobData.open(scratch / job.data)
         if job.settings.model == "linear":
             result = fit_linear_job(job, data, report)
@@ -28,6 +28,7 @@ def run_job(job: Job, scratch: Path, report: Callable[[float], None] = lambda _:
 
             result = fit_network(job.later(time.monotonic() - began), data, report)
     result.seconds, result.peak_memory_gib = time.monotonic() - began, peak_memory_gib()
+    result.cpu_seconds = time.process_time() - cpu_before
     return result
 
 

@@ -1,0 +1,1 @@
+"""Turning the package into one readable Kaggle kernel."""
