@@ -77,7 +77,10 @@ class BucketedHan(keras.Model):
         flat = ops.reshape(ids, (-1, words))
         vectors = self.noise(self.embed(flat))
         pooled = self.word_pool(self.word_rnn(vectors, mask=flat > 0), flat > 0)
-        pooled, keep = ops.reshape(pooled, (batch, sentences, pooled.shape[-1])), ops.any(ids > 0, -1)
+        pooled, keep = (
+            ops.reshape(pooled, (batch, sentences, pooled.shape[-1])),
+            ops.any(ids > 0, -1),
+        )
         features = [self.sentence_pool(self.sentence_rnn(pooled, mask=keep), keep)]
         hidden = 1e4 * (ops.cast(flat > 0, "float32")[..., None] - 1)
         for convolve in self.convolutions:
@@ -141,7 +144,10 @@ def textbook_seconds(settings: Settings, corpus: Corpus, vectors: np.ndarray, la
 def main(work: str, preset: str, folder: str, store: str) -> dict:
     # The peers get the product's own tokeniser and store, so that only the models are compared.
     table = pd.read_csv(Path(folder) / "train.csv", na_filter=False)
-    settings, labels = scaled_to(load_settings(preset), len(table)), table["target"].to_numpy(np.int8)
+    settings, labels = (
+        scaled_to(load_settings(preset), len(table)),
+        table["target"].to_numpy(np.int8),
+    )
 
     def prepare() -> tuple[Corpus, np.ndarray]:
         corpus = build_corpus(table["question_text"].tolist(), TextRules.of(settings))
@@ -156,7 +162,9 @@ def main(work: str, preset: str, folder: str, store: str) -> dict:
         model.predict(buckets(corpus, rows[:5000], labels), verbose=0)
         seconds = seconds_for(lambda: model.predict(buckets(prepare()[0], rows, labels), verbose=0))
         return {"seconds": seconds}
-    for train, held_out in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(labels, labels):
+    for train, held_out in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(
+        labels, labels
+    ):
         model = compiled(BucketedHan(settings, vectors))
         weights = {0: 1.0, 1: settings.positive_weight}
         model.fit(buckets(corpus, train, labels), class_weight=weights, verbose=0)

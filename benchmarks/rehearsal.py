@@ -52,13 +52,19 @@ def rehearse(scale: float) -> dict[str, Any]:
     mount.parent.mkdir(parents=True)
     mount.symlink_to(inputs)
     store = folder / "store"
-    embed = watch([sys.executable, "-m", "quora_han", "embed", mount / "embeddings.zip", "--out", store])
+    embed = watch(
+        [sys.executable, "-m", "quora_han", "embed", mount / "embeddings.zip", "--out", store]
+    )
     shutil.rmtree(store)
 
     kernel = Path("kernel/kernel.py").read_text(encoding="utf-8")
-    kernel, edits = re.subn(r'(?m)^( +"time_budget": )[\d.]+', rf"\g<1>{BUDGET_SECONDS[scale]}", kernel)
+    kernel, edits = re.subn(
+        r'(?m)^( +"time_budget": )[\d.]+', rf"\g<1>{BUDGET_SECONDS[scale]}", kernel
+    )
     if edits != 1:
-        raise SystemExit("kernel/kernel.py: no time_budget in its settings block. Run `make bundle`.")
+        raise SystemExit(
+            "kernel/kernel.py: no time_budget in its settings block. Run `make bundle`."
+        )
     (folder / "kernel.py").write_text(kernel, encoding="utf-8")
     environment = os.environ | {"KAGGLE_INPUT_DIR": str(mount.parent.resolve())}
     whole = watch([sys.executable, "kernel.py"], cwd=folder, env=environment)
@@ -81,7 +87,9 @@ def main() -> int:
     growth = []
     for name, large in full["stages"].items():
         pairs = [(tenth["stages"][name][key], large[key]) for key in ("seconds", "peak_memory_gib")]
-        print(f"| {name} | " + " | ".join(f"{value:.2f}" for pair in pairs for value in pair) + " |")
+        print(
+            f"| {name} | " + " | ".join(f"{value:.2f}" for pair in pairs for value in pair) + " |"
+        )
         if name != "cross-validate":  # That one takes whatever time its budget leaves.
             growth += [after / before for before, after in pairs]
     growth.append(full["whole"].total_gib / tenth["whole"].total_gib)

@@ -2,26 +2,29 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.generate import GLOVE, WORK, generate, repeated_questions, source_folder, vector_lines
+from benchmarks.generate import (
+    GLOVE,
+    WORK,
+    generate,
+    repeated_questions,
+    source_folder,
+    vector_lines,
+)
 from benchmarks.vector_peers import load_dict
 from quora_han import load_settings, train
 from quora_han.data.corpus import Corpus, build_corpus
 from quora_han.data.text import TextRules
 from quora_han.model.batches import BatchMaker
-from quora_han.training.job import TEST_ROW, Job, JobData
-from quora_han.training.workers import local_workers
 from quora_han.vectors.files import locate_vector_file
 from quora_han.vectors.store import build_store, cached_store, open_store
 
@@ -46,7 +49,9 @@ def timed(work: Callable[..., Any], *arguments: Any) -> float:
 
 def whole_process(*arguments: Any) -> tuple[float, str]:
     began = time.perf_counter()
-    done = subprocess.run([sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True
+    )
     if done.returncode:
         raise SystemExit(done.stderr)
     return time.perf_counter() - began, done.stdout
@@ -74,7 +79,9 @@ def training() -> Iterator[Result]:
         data = ["--input", folder, "--vectors", store, "--out", WORK / "run", "--overwrite"]
         ours, _ = whole_process("quora_han", "train", *data, "--preset", preset, *CROSS_VALIDATION)
         if preset == "han":
-            part, output = whole_process("benchmarks.keras_peers", "textbook", preset, folder, store)
+            part, output = whole_process(
+                "benchmarks.keras_peers", "textbook", preset, folder, store
+            )
             whole = part + json.loads(output)["untimed_rest"]
             yield Result("Cross-validate `han`; textbook Keras", whole, ours, 8, 10)
         peer, _ = whole_process("benchmarks.keras_peers", "bucketed", preset, folder, store)
@@ -114,7 +121,9 @@ def vectors() -> Iterator[Result]:
         return found.matrix[found.rows[found.rows >= 0]]
 
     peer = timed(by_dict)
-    yield Result("A corpus's vectors from the zip; dict loader", peer, timed(by_product, lambda: file), 3, 5)
+    yield Result(
+        "A corpus's vectors from the zip; dict loader", peer, timed(by_product, lambda: file), 3, 5
+    )
     store = cached_store(file, WORK).path
     ours = timed(by_product, lambda: open_store(store))
     yield Result("Open the store and look up a corpus; dict loader", peer, ours, 50, 100)
@@ -142,7 +151,9 @@ def text() -> Iterator[Result]:
     make = BatchMaker(corpus, stand_in_vectors(corpus), [])
     groups = np.random.default_rng(0).permutation(len(corpus))[: 512 * 500].reshape(500, 512)
     ours = timed(lambda: sum(len(make(group).words) for group in groups))
-    yield Result("Prepare batches on one core; 50,000 documents a second", groups.size / 50_000, ours, 1, 1)
+    yield Result(
+        "Prepare batches on one core; 50,000 documents a second", groups.size / 50_000, ours, 1, 1
+    )
 
 
 def main(names: list[str]) -> int:
@@ -156,7 +167,9 @@ def main(names: list[str]) -> int:
             below = peer / ours < floor
             missed += below
             ratio = f"{peer / ours:.2f}×{' BELOW THE FLOOR' * below}"
-            print(f"| {work} | {peer:.1f} | {ours:.1f} | {ratio} | {floor}× | {goal}× |", flush=True)
+            print(
+                f"| {work} | {peer:.1f} | {ours:.1f} | {ratio} | {floor}× | {goal}× |", flush=True
+            )
     return 1 if missed else 0
 
 

@@ -21,7 +21,9 @@ QUICK = "--preset tfidf --set folds=2 --workers 1 --no-report"
 def test_help_imports_nothing_heavy():
     done = run_command("train", "--help", PYTHONPROFILEIMPORTTIME="1")
     assert done.returncode == 0 and "--extra-train" in done.stdout
-    assert "click" in done.stderr and "tensorflow" not in done.stderr and "pandas" not in done.stderr
+    assert (
+        "click" in done.stderr and "tensorflow" not in done.stderr and "pandas" not in done.stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,8 +49,17 @@ def test_control_characters_are_spelled_out():
 
 
 def test_other_processes_and_hash_seeds_give_the_same_run_and_predictions(tmp_path, tiny_run):
-    assert run_command("embed", SAMPLE / "embeddings.zip", "--out", tmp_path / "store").returncode == 0
-    arguments = ["train", "--sample", *TINY_ARGUMENTS, "--vectors", tmp_path / "store", "--no-report"]
+    assert (
+        run_command("embed", SAMPLE / "embeddings.zip", "--out", tmp_path / "store").returncode == 0
+    )
+    arguments = [
+        "train",
+        "--sample",
+        *TINY_ARGUMENTS,
+        "--vectors",
+        tmp_path / "store",
+        "--no-report",
+    ]
     for workers in ("1", "2"):
         out = tmp_path / workers
         done = run_command(*arguments, "--out", out, "--workers", workers, PYTHONHASHSEED=workers)
@@ -60,7 +71,9 @@ def test_other_processes_and_hash_seeds_give_the_same_run_and_predictions(tmp_pa
 
     done = run_command("predict", tiny_run.path, SAMPLE / "test.csv", "--out", tmp_path / "p.csv")
     assert done.returncode == 0, done.stderr
-    new, old = (read_result_table(path) for path in (tmp_path / "p.csv", tiny_run.path / "test.csv"))
+    new, old = (
+        read_result_table(path) for path in (tmp_path / "p.csv", tiny_run.path / "test.csv")
+    )
     np.testing.assert_allclose(new.probability, old.probability, atol=1e-5)
 
 

@@ -19,7 +19,7 @@ from quora_han.pipeline.submission import check_submission
 
 pytestmark = pytest.mark.slow
 
-MEMBERS = '[[members]]\nmodel = "linear"\n[[members]]\nvector_dropout = 0.2\n'
+MEMBERS = '[[members]]\nmodel = "linear"\n[[members]]\nspatial_dropout = 0.2\n'
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,9 @@ def unbroken(arguments, tmp_path_factory):
 
 def start(*arguments, **options):
     command = [sys.executable, "-m", "quora_han", *map(str, arguments)]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options)
+    return subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options
+    )
 
 
 def wait_until(condition):
@@ -67,7 +69,9 @@ def assert_same_result(out, unbroken):
         np.testing.assert_allclose(new, old, rtol=0, atol=1e-5)
 
 
-def test_a_run_stopped_again_and_again_resumes_to_the_unbroken_result(tmp_path, arguments, unbroken):
+def test_a_run_stopped_again_and_again_resumes_to_the_unbroken_result(
+    tmp_path, arguments, unbroken
+):
     out, kept = tmp_path / "run", {}
     stops = [
         (lambda: (out / "config.toml").exists(), signal.SIGKILL),
@@ -117,11 +121,16 @@ def test_a_disk_that_fills_gives_a_message_and_a_run_that_resumes(tmp_path, argu
     assert_same_result(out, unbroken)
 
 
-def test_a_dask_cluster_gives_the_same_result_though_a_worker_is_killed(tmp_path, arguments, unbroken):
+def test_a_dask_cluster_gives_the_same_result_though_a_worker_is_killed(
+    tmp_path, arguments, unbroken
+):
     from distributed import Client, LocalCluster
 
     local = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path / "dask"}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster,
+        Client(cluster) as client,
+    ):
         out, pids = tmp_path / "run", client.run(os.getpid)
         run = start(*arguments, "--out", out, "--scheduler", cluster.scheduler_address)
         wait_until(lambda: len(saved_jobs(out, "linear")) == 4)

@@ -14,9 +14,9 @@ from unittest import mock
 
 import pytest
 from fake_kaggle import COMPETITION, DROP, SUBMISSION, FakeKaggle, Session, write_files, zipped
-from quora_han.cli.main import main
 
 from quora_han.base.errors import RunError
+from quora_han.cli.main import main
 from quora_han.kaggle import client, polling
 from quora_han.vectors.files import VectorFile, locate_vector_file
 from quora_han.vectors.store import STORE_FILES, build_store

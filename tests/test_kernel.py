@@ -124,8 +124,8 @@ def test_with_workers_and_the_zip_alone_the_kernel_matches_train(tmp_path, refer
     assert done.returncode == 0, done.stdout
     assert_same_result(working, reference)
     assert {path.name for path in working.iterdir()} == {"kernel.py", "run", "submission.csv"}
-    assert not list(working.rglob("*.npy"))
-    assert "2 workers" in done.stdout
+    assert [path.name for path in working.rglob("*.npy")] == ["lengths.npy"]
+    assert "2 worker processes" in done.stdout
     assert not {"\r", "\x1b"} & set(done.stdout)
 
 

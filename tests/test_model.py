@@ -59,7 +59,9 @@ def sigmoid(x):
 
 
 def paper_rnn(inputs, weights, prefix, cell):
-    kernel, recurrent, bias = (weights[f"{prefix}.{n}"] for n in ("kernel", "recurrent_kernel", "bias"))
+    kernel, recurrent, bias = (
+        weights[f"{prefix}.{n}"] for n in ("kernel", "recurrent_kernel", "bias")
+    )
     h = c = np.zeros(len(recurrent))
     states = []
     for x in inputs:
@@ -98,7 +100,13 @@ def paper_han(document, weights, chosen):
 @pytest.mark.parametrize("path", ["packed", "plain"])
 @pytest.mark.parametrize(
     "overrides",
-    [{}, {"attention_activation": "tanh"}, {"cell": "lstm"}, {"pooling": "mean"}, {"pooling": "max"}],
+    [
+        {},
+        {"attention_activation": "tanh"},
+        {"cell": "lstm"},
+        {"pooling": "mean"},
+        {"pooling": "max"},
+    ],
 )
 def test_forward_pass_follows_the_paper(overrides, path):
     chosen = small(**overrides)
@@ -127,7 +135,9 @@ def test_packed_path_matches_keras_layers_in_loss_and_gradients(overrides):
     engines = [Engine(small(**overrides), DIM, path) for path in ("packed", "plain")]
     for engine in engines:
         randomise(engine.network)
-    (loss, fast), (plain_loss, plain) = (loss_and_gradients(e, batch_of(DOCUMENTS)) for e in engines)
+    (loss, fast), (plain_loss, plain) = (
+        loss_and_gradients(e, batch_of(DOCUMENTS)) for e in engines
+    )
     np.testing.assert_allclose(loss, plain_loss, atol=1e-5)
     for name, gradient in plain.items():
         np.testing.assert_allclose(fast[name], gradient, atol=1e-5, err_msg=name)
@@ -160,7 +170,9 @@ def test_padding_gets_no_attention():
     outputs = randomise(Network(small(), DIM, "plain"))(batch)
     # The real items hold all of it, although this path pads them.
     np.testing.assert_allclose(np.bincount(batch.sentences.owner, outputs.word_attention), 1, 1e-6)
-    np.testing.assert_allclose(np.bincount(batch.documents.owner, outputs.sentence_attention), 1, 1e-6)
+    np.testing.assert_allclose(
+        np.bincount(batch.documents.owner, outputs.sentence_attention), 1, 1e-6
+    )
 
 
 @pytest.mark.parametrize("path", ["packed", "plain"])

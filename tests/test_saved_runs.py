@@ -56,7 +56,9 @@ def test_a_blend_is_reproduced_in_bulk_and_one_question_at_a_time(ensemble):
     assert ensemble.predict_proba([]).shape == (0,)
 
 
-def test_blending_finished_runs_equals_training_them_together(tmp_path, tiny_run, linear_run, ensemble):
+def test_blending_finished_runs_equals_training_them_together(
+    tmp_path, tiny_run, linear_run, ensemble
+):
     blended = blend_runs([tiny_run, linear_run], tmp_path / "blend")
     assert blended.oof().equals(ensemble.oof())
     assert blended.metrics["cross_fold_f1"] == ensemble.metrics["cross_fold_f1"]
@@ -105,7 +107,9 @@ def test_a_word_unseen_in_training_gets_its_real_vector(tmp_path, tiny_run):
 
 
 def test_a_run_from_elsewhere_asks_for_its_vectors(tmp_path, moved, tiny_run, monkeypatch):
-    edit_json(moved / "run.json", lambda run: run["vectors"]["glove"].update(path="/kaggle/input/x"))
+    edit_json(
+        moved / "run.json", lambda run: run["vectors"]["glove"].update(path="/kaggle/input/x")
+    )
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=r"missing.*--vectors STORE"):
         quora_han.load_run(moved).predict_proba(TEXTS)

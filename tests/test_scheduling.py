@@ -76,12 +76,16 @@ class World:
         templates = {m.member: Job(Settings(), m.member, 0, 0) for m in models}
         workers = [SimpleNamespace(submit=self.submit, number=number) for number in range(2)]
         budget = Budget(budget, 0, 2) if budget else None
-        return Scheduler(models, templates, 5, workers, self, budget, clock=lambda: self.now, **options).run()
+        return Scheduler(
+            models, templates, 5, workers, self, budget, clock=lambda: self.now, **options
+        ).run()
 
 
 @pytest.mark.parametrize("budget", [30, 60, 90, 110, 180, 400, 1000])
 @pytest.mark.parametrize("later_speed", [1, 0.5, 3])
-def test_a_budget_is_kept_and_used_even_if_the_machine_changes_speed(monkeypatch, budget, later_speed):
+def test_a_budget_is_kept_and_used_even_if_the_machine_changes_speed(
+    monkeypatch, budget, later_speed
+):
     world = World(monkeypatch, slowdown=lambda now: later_speed if now > budget / 3 else 1)
     complete = world.run(models_of(a=20, b=20), budget)
     assert world.now <= budget
@@ -130,7 +134,9 @@ def test_a_dead_workers_job_runs_again_once(monkeypatch):
 def test_a_deadline_shortens_the_steps_and_the_schedule_with_them(allowed, steps):
     clock = SimpleNamespace(now=0)
     settings = Settings(schedule="one_cycle", learning_rate=1)
-    pace = Pace(Job(settings, "", 0, 0, train_seconds=allowed), 100, lambda _: None, lambda: clock.now)
+    pace = Pace(
+        Job(settings, "", 0, 0, train_seconds=allowed), 100, lambda _: None, lambda: clock.now
+    )
     rates, going = [], True
     while going:
         rates.append(learning_rate_at(settings, pace.progress()))

@@ -20,14 +20,27 @@ def saved(tmp_path, content):
 
 def test_han_is_the_write_ups_model():
     han = load_settings("han")
-    assert (han.cell, han.units, han.attention_units, han.attention_activation) == ("gru", 50, 100, "relu")
+    assert (han.cell, han.units, han.attention_units, han.attention_activation) == (
+        "gru",
+        50,
+        100,
+        "relu",
+    )
     assert (han.max_words, han.max_sentences, han.batch_size, han.epochs) == (40, 12, 128, 5)
-    assert (han.positive_weight, han.learning_rate, han.folds, han.punctuation) == (2, 0.001, 5, False)
+    assert (han.positive_weight, han.learning_rate, han.folds, han.punctuation) == (
+        2,
+        0.001,
+        5,
+        False,
+    )
 
 
 def test_later_wins_and_overrides_reach_every_member(tmp_path):
     members = load_settings("ensemble", saved(tmp_path, CONFIG), cell="gru").named_members()
-    assert [(name, m.units, m.cell) for name, m in members.items()] == [("han", 9, "gru"), ("linear", 7, "gru")]
+    assert [(name, m.units, m.cell) for name, m in members.items()] == [
+        ("han", 9, "gru"),
+        ("linear", 7, "gru"),
+    ]
     assert {m.units for m in load_settings("ensemble", saved(tmp_path, "units = 3")).members} == {3}
 
 
@@ -56,6 +69,7 @@ def test_a_config_as_people_save_it(tmp_path, content):
     [
         ("epochs = 2\nunit = 3", "line 2: Unknown setting 'unit'. Did you mean 'units'"),
         ("\nunits = 99999", "line 2: units must be a whole number from 1 to 1024"),
+        ("# units = 2", "holds no settings"),
         ("units = true", "units must be a whole number"),
         ("learning_rate = nan", "learning_rate must be a number"),
         ("cell = “gru”", r"not a valid TOML.*line 1"),
@@ -78,7 +92,13 @@ def test_a_faulty_config_is_named(tmp_path, content, message):
 
 
 def test_overrides_take_each_settings_own_type():
-    pairs = ["cnn_widths=2,3", "vectors=['a', b?]", "threshold=.4", "epochs=auto", "punctuation=True"]
+    pairs = [
+        "cnn_widths=2,3",
+        "vectors=['a', b?]",
+        "threshold=.4",
+        "epochs=auto",
+        "punctuation=True",
+    ]
     assert parse_overrides([*pairs, "positive_label=007", "train_rows=1e3", "id_column="]) == {
         "cnn_widths": (2, 3),
         "vectors": ("a", "b?"),
@@ -94,7 +114,9 @@ def test_overrides_take_each_settings_own_type():
         parse_overrides(["units"])
 
 
-@pytest.mark.parametrize("key", [k for k, rule in SETTING_RULES.items() if rule["kind"] in (int, float)])
+@pytest.mark.parametrize(
+    "key", [k for k, rule in SETTING_RULES.items() if rule["kind"] in (int, float)]
+)
 @pytest.mark.parametrize("value", ["-1", "1e30", "inf", "nan", "many"])
 def test_every_number_has_limits(key, value):
     with pytest.raises(InputError, match=f"{key} must be .*number from"):

@@ -12,12 +12,16 @@ RICH = TextRules(punctuation=True, normalize=True, max_words=40, max_sentences=1
 
 
 def spelled(text, rules):
-    return " | ".join(" ".join(t.text for t in sentence) for sentence in split_sentences(text, rules))
+    return " | ".join(
+        " ".join(t.text for t in sentence) for sentence in split_sentences(text, rules)
+    )
 
 
 def documents_of(corpus):
     words = [corpus.vocabulary[token] for token in corpus.tokens]
-    sentences = [list(part) for part in np.split(np.array(words, object), corpus.sentence_offsets[1:-1])]
+    sentences = [
+        list(part) for part in np.split(np.array(words, object), corpus.sentence_offsets[1:-1])
+    ]
     offsets = corpus.document_offsets
     return [sentences[offsets[row] : offsets[row + 1]] for row in range(len(corpus))]
 
@@ -53,7 +57,9 @@ def test_rich_rules(text, expected):
     assert spelled(text, RICH) == expected
 
 
-pieces = st.sampled_from(["a", "Mr", "n't", "’s", "1", ".", "?", " ", " ", "\n", "\0", "-", '"', "[math]", "[/math]"])
+pieces = st.sampled_from(
+    ["a", "Mr", "n't", "’s", "1", ".", "?", " ", " ", "\n", "\0", "-", '"', "[math]", "[/math]"]
+)
 texts = st.text(max_size=30) | st.lists(pieces, max_size=25).map("".join)
 any_rules = st.builds(TextRules, st.booleans(), st.booleans(), st.integers(1, 5), st.integers(1, 3))
 
@@ -76,10 +82,14 @@ def test_tokens_point_at_what_was_typed(text, punctuation):
     places = [place for token in tokens for place in (token.start, token.end)]
     assert places == sorted(places)
     for token in tokens:
-        assert text[token.start : token.end].replace("’", "'").endswith(token.text.replace("’", "'"))
+        assert (
+            text[token.start : token.end].replace("’", "'").endswith(token.text.replace("’", "'"))
+        )
 
 
-@pytest.mark.parametrize("unit", ["a", "a'", "1,", ".", "a.", "[math]", "n't", "\u0301", "? ", "a\u0301"])
+@pytest.mark.parametrize(
+    "unit", ["a", "a'", "1,", ".", "a.", "[math]", "n't", "\u0301", "? ", "a\u0301"]
+)
 def test_a_huge_question_is_cut_and_leaves_its_neighbours_alone(unit):
     # A pattern that took quadratic time would not get through this at all.
     corpus = build_corpus(["Short one?", unit * (200_000 // len(unit)), "Another"], RICH)

@@ -22,7 +22,9 @@ from quora_han.pipeline.run import read_result_table
 from quora_han.training import fit
 from quora_han.training.scoring import best_threshold
 
-TRAIN, TEST = (pd.read_csv(SAMPLE / f"{name}.csv", dtype={"qid": str}) for name in ("train", "test"))
+TRAIN, TEST = (
+    pd.read_csv(SAMPLE / f"{name}.csv", dtype={"qid": str}) for name in ("train", "test")
+)
 
 
 def train(tmp_path, folder=SAMPLE, options=None, **overrides):
@@ -38,14 +40,27 @@ def test_the_run_folder_keeps_the_contract(tiny_run):
     assert list(oof) == ["qid", "fold", "target", "probability"]
     assert oof[["qid", "target"]].equals(TRAIN[["qid", "target"]])
     assert metrics["threshold"] in set(oof.probability)
-    assert metrics["oof_f1"] == pytest.approx(f1_score(oof.target, oof.probability >= tiny_run.threshold))
+    assert metrics["oof_f1"] == pytest.approx(
+        f1_score(oof.target, oof.probability >= tiny_run.threshold)
+    )
     assert metrics["oof_average_precision"] == average_precision_score(oof.target, oof.probability)
     others = [oof[oof.fold != fold] for fold in (0, 1)]
     cuts = np.array([best_threshold(part.target, part.probability) for part in others])
-    assert metrics["cross_fold_f1"] == pytest.approx(f1_score(oof.target, oof.probability >= cuts[oof.fold]))
-    assert list(metrics["stages"]) == ["read", "tokenise", "vectors", "cross-validate", "threshold", "write"]
+    assert metrics["cross_fold_f1"] == pytest.approx(
+        f1_score(oof.target, oof.probability >= cuts[oof.fold])
+    )
+    assert list(metrics["stages"]) == [
+        "read",
+        "tokenise",
+        "vectors",
+        "cross-validate",
+        "threshold",
+        "write",
+    ]
 
-    test, submission = (read_result_table(tiny_run.path / n) for n in ("test.csv", "submission.csv"))
+    test, submission = (
+        read_result_table(tiny_run.path / n) for n in ("test.csv", "submission.csv")
+    )
     assert list(submission) == ["qid", "prediction"] and submission.qid.equals(TEST.qid)
     assert submission.prediction.tolist() == (test.probability >= tiny_run.threshold).tolist()
     assert quora_han.load_settings(config=tiny_run.path / "config.toml") == tiny_settings()
@@ -83,7 +98,7 @@ TRACED_ANEW = [
     {"optimizer": "sgd"},
     {"max_words": 4},
     {"max_sentences": 1},
-    {"vector_dropout": 0.3},
+    {"spatial_dropout": 0.3},
     {"dropout": 0.3},
     {"tuned_words": 100},
 ]
@@ -91,7 +106,13 @@ TRACED_ANEW = [
 
 @pytest.mark.parametrize(
     "change",
-    [{"learning_rate": 0.01}, {"batch_size": 16}, {"epochs": 1}, {"seed": 1}, {"schedule": "one_cycle"}]
+    [
+        {"learning_rate": 0.01},
+        {"batch_size": 16},
+        {"epochs": 1},
+        {"seed": 1},
+        {"schedule": "one_cycle"},
+    ]
     + [pytest.param(change, marks=pytest.mark.slow) for change in TRACED_ANEW],
     ids=str,
 )
@@ -149,7 +170,12 @@ def test_another_table_with_long_documents_and_no_test_file(tmp_path, sample_cop
     rows = [(" ".join(random.choice(kinds[k].question_text, 35)), k) for k in list(kinds) * 20]
     (tmp_path / "posts").mkdir()
     pd.DataFrame(rows, columns=["Post", "Kind"]).to_csv(tmp_path / "posts/train.csv", index=False)
-    columns = {"id_column": "", "text_column": "post", "label_column": "kind", "positive_label": "rant"}
+    columns = {
+        "id_column": "",
+        "text_column": "post",
+        "label_column": "kind",
+        "positive_label": "rant",
+    }
     options = {"vectors": [SAMPLE / "embeddings.zip"]}
     run = train(tmp_path, tmp_path / "posts", options, max_sentences=60, epochs=15, **columns)
     assert run.metrics["oof_average_precision"] > 0.9
@@ -163,7 +189,9 @@ def test_a_warning_when_most_tokens_have_no_vector(tmp_path):
     assert "warning: most tokens have no vector" in log_of(run)
 
 
-@pytest.mark.parametrize(("share", "rows", "warned"), [(0.12, 10**4, True), (0.065, 10**4, False), (0.12, 50, False)])
+@pytest.mark.parametrize(
+    ("share", "rows", "warned"), [(0.12, 10**4, True), (0.065, 10**4, False), (0.12, 50, False)]
+)
 def test_a_warning_when_the_positive_share_shifts(caplog, monkeypatch, share, rows, warned):
     monkeypatch.setattr(log, "propagate", True)
     with caplog.at_level(logging.WARNING):
@@ -182,7 +210,9 @@ def test_a_nan_loss_stops_its_member_and_never_reaches_the_submission(tmp_path, 
 
 
 @pytest.mark.slow
-def test_the_gpu_paths_train_like_the_cpus_and_fall_back_to_float32(tmp_path, tiny_run, monkeypatch):
+def test_the_gpu_paths_train_like_the_cpus_and_fall_back_to_float32(
+    tmp_path, tiny_run, monkeypatch
+):
     monkeypatch.setattr(fit, "compute_paths", lambda _: ["mixed", "plain"])
     mixed = train(tmp_path)
     assert {job["device"] for job in mixed.metrics["jobs"]} == {"GPU (mixed)"}
@@ -207,7 +237,9 @@ def test_tensorboard_gets_each_folds_curves_and_a_graph_with_readable_stages(tmp
     events = EventAccumulator(str(folders[0])).Reload()
     assert [point.step for point in events.Scalars("held_out_loss")] == [1, 2]
     scopes = {part for node in events.Graph().node for part in node.name.split("/")[:2]}
-    stages = "inputs word_states word_attention gather sentence_states sentence_attention classification"
+    stages = (
+        "inputs word_states word_attention gather sentence_states sentence_attention classification"
+    )
     assert set(stages.split()) <= scopes
 
 

@@ -17,9 +17,13 @@ def folder(tmp_path):
     binary = b"1 2\ncat " + np.array([7, 8], "<f4").tobytes()
     with zipfile.ZipFile(tmp_path / "embeddings.zip", "w") as archive:
         archive.writestr("glove.840B.300d/glove.840B.300d.txt", "cat 1 2\nParis 3 4\n1000 5 6\n")
-        archive.writestr("paragram_300_sl999/paragram_300_sl999.txt", b"\xff 0 0\ncat 5 6\ndog 7 8\n")
+        archive.writestr(
+            "paragram_300_sl999/paragram_300_sl999.txt", b"\xff 0 0\ncat 5 6\ndog 7 8\n"
+        )
         archive.writestr("wiki-news-300d-1M/wiki-news-300d-1M.vec", "1 3\ncat 1 1 1 \n")
-        archive.writestr("GoogleNews-vectors-negative300/GoogleNews-vectors-negative300.bin", binary)
+        archive.writestr(
+            "GoogleNews-vectors-negative300/GoogleNews-vectors-negative300.bin", binary
+        )
     return tmp_path
 
 
@@ -57,6 +61,8 @@ def test_all_four_sets_concatenate(folder):
 
 
 def test_a_missing_set_is_an_error_unless_marked_optional(folder):
-    assert looked_up(folder, vectors=["auto", "mine?"], vector_weights=[0.7, 0.3])[0][1].tolist() == [1, 2]
+    assert looked_up(folder, vectors=["auto", "mine?"], vector_weights=[0.7, 0.3])[0][
+        1
+    ].tolist() == [1, 2]
     with pytest.raises(InputError, match="no mine vectors"):
         looked_up(folder, vectors=["mine"])

@@ -63,6 +63,8 @@ def read_config(path: Path) -> dict[str, Any]:
             f"{path}: not a valid TOML config: {error}. "
             'Write one setting a line, such as units = 64 or cell = "lstm".'
         ) from None
+    if not layer:
+        raise InputError(f"{path}: holds no settings. Save it again, or leave out --config.")
     check_version(path, layer.pop("format_version", CONFIG_VERSION), CONFIG_VERSION)
     try:
         return checked_layer(layer)

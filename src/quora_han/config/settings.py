@@ -38,7 +38,7 @@ class Settings:
     name: str = setting("")
     model: str = setting("han", one_of=("han", "flat", "linear"))
     seed: int = setting(0, within=(0, 2**32 - 1))
-    seeds: int = setting(1, within=(1, 1000))
+    seeds: int | str = setting(1, within=(1, 1000), auto=True)
 
     # Text
     max_words: int = setting(40, within=(1, 2000))
@@ -61,15 +61,11 @@ class Settings:
     attention_units: int = setting(100, within=(1, 2048))
     attention_activation: str = setting("relu", one_of=("relu", "tanh"))
     pooling: str = setting("attention", one_of=("attention", "mean", "max", "attention+max"))
-    word_skip: bool = setting(False)
     cnn: str = setting("none", one_of=("none", "document", "hierarchical"))
     cnn_widths: tuple[int, ...] = setting((1, 2, 3), kind=int, each=(1, 8), within=(1, 16))
     cnn_filters: int = setting(48, within=(1, 1024))
-    hidden_units: int = setting(0, within=(0, 4096))
     dropout: float = setting(0.0, within=(0, 0.9))
-    vector_dropout: float | str = setting(0.0, within=(0, 0.9), auto=True)
-    spatial_dropout: float = setting(0.0, within=(0, 0.9))
-    word_dropout: float = setting(0.0, within=(0, 0.9))
+    spatial_dropout: float | str = setting(0.0, within=(0, 0.9), auto=True)
 
     # Training
     epochs: int | str = setting(5, within=(1, 10_000), auto=True)
@@ -79,7 +75,6 @@ class Settings:
     optimizer: str = setting("adam", one_of=("adam", "sgd"))
     momentum: float = setting(0.9, within=(0, 0.999))
     positive_weight: float = setting(2.0, within=(0.001, 1000))
-    weight_average: float = setting(0.0, within=(0, 1))
     linear_c: float = setting(4.0, within=(1e-6, 1e6))
     mixed_precision: bool = setting(True)
 
@@ -114,7 +109,9 @@ class Settings:
         return named
 
 
-SETTING_RULES = {spec.name: spec.metadata for spec in fields(Settings) if spec.metadata}
+SETTING_RULES: dict[str, Any] = {
+    spec.name: spec.metadata for spec in fields(Settings) if spec.metadata
+}
 RUN_WIDE_KEYS = tuple(key for key, rule in SETTING_RULES.items() if rule["run_wide"])
 
 

@@ -40,8 +40,7 @@ def attention_notes(run: Run) -> list[str]:
     bypasses = {
         "a CNN branch": member.cnn != "none",
         "max pooling": "max" in member.pooling,
-        "a path straight from the word states": getattr(member, "word_skip", False),
-        "count features": getattr(member, "count_features", False),
+        "count features": member.count_features,
     }
     if present := [branch for branch, used in bypasses.items() if used]:
         notes.append(f"Attention does not cover the model's other paths: {', '.join(present)}.")

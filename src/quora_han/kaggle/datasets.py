@@ -98,7 +98,7 @@ def send_files(store: VectorStore, dataset: str, *, exists: bool) -> None:
         log.info("Uploading %s to %s", store.path, dataset)
         command = ["version", "-m", f"{store.name} vectors"] if exists else ["create"]
         said = run_client(
-            *("datasets", *command, "-p", staging),
+            *("datasets", *command, "-p", str(staging)),
             if_forbidden=f"Check that you are logged in as {owner}.",
             show_progress=True,
         )

@@ -10,7 +10,7 @@ from quora_han.model.batches import Runs
 from quora_han.model.packed import GruSteps, LstmSteps, packed_rnn, permute
 
 # Adam moves a rare word's code as fast as any weight, which learns the labels by heart.
-CORRECTION_SCALE = 0.05
+CORRECTION_SCALE = 0.02
 
 
 # TensorFlow's own gradients of these two also guard against negative ids, at twice the cost.

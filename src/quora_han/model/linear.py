@@ -73,7 +73,8 @@ class NgramTable:
         hashes = {"terms": np.unique(self.term_hashes), "grams": np.unique(self.gram_hashes)}
         terms, grams = self.matrices(**hashes)
         counts = {"terms": terms.getnnz(axis=0), "grams": grams.T @ self.words.getnnz(axis=0)}
-        model, rows = {}, self.words.shape[0]
+        model: dict[str, np.ndarray] = {}
+        rows = self.words.shape[0]
         for block, count in counts.items():
             kept = count >= FEWEST_DOCUMENTS
             idf = 1 + np.log((1 + rows) / (1 + np.minimum(count[kept], rows)))

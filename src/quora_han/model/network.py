@@ -7,7 +7,7 @@ import numpy as np
 from quora_han.config.settings import Settings
 from quora_han.model.backend import keras, tf
 from quora_han.model.batches import COUNT_FEATURES, Batch
-from quora_han.model.layers import BiRnn, NgramCnn, Pool, VectorCorrection, built_dense, run_max
+from quora_han.model.layers import BiRnn, NgramCnn, Pool, VectorCorrection, built_dense
 
 
 class Outputs(NamedTuple):
@@ -39,15 +39,13 @@ class Network(keras.layers.Layer):
             width = add(Pool(settings.pooling, states, *attention, "word_attention")).width
             add(BiRnn(cell, width, units, path, "sentence_states"))
             width = add(Pool(settings.pooling, states, *attention, "sentence_attention")).width
-        width += states * settings.word_skip + COUNT_FEATURES * settings.count_features
+        width += COUNT_FEATURES * settings.count_features
         if settings.cnn != "none":
             cnn = add(NgramCnn(dim, settings.cnn_widths, settings.cnn_filters, "word_cnn"))
             width += cnn.width
             if settings.cnn == "hierarchical":
                 add(NgramCnn(cnn.width, settings.cnn_widths, settings.cnn_filters, "sentence_cnn"))
-        if settings.hidden_units:
-            add(built_dense(width, settings.hidden_units, "hidden", activation="relu"))
-        add(built_dense(settings.hidden_units or width, 1, "classification"))
+        add(built_dense(width, 1, "classification"))
         self.stages = {layer.name: layer for layer in stages}
         self.built = True
         self.unset = self.arrays()
@@ -65,11 +63,6 @@ class Network(keras.layers.Layer):
             table, words = batch.vectors, batch.words
             if settings.tuned_words:
                 table = stages["correction"](table, batch.tuned_rows)
-            if training and settings.vector_dropout:
-                table *= noise(settings.vector_dropout, tf.shape(table), 1)
-            if training and settings.word_dropout:
-                table = tf.pad(table, [[1, 0], [0, 0]])
-                words = tf.where(noise(settings.word_dropout, tf.shape(words), 2) > 0, words + 1, 0)
             if training and settings.spatial_dropout:
                 # Each document loses its own channels, so its words can no longer share rows.
                 shape = [tf.size(batch.texts.lengths), table.shape[1]]
@@ -77,7 +70,9 @@ class Network(keras.layers.Layer):
                 table, words = tf.gather(table, words) * kept, tf.range(tf.size(words))
 
         word_attention = sentence_attention = None
-        sentence_rows = tf.range(tf.size(batch.sentences.lengths))
+        with tf.name_scope("gather"):
+            # Sentences lie in document order, so the roll-up needs only their row numbers.
+            sentence_rows = tf.range(tf.size(batch.sentences.lengths))
         if settings.model == "flat":
             states = stages["word_states"](table, words, batch.texts, training=training)
             features = [stages["state_cnn"](states, tf.range(tf.size(words)), batch.texts)]
@@ -90,8 +85,6 @@ class Network(keras.layers.Layer):
             document, sentence_attention = stages["sentence_attention"](in_context, batch.documents)
             features = [document]
 
-        if settings.word_skip:
-            features.append(run_max(states, batch.texts))
         if settings.cnn == "document":
             features.append(stages["word_cnn"](table, words, batch.texts))
         elif settings.cnn == "hierarchical":
@@ -102,13 +95,11 @@ class Network(keras.layers.Layer):
             joined *= noise(settings.dropout, tf.shape(joined), 4)
         if settings.count_features:
             joined = tf.concat([joined, batch.counts], 1)
-        if settings.hidden_units:
-            joined = stages["hidden"](joined)
         return Outputs(stages["classification"](joined)[:, 0], word_attention, sentence_attention)
 
     def named_weights(self) -> dict[str, Any]:
         """The weights under names of our own, which stay put when Keras changes its paths."""
-        named = {}
+        named: dict[str, Any] = {}
         for name, layer in self.stages.items():
             parts = layer.directions if isinstance(layer, BiRnn) else [layer]
             for part in parts:

@@ -23,7 +23,15 @@ RUN_ENTRIES = (
     *("metrics.json", "submission.csv", "oof.csv", "test.csv", "report.html", "analysis.json"),
     *("lengths.npy", "models", "tensorboard", "plan.json", "config.toml", "train.log", "run.json"),
 )
-JOB_FIELDS = ("steps_planned", "steps_taken", "history", "device", "seconds", "peak_memory_gib")
+JOB_FIELDS = (
+    "steps_planned",
+    "steps_taken",
+    "history",
+    "device",
+    "seconds",
+    "cpu_seconds",
+    "peak_memory_gib",
+)
 
 
 class RunFolder:

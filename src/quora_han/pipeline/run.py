@@ -80,7 +80,8 @@ class Run:
             logits = [linear_logits(weights, table) for weights, _ in self.saved(name, folds)]
         else:
             logits = [
-                engine.logits(make, rows, core_count()) for engine, make in self.engines(name, corpus, folds)
+                engine.logits(make, rows, core_count())
+                for engine, make in self.engines(name, corpus, folds)
             ]
         return expit(np.array(logits, float)).mean(axis=0)
 
@@ -108,7 +109,8 @@ class Run:
                 engine.network.assign(weights)
             except (KeyError, ValueError):
                 raise InputError(
-                    f"{self.path}: the weights of {name} do not fit its settings. Copy the run again."
+                    f"{self.path}: the weights of {name} do not fit its settings. "
+                    "Copy the run again."
                 ) from None
             yield engine, BatchMaker(corpus, vectors, tuned_words)
 
@@ -130,7 +132,7 @@ class Run:
 
 
 def load_run(path: Path | str, vectors: Sequence[Path | str] = ()) -> Run:
-    """Open a finished run. `vectors` names its stores, if they are not where training found them."""
+    """Open a finished run. `vectors` names its stores, if they have moved since training."""
     return Run(Path(path), as_paths(vectors))
 
 

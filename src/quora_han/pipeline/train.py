@@ -157,7 +157,7 @@ class Training:
             plan = [
                 PlannedModel(name, job.seed + offset)
                 for name, job in prepared.templates.items()
-                for offset in range(job.settings.seeds)
+                for offset in range(int(job.settings.seeds))
             ]
         budget = None
         if settings.time_budget:

@@ -18,7 +18,6 @@ from quora_han.training.pace import Pace, learning_rate_at
 
 CURVE_ROWS = 2000
 PROBE_ROWS = 2000
-AVERAGE_EVERY = 10
 
 
 def fit_network(job: Job, data: JobData, report: Callable[[float], None]) -> JobResult:
@@ -49,20 +48,18 @@ def fit_on_path(job: Job, data: JobData, report: Callable[[float], None], path: 
     pace = Pace(job.later(time.monotonic() - began), epoch_steps * int(settings.epochs), report)
     groups, labelled = tee(shuffled_groups(train, epoch_steps, random))
     curve_rows = held_out[:: math.ceil(len(held_out) / CURVE_ROWS) or 1]
-    noise_key, average = random.integers(2**40), WeightAverage(engine)
+    noise_key = random.integers(2**40)
     history, losses, going = [], [], True
     batches = engine.batches(make, groups)
     while going:
         labels = data.labels[next(labelled)].astype(np.float32)
-        progress, noise_seed = pace.progress(), np.array([noise_key, pace.done])
-        rate = learning_rate_at(settings, progress)
+        rate, noise_seed = (
+            learning_rate_at(settings, pace.progress()),
+            np.array([noise_key, pace.done]),
+        )
         losses.append(engine.step(next(batches), labels, rate, noise_seed))
         check_finite(losses[-1], f"the loss at step {pace.done + 1}")
         going = pace.advance()
-        if progress > 1 - settings.weight_average and (pace.done % AVERAGE_EVERY == 0 or not going):
-            average.add()
-        if not going:
-            average.apply()
         if not job.probe and (pace.done % epoch_steps == 0 or not going):
             figures = {"epoch": pace.done / epoch_steps, "loss": float(np.mean(losses))}
             history.append(figures | curve_point(engine, make, data, curve_rows, settings))
@@ -137,21 +134,3 @@ def seconds_to_predict_a_row(engine: Engine, make: BatchMaker, rows: np.ndarray)
     began, sample = time.monotonic(), rows[:: len(rows) // PROBE_ROWS + 1]
     engine.logits(make, sample)
     return (time.monotonic() - began) / len(sample)
-
-
-class WeightAverage:
-    """The mean of the weights seen late in training (Izmailov et al. 2018)."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.network = engine.network
-        self.sums: dict[str, np.ndarray] = {}
-        self.count = 0
-
-    def add(self) -> None:
-        self.count += 1
-        for name, value in self.network.arrays().items():
-            self.sums[name] = self.sums.get(name, 0) + value
-
-    def apply(self) -> None:
-        if self.count:
-            self.network.assign({name: total / self.count for name, total in self.sums.items()})

@@ -21,7 +21,7 @@ def stratified_folds(labels: np.ndarray, folds: int, seed: int) -> np.ndarray:
 
 def f1_of(labels: np.ndarray, predicted: np.ndarray) -> float:
     hits = np.count_nonzero(predicted & (labels == 1))
-    return float(2 * hits / max(np.count_nonzero(predicted) + np.count_nonzero(labels), 1))
+    return float(2 * hits / max(int(np.count_nonzero(predicted) + np.count_nonzero(labels)), 1))
 
 
 def best_threshold(labels: np.ndarray, probabilities: np.ndarray) -> float:

@@ -31,7 +31,7 @@ NETWORK_RANGES: dict[str, Any] = {
     "epochs": (2, 8),
     "units": (32, 128),
     "dropout": (0.0, 0.5),
-    "vector_dropout": (0.0, 0.5),
+    "spatial_dropout": (0.0, 0.5),
     "positive_weight": (1.0, 4.0),
 }
 

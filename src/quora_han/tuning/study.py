@@ -92,7 +92,7 @@ def only_member(settings: Settings) -> Settings:
             f"tune searches one model, and these settings have {len(others) + 1} members. "
             "Use --preset standard, or a config file of one member."
         )
-    if member.time_budget or member.seeds > 1:
+    if member.time_budget or member.seeds != 1:
         log.warning("tune ignores time_budget and seeds: each trial trains one seed in full")
     return member
 

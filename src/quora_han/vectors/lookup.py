@@ -92,7 +92,7 @@ def vocabulary_vectors(
             "Set vector_merge=concat."
         )
     rows = np.stack([part.rows(vocabulary, recipe.case_fallback) for part in parts])
-    known = (rows >= 0).any(axis=0)
+    known = rows.max(axis=0) >= 0
     weights = np.array(recipe.weights, np.float32)[:, None]
     if recipe.merge == "mean":  # Over the sets that know the word; over their UNKs if none does.
         weights = weights * ((rows >= 0) | ~known)
