@@ -61,7 +61,10 @@ def textbook_han(settings: Settings, vectors: np.ndarray) -> keras.Model:
 
 
 class BucketedHan(keras.Model):
-    """Takes (batch, sentences, words) of any size, and flattens the sentences itself."""
+    """Takes (batch, sentences, words) of any size, and flattens the sentences itself.
+
+    It is spared the count features, which can only make it faster.
+    """
 
     def __init__(self, settings: Settings, vectors: np.ndarray) -> None:
         super().__init__()

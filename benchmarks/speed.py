@@ -88,6 +88,22 @@ def training() -> Iterator[Result]:
         yield Result(f"Cross-validate `{preset}`; bucketed Keras", peer, ours, 1.2, 1.4)
 
 
+def step() -> Iterator[Result]:
+    """The packed recurrent layers must earn their keep against Keras' own, in the same network."""
+    from quora_han.model.engine import Engine
+
+    corpus, random = corpus_of(source_folder() / "train.csv"), np.random.default_rng(0)
+    make = BatchMaker(corpus, stand_in_vectors(corpus), [])
+    batches = [make(random.integers(len(corpus), size=512)) for _ in range(30)]
+    labels, seconds = np.zeros(512, np.float32), []
+    for path in ("plain", "packed"):
+        engine = Engine(HAN, 300, path)
+        engine.start_training(random)
+        steps = [timed(engine.step, batch, labels, 0.001, np.array([0, 0])) for batch in batches]
+        seconds.append(sum(steps[1:]))
+    yield Result("Training steps of `han`; its own padded path", *seconds, 1.15, 1.15)
+
+
 def prediction() -> Iterator[Result]:
     """From strings to one model's probabilities, after a warm-up on each side."""
     folder, store = questions_and_store()
@@ -157,7 +173,7 @@ def text() -> Iterator[Result]:
 
 
 def main(names: list[str]) -> int:
-    parts = {part.__name__: part for part in (text, vectors, prediction, training)}
+    parts = {part.__name__: part for part in (text, vectors, step, prediction, training)}
     if unknown := set(names) - set(parts):
         raise SystemExit(f"Unknown part {min(unknown)}. Choose from {', '.join(parts)}.")
     print("| Work; peer | Peer, s | Ours, s | Ratio | Floor | Goal |\n|---|---|---|---|---|---|")

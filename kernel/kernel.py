@@ -14,6 +14,7 @@ import gzip
 import hashlib
 import heapq
 import io
+import itertools
 import json
 import logging
 import lzma
@@ -57,7 +58,7 @@ from contextlib import (
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache, partial
 from importlib import metadata
-from itertools import chain, count, dropwhile, islice, repeat, tee
+from itertools import chain, dropwhile, islice, repeat, tee
 from operator import itemgetter
 from pathlib import Path, PurePosixPath
 from typing import Any, IO, NamedTuple, Protocol, cast
@@ -580,7 +581,7 @@ def read_config(path: Path) -> dict[str, Any]:
             text = file.read(MAX_CONFIG_BYTES + 1)
         if len(text) > MAX_CONFIG_BYTES:
             raise ValueError(f"over {MAX_CONFIG_BYTES:,} characters")
-        layer = tomllib.loads(text)
+        layer = tomllib.loads(f"{text}\n")  # So that a fault in the last line is given its place.
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path of the config file.") from None
     except UnicodeDecodeError as error:
@@ -1289,8 +1290,10 @@ class ChunkTable:
 
     def __init__(self, rules: TextRules) -> None:
         self.rules = rules
-        self.chunk_ids: dict[str, int] = defaultdict(count(1).__next__, {DOCUMENT_BREAK: 0})
-        self.token_ids: dict[str, int] = defaultdict(count(1).__next__, {"": 0})
+        self.chunk_ids: dict[str, int] = defaultdict(
+            itertools.count(1).__next__, {DOCUMENT_BREAK: 0}
+        )
+        self.token_ids: dict[str, int] = defaultdict(itertools.count(1).__next__, {"": 0})
         self.offsets = np.array([0, 1])
         self.items = np.array([-1], np.int32)
 
@@ -1309,7 +1312,7 @@ class ChunkTable:
     def learn_new_chunks(self) -> None:
         items: list[int] = []
         ends = []
-        for chunk in islice(self.chunk_ids, len(self.offsets) - 1, None):
+        for chunk in itertools.islice(self.chunk_ids, len(self.offsets) - 1, None):
             if chunk.isascii() and chunk.isalnum():  # Most chunks are one plain word.
                 items.append(self.token_ids[chunk])
             else:
@@ -2497,8 +2500,8 @@ def store_partials(folder: Path) -> list[Path]:
 
 def write_store(source: VectorFile, out: Path) -> VectorStore:
     """Replace the store in `out`, whose lock the caller holds."""
-    for partial in store_partials(out):
-        partial.unlink()
+    for leftover in store_partials(out):
+        leftover.unlink()
     record = store_source_record(source)
     # The renames happen in reverse order, which puts the manifest last.
     with (
@@ -3649,7 +3652,9 @@ class Engine:
             variable.assign(value)
 
     def forward(self, flat: tuple) -> Outputs:
-        return self.network(unflatten_batch(*flat))
+        with tf.name_scope("inputs"):
+            batch = unflatten_batch(*flat)
+        return self.network(batch)
 
     def loss(self, batch: Batch, labels: Any, noise_seed: Any) -> Any:
         logits = self.network(batch, noise_seed=noise_seed).logits
@@ -4144,7 +4149,9 @@ def as_paths(paths: Sequence[Path | str]) -> list[Path]:
 
 def read_result_table(path: Path) -> pd.DataFrame:
     try:
-        return pd.read_csv(path, dtype={"qid": str}, na_filter=False, float_precision="round_trip")
+        # Python's own `float` reads back exactly what was written; older pandas does not.
+        exact = {"probability": float}
+        return pd.read_csv(path, dtype={"qid": str}, na_filter=False, converters=exact)
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read ({error}). Copy the run again.") from None
 

@@ -22,7 +22,7 @@ def test_help_imports_nothing_heavy():
     done = run_command("train", "--help", PYTHONPROFILEIMPORTTIME="1")
     assert done.returncode == 0 and "--extra-train" in done.stdout
     assert (
-        "click" in done.stderr and "tensorflow" not in done.stderr and "pandas" not in done.stderr
+        "click" in done.stderr and "tensorflow" not in done.stderr and " pandas" not in done.stderr
     )
 
 

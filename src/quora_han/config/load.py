@@ -52,7 +52,7 @@ def read_config(path: Path) -> dict[str, Any]:
             text = file.read(MAX_CONFIG_BYTES + 1)
         if len(text) > MAX_CONFIG_BYTES:
             raise ValueError(f"over {MAX_CONFIG_BYTES:,} characters")
-        layer = tomllib.loads(text)
+        layer = tomllib.loads(f"{text}\n")  # So that a fault in the last line is given its place.
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path of the config file.") from None
     except UnicodeDecodeError as error:

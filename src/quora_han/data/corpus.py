@@ -1,9 +1,9 @@
 """A corpus as flat arrays: small, quick to cut into batches, and shared through memmaps."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, islice
 
 import numpy as np
 
@@ -64,8 +64,10 @@ class ChunkTable:
 
     def __init__(self, rules: TextRules) -> None:
         self.rules = rules
-        self.chunk_ids: dict[str, int] = defaultdict(count(1).__next__, {DOCUMENT_BREAK: 0})
-        self.token_ids: dict[str, int] = defaultdict(count(1).__next__, {"": 0})
+        self.chunk_ids: dict[str, int] = defaultdict(
+            itertools.count(1).__next__, {DOCUMENT_BREAK: 0}
+        )
+        self.token_ids: dict[str, int] = defaultdict(itertools.count(1).__next__, {"": 0})
         self.offsets = np.array([0, 1])
         self.items = np.array([-1], np.int32)
 
@@ -84,7 +86,7 @@ class ChunkTable:
     def learn_new_chunks(self) -> None:
         items: list[int] = []
         ends = []
-        for chunk in islice(self.chunk_ids, len(self.offsets) - 1, None):
+        for chunk in itertools.islice(self.chunk_ids, len(self.offsets) - 1, None):
             if chunk.isascii() and chunk.isalnum():  # Most chunks are one plain word.
                 items.append(self.token_ids[chunk])
             else:

@@ -85,7 +85,9 @@ class Engine:
             variable.assign(value)
 
     def forward(self, flat: tuple) -> Outputs:
-        return self.network(unflatten_batch(*flat))
+        with tf.name_scope("inputs"):
+            batch = unflatten_batch(*flat)
+        return self.network(batch)
 
     def loss(self, batch: Batch, labels: Any, noise_seed: Any) -> Any:
         logits = self.network(batch, noise_seed=noise_seed).logits

@@ -142,7 +142,9 @@ def as_paths(paths: Sequence[Path | str]) -> list[Path]:
 
 def read_result_table(path: Path) -> pd.DataFrame:
     try:
-        return pd.read_csv(path, dtype={"qid": str}, na_filter=False, float_precision="round_trip")
+        # Python's own `float` reads back exactly what was written; older pandas does not.
+        exact = {"probability": float}
+        return pd.read_csv(path, dtype={"qid": str}, na_filter=False, converters=exact)
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read ({error}). Copy the run again.") from None
 

@@ -149,8 +149,8 @@ def store_partials(folder: Path) -> list[Path]:
 
 def write_store(source: VectorFile, out: Path) -> VectorStore:
     """Replace the store in `out`, whose lock the caller holds."""
-    for partial in store_partials(out):
-        partial.unlink()
+    for leftover in store_partials(out):
+        leftover.unlink()
     record = store_source_record(source)
     # The renames happen in reverse order, which puts the manifest last.
     with (
