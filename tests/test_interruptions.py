@@ -37,10 +37,14 @@ def unbroken(arguments, tmp_path_factory):
     return out
 
 
-def start(*arguments, **options):
-    command = [sys.executable, "-m", "quora_han", *map(str, arguments)]
+def start(*arguments):
     return subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options
+        [sys.executable, "-m", "quora_han", *map(str, arguments)],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        # A shell's background job hands down an ignored Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
