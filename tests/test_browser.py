@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import quora_han
-from quora_han.explaining.pages import write_heat_map
+from quora_han.explaining.explanation import write_heat_map
 
 pytestmark = pytest.mark.slow
 

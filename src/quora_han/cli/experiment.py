@@ -41,7 +41,7 @@ def explain(
     run: Path, text: str, as_json: bool, html: Path | None, vectors: tuple[Path, ...]
 ) -> None:
     """Show a question's attention, and each word's effect."""
-    from quora_han.explaining.pages import write_heat_map
+    from quora_han.explaining.explanation import write_heat_map
     from quora_han.explaining.terminal import print_explanation
 
     check_page_path(html, run)

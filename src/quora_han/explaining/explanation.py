@@ -3,7 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from quora_han.base.files import write_text
+from quora_han.explaining.pages import render
 
 FAINTEST_FULL_EFFECT = 0.02  # So that effects which are all tiny stay pale.
 FAINTEST_FULL_HEAT = 3  # Times the mean, so that attention spread evenly stays pale.
@@ -98,6 +102,8 @@ class Explanation:
         return f"Explanation({self.text!r:.60}, probability={self.probability:.3f})"
 
     def _repr_html_(self) -> str:
-        from quora_han.explaining.pages import render
-
         return render("explanation.html", explanation=self)
+
+
+def write_heat_map(explanation: Explanation, path: Path) -> None:
+    write_text(path, render("explanation_page.html", explanation=explanation))

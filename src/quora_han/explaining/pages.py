@@ -1,13 +1,10 @@
 """HTML from templates. Every value is escaped, so a question stays text."""
 
-from pathlib import Path
 from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from quora_han.base.files import write_text
 from quora_han.base.logs import printable
-from quora_han.explaining.explanation import Explanation
 
 TEMPLATES = Environment(
     loader=ChoiceLoader([PackageLoader("quora_han.explaining"), PackageLoader("quora_han.report")]),
@@ -24,7 +21,3 @@ TEMPLATES.filters["signed"] = "{:+z.3f}".format
 
 def render(template: str, **values: Any) -> str:
     return printable(TEMPLATES.get_template(template).render(values).replace("\r\n", "\n"))
-
-
-def write_heat_map(explanation: Explanation, path: Path) -> None:
-    write_text(path, render("explanation_page.html", explanation=explanation))

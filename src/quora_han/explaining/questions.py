@@ -32,7 +32,7 @@ def explain(run: Run | Path | str, text: str) -> Explanation:
 
     notes = attention_notes(run)
     if notes:
-        notes.append("The effects cover the whole run.")
+        notes.append("The word effects cover everything that makes the prediction.")
     if len(tried) < len(ranked):
         notes.append(f"The text is long, so {limit:,} of its {len(ranked):,} words have effects.")
     if not ranked:
