@@ -83,11 +83,11 @@ def presets(source: Path) -> Iterator[str]:
     wanted = [("tfidf", 1, False), *wanted, ("ensemble", 1, False)]
     if (source / "extra.csv").exists():
         wanted.append(("ensemble", 1, True))
-    yield header("Preset", "Seeds", "`cross_fold_f1`", "AP", "Seconds a run", "AP of each member")
+    yield header("Preset", "Seeds", "`cross_fold_f1`", "AP", "CPU seconds", "AP of each member")
     for preset, seeds, extra in wanted:
         runs = [whole_run(source, preset, seed, extra).metrics for seed in range(seeds)]
         scores = [[run[key] for run in runs] for key in ("cross_fold_f1", "oof_average_precision")]
-        seconds = np.mean([sum(s["seconds"] for s in run["stages"].values()) for run in runs])
+        seconds = np.mean([sum(job["cpu_seconds"] for job in run["jobs"]) for run in runs])
         members = [f"{m['name']} {m['average_precision']:.3f}" for m in runs[0]["members"]]
         yield row(
             f"`{preset}`{' with `extra.csv`' * extra}",

@@ -44,6 +44,7 @@ ENSEMBLE = STANDARD | {
         {"name": "tfidf"} | TFIDF,
         {"name": "bilstm", "seeds": "auto"} | BILSTM,
         {"name": "han-lstm", "seeds": "auto", "cell": "lstm"},
+        {"name": "bigru", "seeds": "auto"} | BILSTM | {"cell": "gru", "units": 96},
     ],
 }
 PRESETS: dict[str, dict[str, Any]] = {
