@@ -109,7 +109,7 @@ def main(arguments: list[str]) -> None:
         table = "\n".join(tables[name](source))
         print(table, flush=True)
         place = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
-        write_text(PAGE, re.sub(place, f"{table}\n", PAGE.read_text(encoding="utf-8")))
+        write_text(PAGE, re.sub(place, f"{table}\n", PAGE.read_text(encoding="utf-8"), count=1))
 
 
 if __name__ == "__main__":
