@@ -130,7 +130,8 @@ def curve_point(
 
 
 def seconds_to_predict_a_row(engine: Engine, make: BatchMaker, rows: np.ndarray) -> float:
-    engine.logits(make, rows[:1])
-    began, sample = time.monotonic(), rows[:: len(rows) // PROBE_ROWS + 1]
+    sample = rows[:: len(rows) // PROBE_ROWS + 1]
+    engine.logits(make, sample)  # The first pass also traces the graph and claims its memory.
+    began = time.monotonic()
     engine.logits(make, sample)
     return (time.monotonic() - began) / len(sample)
