@@ -4584,6 +4584,8 @@ def local_workers(scratch: Path, workers: int | None, jobs: int) -> Iterator[Seq
 
 
 FEWEST_KEPT_STEPS = 0.25  # Of those planned. A model cut further would only spoil the others.
+# A shortened model's jobs may take more steps, up to their deadlines, if the estimate was gloomy.
+ROOM_TO_GROW = 1.2
 BAR_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
 
 
@@ -4717,6 +4719,8 @@ class Scheduler:
         )
         if not self.budget:
             return job
+        if model.share < 1 and not self.follow_plan:
+            job = replace(job, share=min(1, model.share * ROOM_TO_GROW))
         cost = self.costs.get(model.member)
         turns = math.ceil(len(self.waiting) / len(self.workers))
         allowed = (self.budget.end - self.now()) / turns

@@ -15,6 +15,8 @@ from quora_han.training.planner import PlannedModel, describe_cuts, fit_plan, se
 from quora_han.training.workers import Worker
 
 FEWEST_KEPT_STEPS = 0.25  # Of those planned. A model cut further would only spoil the others.
+# A shortened model's jobs may take more steps, up to their deadlines, if the estimate was gloomy.
+ROOM_TO_GROW = 1.2
 BAR_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
 
 
@@ -148,6 +150,8 @@ class Scheduler:
         )
         if not self.budget:
             return job
+        if model.share < 1 and not self.follow_plan:
+            job = replace(job, share=min(1, model.share * ROOM_TO_GROW))
         cost = self.costs.get(model.member)
         turns = math.ceil(len(self.waiting) / len(self.workers))
         allowed = (self.budget.end - self.now()) / turns
