@@ -172,6 +172,6 @@ def test_cards_come_from_the_environment_or_else_the_driver(monkeypatch, tmp_pat
 
 
 def test_a_shortened_model_takes_more_steps_when_the_probe_was_too_slow(monkeypatch):
-    world = World(monkeypatch, seconds=100, slowdown=lambda now: 1.4 if now < 2 else 1)
+    world = World(monkeypatch, seconds=100, slowdown=lambda now: 1.3 if now < 2 else 1)
     world.run(models_of(a=1), 90)
     assert 0.8 * 90 <= world.now <= 90
