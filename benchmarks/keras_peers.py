@@ -5,7 +5,6 @@ Run as a program, it does one timed piece of work and prints its seconds as JSON
 
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import pandas as pd
 from keras import layers, ops
 from sklearn.model_selection import StratifiedKFold
 
+from benchmarks.timing import timed
 from quora_han import Settings, load_settings
 from quora_han.config.presets import scaled_to
 from quora_han.data.corpus import Corpus, build_corpus, places_in_runs
@@ -125,12 +125,6 @@ def compiled(model: keras.Model) -> keras.Model:
     return model
 
 
-def seconds_for(work: Any) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
-
-
 def textbook_seconds(settings: Settings, corpus: Corpus, vectors: np.ndarray, labels: Any) -> dict:
     """Time some steps, and give what the rest of the cross-validation would add."""
     rows = np.arange(BATCH * TEXTBOOK_STEPS)
@@ -138,8 +132,8 @@ def textbook_seconds(settings: Settings, corpus: Corpus, vectors: np.ndarray, la
     options = {"batch_size": BATCH, "verbose": 0}
     model.fit(ids[:BATCH], labels[:BATCH], **options)
     model.predict(ids[:BATCH], **options)
-    fit = seconds_for(lambda: model.fit(ids, labels[rows], **options))
-    predict = seconds_for(lambda: model.predict(ids, **options))
+    fit = timed(lambda: model.fit(ids, labels[rows], **options))
+    predict = timed(lambda: model.predict(ids, **options))
     whole = len(corpus) / len(rows) * ((FOLDS - 1) * fit + predict)
     return {"untimed_rest": whole - fit - predict}
 
@@ -163,7 +157,7 @@ def main(work: str, preset: str, folder: str, store: str) -> dict:
     if work == "predict":
         model, rows = compiled(BucketedHan(settings, vectors)), np.arange(len(corpus))
         model.predict(buckets(corpus, rows[:5000], labels), verbose=0)
-        seconds = seconds_for(lambda: model.predict(buckets(prepare()[0], rows, labels), verbose=0))
+        seconds = timed(lambda: model.predict(buckets(prepare()[0], rows, labels), verbose=0))
         return {"seconds": seconds}
     for train, held_out in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(
         labels, labels

@@ -20,6 +20,7 @@ from benchmarks.generate import (
     source_folder,
     vector_lines,
 )
+from benchmarks.timing import timed
 from benchmarks.vector_peers import load_dict
 from quora_han import load_settings, train
 from quora_han.data.corpus import Corpus, build_corpus
@@ -39,12 +40,6 @@ class Result(NamedTuple):
     seconds: float
     floor: float
     goal: float
-
-
-def timed(work: Callable[..., Any], *arguments: Any) -> float:
-    began = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - began
 
 
 def whole_process(*arguments: Any) -> tuple[float, str]:

@@ -4144,7 +4144,7 @@ def load_run(path: Path | str, vectors: Sequence[Path | str] = ()) -> Run:
     return Run(Path(path), as_paths(vectors))
 
 
-def as_paths(paths: Sequence[Path | str]) -> list[Path]:
+def as_paths(paths: Path | str | Sequence[Path | str]) -> list[Path]:
     return [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
 
 
@@ -4298,10 +4298,8 @@ def fit_on_path(job: Job, data: JobData, report: Callable[[float], None], path: 
     batches = engine.batches(make, groups)
     while going:
         labels = data.labels[next(labelled)].astype(np.float32)
-        rate, noise_seed = (
-            learning_rate_at(settings, pace.progress()),
-            np.array([noise_key, pace.done]),
-        )
+        rate = learning_rate_at(settings, pace.progress())
+        noise_seed = np.array([noise_key, pace.done])
         losses.append(engine.step(next(batches), labels, rate, noise_seed))
         check_finite(losses[-1], f"the loss at step {pace.done + 1}")
         going = pace.advance()

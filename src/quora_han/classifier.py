@@ -123,7 +123,7 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
         return load_settings(self.preset, **(self.settings or {}) | named)
 
     def _stores(self) -> list[Path]:
-        return as_paths([self.vectors] if isinstance(self.vectors, Path) else self.vectors or ())
+        return as_paths(self.vectors or ())
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

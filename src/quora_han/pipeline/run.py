@@ -136,7 +136,7 @@ def load_run(path: Path | str, vectors: Sequence[Path | str] = ()) -> Run:
     return Run(Path(path), as_paths(vectors))
 
 
-def as_paths(paths: Sequence[Path | str]) -> list[Path]:
+def as_paths(paths: Path | str | Sequence[Path | str]) -> list[Path]:
     return [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
 
 

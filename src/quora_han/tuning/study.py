@@ -56,6 +56,7 @@ def tune_settings(
             prepared = prepare(inputs, member, vectors, input_dir, folder.scratch)
             [template] = prepared.templates.values()
             space = search_space(template.settings, search, fixed)
+            start = starting_point(template.settings, space)
             folder.check_or_start(
                 settings=member.flat(),
                 data=inputs.digest(),
@@ -64,7 +65,7 @@ def tune_settings(
             )
             study = folder.open(member.seed)
             if not study.trials:
-                study.enqueue_trial(starting_point(template.settings, space))
+                study.enqueue_trial(start)
             requeue_interrupted(study)
 
             def job_for(values: dict[str, Any]) -> Job:
@@ -80,7 +81,7 @@ def tune_settings(
                 with open_workers(workers, folder.scratch, missing) as opened:
                     runner.run(missing, opened)
             folder.publish(study, member)
-            return folder.summary(study, starting_point(template.settings, space))
+            return folder.summary(study, start)
         finally:
             remove_all([folder.scratch])
 
