@@ -104,7 +104,7 @@ def tune(
     """
     folder, settings = chosen_input(input_dir, sample), chosen_settings(preset, config, pairs)
     if not find_spec("optuna"):
-        raise RunError("tune needs Optuna. Install it with `pip install 'quora-han[tune]'`.")
+        raise RunError("tune needs Optuna. Install it with `pip install '.[tune]'`.")
     from quora_han.tuning.study import tune_settings
 
     if folder == SAMPLE:
