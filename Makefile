@@ -9,7 +9,7 @@ export QUORA_HAN_INPUT := $(value INPUT)
 export QUORA_HAN_STORE := $(value STORE)
 
 .PHONY: help install submit test test-all lint lock notebook bundle download upload-vectors \
-	push kaggle-submit bench ablation rehearsal
+	push kaggle-submit bench contest ablation rehearsal
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-15s %s\n", $$1, $$2}' Makefile
@@ -30,7 +30,7 @@ submit: $(READY) ## Train on INPUT (default input/, or the sample) and write sub
 test: $(READY) ## Run the quick tests
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-all: $(READY) ## Run every test; needs Chromium and Python 3.12
+test-all: $(READY) ## Run every test; needs Chromium and Python 3.13
 	$(BIN)/pytest $(ARGS)
 
 lint: $(READY) ## Run ruff and mypy, and check that the kernel is fresh
@@ -63,6 +63,11 @@ kaggle-submit: $(READY) ## Spend one of the day's submissions on the last pushed
 
 bench: $(READY) ## Time the product beside its peers, on the questions in INPUT
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+contest: $(READY) ## Count the GPU step's copies, simulate the two hours, and throttle real runs
+	$(BIN)/python -m benchmarks.card
+	$(BIN)/python -m benchmarks.contest
+	$(BIN)/python -m benchmarks.budget
 
 ablation: $(READY) ## Rebuild the tables in docs/scores.md, on the questions in INPUT
 	$(BIN)/python -m benchmarks.ablation $(ARGS)

@@ -16,6 +16,7 @@ from benchmarks.generate import WORK, source_folder
 from benchmarks.trials import run_trials
 from quora_han import Run, Settings, load_run, load_settings, train
 from quora_han.base.files import write_text
+from quora_han.base.process import own_process
 
 PAGE, KEPT, SEEDS = Path("docs/scores.md"), WORK / "ablation", 3
 
@@ -113,4 +114,5 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    own_process()
     main(sys.argv[1:])

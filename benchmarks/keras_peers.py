@@ -15,10 +15,12 @@ from keras import layers, ops
 from sklearn.model_selection import StratifiedKFold
 
 from benchmarks.timing import timed
-from quora_han import Settings, load_settings
-from quora_han.config.presets import scaled_to
-from quora_han.data.corpus import Corpus, build_corpus, places_in_runs
-from quora_han.data.text import TextRules
+from quora_han import load_settings
+from quora_han.base.ragged import places_within
+from quora_han.settings.combine import resolve_member
+from quora_han.settings.settings import Member
+from quora_han.text.corpus import Corpus, build_corpus
+from quora_han.text.rules import TextRules
 from quora_han.vectors.store import open_store
 
 FOLDS, BATCH, TEXTBOOK_SHAPE, TEXTBOOK_STEPS = 4, 512, (3, 40), 25
@@ -27,7 +29,7 @@ FOLDS, BATCH, TEXTBOOK_SHAPE, TEXTBOOK_STEPS = 4, 512, (3, 40), 25
 class Pooling(layers.Layer):
     """(batch, steps, dim) and a mask -> attention, with the maximum beside it if asked for."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Member) -> None:
         super().__init__()
         self.project = layers.Dense(settings.attention_units, settings.attention_activation)
         self.score = layers.Dense(1, use_bias=False)
@@ -41,7 +43,7 @@ class Pooling(layers.Layer):
         return pooled
 
 
-def recurrent(settings: Settings) -> Any:
+def recurrent(settings: Member) -> Any:
     cell = layers.GRU if settings.cell == "gru" else layers.LSTM
     return layers.Bidirectional(cell(settings.units, return_sequences=True))
 
@@ -50,7 +52,7 @@ def frozen(vectors: np.ndarray) -> Any:
     return layers.Embedding(*vectors.shape, weights=[vectors], trainable=False)
 
 
-def textbook_han(settings: Settings, vectors: np.ndarray) -> keras.Model:
+def textbook_han(settings: Member, vectors: np.ndarray) -> keras.Model:
     words = keras.Input(TEXTBOOK_SHAPE[1:], dtype="int32")
     states = recurrent(settings)(frozen(vectors)(words), mask=words > 0)
     encoder = keras.Model(words, Pooling(settings)(states, words > 0))
@@ -66,7 +68,7 @@ class BucketedHan(keras.Model):
     It is spared the count features, which can only make it faster.
     """
 
-    def __init__(self, settings: Settings, vectors: np.ndarray) -> None:
+    def __init__(self, settings: Member, vectors: np.ndarray) -> None:
         super().__init__()
         self.embed, self.noise = frozen(vectors), layers.SpatialDropout1D(settings.spatial_dropout)
         self.word_rnn, self.word_pool = recurrent(settings), Pooling(settings)
@@ -96,8 +98,8 @@ def padded(corpus: Corpus, rows: np.ndarray, shape: tuple[int, int] | None = Non
     tokens, word_counts, sentence_counts = corpus.select(rows)
     height, width = shape or (sentence_counts.max(), word_counts.max())
     document = np.repeat(np.repeat(np.arange(len(rows)), sentence_counts), word_counts)
-    sentence = np.repeat(places_in_runs(sentence_counts), word_counts)
-    word = places_in_runs(word_counts)
+    sentence = np.repeat(places_within(sentence_counts), word_counts)
+    word = places_within(word_counts)
     fits = (sentence < height) & (word < width)
     ids = np.zeros((len(rows), height, width), np.int32)
     ids[document[fits], sentence[fits], word[fits]] = tokens[fits]
@@ -125,7 +127,7 @@ def compiled(model: keras.Model) -> keras.Model:
     return model
 
 
-def textbook_seconds(settings: Settings, corpus: Corpus, vectors: np.ndarray, labels: Any) -> dict:
+def textbook_seconds(settings: Member, corpus: Corpus, vectors: np.ndarray, labels: Any) -> dict:
     """Time some steps, and give what the rest of the cross-validation would add."""
     rows = np.arange(BATCH * TEXTBOOK_STEPS)
     ids, model = padded(corpus, rows, TEXTBOOK_SHAPE), compiled(textbook_han(settings, vectors))
@@ -142,7 +144,7 @@ def main(work: str, preset: str, folder: str, store: str) -> dict:
     # The peers get the product's own tokeniser and store, so that only the models are compared.
     table = pd.read_csv(Path(folder) / "train.csv", na_filter=False)
     settings, labels = (
-        scaled_to(load_settings(preset), len(table)),
+        resolve_member(preset, load_settings(preset), len(table), {}),
         table["target"].to_numpy(np.int8),
     )
 

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.generate import WORK, generate, source_folder
-from quora_han.data.questions import Columns, read_ids
-from quora_han.pipeline.submission import check_submission
+from quora_han.runs.submission import check_submission
+from quora_han.settings.settings import RunSettings
+from quora_han.tables.questions import read_ids
 
 BUDGET_SECONDS = {0.1: 180, 1: 1800}
 GROWTH_ALLOWED = 12.5  # Ten times the size, and a quarter more for the noise of one run.
@@ -68,7 +69,7 @@ def rehearse(scale: float) -> dict[str, Any]:
     (folder / "kernel.py").write_text(kernel, encoding="utf-8")
     environment = os.environ | {"KAGGLE_INPUT_DIR": str(mount.parent.resolve())}
     whole = watch([sys.executable, "kernel.py"], cwd=folder, env=environment)
-    check_submission(folder / "submission.csv", read_ids(mount / "test.csv", Columns()))
+    check_submission(folder / "submission.csv", read_ids(mount / "test.csv", RunSettings()))
     stages = json.loads((folder / "run/metrics.json").read_text())["stages"]
     later = sum(stages[name]["seconds"] for name in ("cross-validate", "threshold", "write"))
     stages = {"embed": {"seconds": embed.seconds, "peak_memory_gib": embed.private_gib}} | stages

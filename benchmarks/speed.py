@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import distributed
 import numpy as np
 import pandas as pd
 
@@ -23,11 +24,18 @@ from benchmarks.generate import (
 from benchmarks.timing import timed
 from benchmarks.vector_peers import load_dict
 from quora_han import load_settings, train
-from quora_han.data.corpus import Corpus, build_corpus
-from quora_han.data.text import TextRules
-from quora_han.model.batches import BatchMaker
-from quora_han.vectors.files import locate_vector_file
-from quora_han.vectors.store import build_store, cached_store, open_store
+from quora_han.base.process import own_process
+from quora_han.learners.neural.batch import BatchMaker
+from quora_han.learners.neural.engine import Trainer
+from quora_han.learners.texts import Embedded
+from quora_han.settings.combine import resolve_member
+from quora_han.tasks.binary import Binary
+from quora_han.text.corpus import Corpus, build_corpus
+from quora_han.text.rules import TextRules
+from quora_han.vectors.building import build_store, cached_store
+from quora_han.vectors.files import VectorFile
+from quora_han.vectors.given import locate_vector_file
+from quora_han.vectors.store import open_store
 
 ROWS, TEXT_LINES = 300_000, 500_000
 CROSS_VALIDATION = ["--set=folds=4", "--set=batch_size=512", "--set=epochs=1", "--no-report"]
@@ -64,8 +72,17 @@ def corpus_of(*tables: Path) -> Corpus:
     return build_corpus(texts.tolist(), TextRules.of(HAN))
 
 
-def stand_in_vectors(corpus: Corpus) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((len(corpus.vocabulary), 300), np.float32) / 3
+def stand_in_batches(corpus: Corpus) -> BatchMaker:
+    words = len(corpus.vocabulary)
+    vectors = np.random.default_rng(0).standard_normal((words, 300), np.float32) / 3
+    return BatchMaker(Embedded(corpus, vectors, np.ones(words, bool), np.zeros((words, 2), bool)))
+
+
+def trainer_for(preset: str, path: str) -> "Trainer":
+    from quora_han.learners.neural.engine import Blueprint, Trainer
+
+    member = resolve_member(preset, load_settings(preset), ROWS, {})
+    return Trainer(Blueprint(member, Binary(), 300, path))
 
 
 def training() -> Iterator[Result]:
@@ -83,18 +100,38 @@ def training() -> Iterator[Result]:
         yield Result(f"Cross-validate `{preset}`; bucketed Keras", peer, ours, 1.2, 1.4)
 
 
+def cluster() -> Iterator[Result]:
+    """Dask, started as `docs/running.md` says, against as many local workers."""
+    dask, address = str(Path(sys.executable).with_name("dask")), "tcp://127.0.0.1:18786"
+    scheduler = ["scheduler", "--host=127.0.0.1", "--port=18786", "--no-dashboard"]
+    scheduler.append("--dashboard-address=127.0.0.1:0")
+    worker = ["worker", address, "--nworkers=2", "--nthreads=1", "--memory-limit=0"]
+    worker += ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
+    run = ["train", "--input", source_folder(), "--out", WORK / "run", "--overwrite", "--no-report"]
+    run.append("--set=folds=4")
+    local, _ = whole_process("quora_han", *run, "--workers=2")
+    servers = [
+        subprocess.Popen([dask, *words], stderr=subprocess.DEVNULL) for words in (scheduler, worker)
+    ]
+    try:
+        with distributed.Client(address) as client:
+            client.wait_for_workers(2, 60)
+        ours, _ = whole_process("quora_han", *run, "--scheduler", address)
+    finally:
+        for server in servers[::-1]:
+            server.terminate()
+            server.wait()
+    yield Result("Cross-validate `standard` on Dask; local workers", local, ours, 0.9, 1)
+
+
 def step() -> Iterator[Result]:
     """The packed recurrent layers must earn their keep against Keras' own, in the same network."""
-    from quora_han.model.engine import Engine
-
     corpus, random = corpus_of(source_folder() / "train.csv"), np.random.default_rng(0)
-    make = BatchMaker(corpus, stand_in_vectors(corpus), [])
+    make, targets, seconds = stand_in_batches(corpus), np.zeros((512, 1)), []
     batches = [make(random.integers(len(corpus), size=512)) for _ in range(30)]
-    labels, seconds = np.zeros(512, np.float32), []
     for path in ("plain", "packed"):
-        engine = Engine(HAN, 300, path)
-        engine.start_training(random)
-        steps = [timed(engine.step, batch, labels, 0.001, np.array([0, 0])) for batch in batches]
+        (trainer := trainer_for("han", path)).start(random)
+        steps = [timed(trainer.step, trainer.pack(b, targets, (0, 0)), 0.001) for b in batches]
         seconds.append(sum(steps[1:]))
     yield Result("Training steps of `han`; its own padded path", *seconds, 1.15, 1.15)
 
@@ -133,7 +170,11 @@ def vectors() -> Iterator[Result]:
 
     peer = timed(by_dict)
     yield Result(
-        "A corpus's vectors from the zip; dict loader", peer, timed(by_product, lambda: file), 3, 5
+        "A corpus's vectors from the zip; dict loader",
+        peer,
+        timed(by_product, lambda: VectorFile(file.path, file.member)),
+        3,
+        5,
     )
     store = cached_store(file, WORK).path
     ours = timed(by_product, lambda: open_store(store))
@@ -159,16 +200,21 @@ def text() -> Iterator[Result]:
     yield Result("Text to token ids; regex and dict", timed(regex_and_dict, texts), ours, 1.5, 3)
 
     corpus = build_corpus(texts, TextRules.of(load_settings("standard")))
-    make = BatchMaker(corpus, stand_in_vectors(corpus), [])
+    make, trainer = stand_in_batches(corpus), trainer_for("standard", "mixed")
+    targets = np.zeros((512, 1))
     groups = np.random.default_rng(0).permutation(len(corpus))[: 512 * 500].reshape(500, 512)
-    ours = timed(lambda: sum(len(make(group).words) for group in groups))
+    ours = timed(lambda: sum(len(trainer.pack(make(g), targets, (0, 0))) for g in groups))
     yield Result(
-        "Prepare batches on one core; 50,000 documents a second", groups.size / 50_000, ours, 1, 1
+        "Pack batches for a card on one core; 50,000 documents a second",
+        groups.size / 50_000,
+        ours,
+        1,
+        1,
     )
 
 
 def main(names: list[str]) -> int:
-    parts = {part.__name__: part for part in (text, vectors, step, prediction, training)}
+    parts = {part.__name__: part for part in (text, vectors, step, prediction, cluster, training)}
     if unknown := set(names) - set(parts):
         raise SystemExit(f"Unknown part {min(unknown)}. Choose from {', '.join(parts)}.")
     print("| Work; peer | Peer, s | Ours, s | Ratio | Floor | Goal |\n|---|---|---|---|---|---|")
@@ -185,4 +231,5 @@ def main(names: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    own_process()
     sys.exit(main(sys.argv[1:]))

@@ -3,62 +3,57 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from queue import SimpleQueue
 from typing import NamedTuple
-
-import numpy as np
-from sklearn.metrics import average_precision_score
 
 from quora_han import Settings
 from quora_han.base.files import write_json
-from quora_han.pipeline.inputs import read_inputs
-from quora_han.pipeline.prepare import prepare_jobs, tokenise
-from quora_han.pipeline.sources import as_stores, choose_sources
-from quora_han.training.workers import local_workers
+from quora_han.jobs.dispatch import Dispatcher, Ticket
+from quora_han.jobs.job import Job
+from quora_han.tables.inputs import read_inputs
+from quora_han.training.local import workers_for
+from quora_han.training.prepare import Preparation
+from quora_han.vectors.building import StoreShelf
 
 
 class Trial(NamedTuple):
     average_precision: float
     cpu_seconds: float
-    logits: list[float]
 
 
 def run_trials(
-    source: Path, variants: Sequence[Settings], repeats: int, kept: Path, extra: Path | None = None
-) -> Iterator[list[Trial]]:
+    source: Path, variants: Sequence[Settings], repeats: int, kept: Path
+) -> list[list[Trial]]:
     """Each variant's trials. Trial n has seed n and holds out fold n. Results stay in `kept`."""
-    inputs = read_inputs(source, variants[0], extra)
-    named = {str(index): settings for index, settings in enumerate(variants)}
-    members, sources = choose_sources(named, [], source)
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        corpora = tokenise(inputs.texts, members)
-        jobs = prepare_jobs(inputs, members, corpora, as_stores(sources), scratch).templates
-        free: SimpleQueue = SimpleQueue()
+    rows = read_inputs(source, variants[0])
+    members = tuple(replace(variant, name=str(number)) for number, variant in enumerate(variants))
+    prepared = Preparation(replace(variants[0], members=members), rows, StoreShelf({}, source))
 
-        def trial(member: str, number: int) -> Trial:
-            job = replace(jobs[member], seed=number, fold=number)
-            key = repr((sorted(job.settings.flat().items()), number, inputs.digest()))
-            path = kept / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-            if not path.exists():
-                worker = free.get()
-                try:
-                    result = worker.submit(job).result()
-                finally:
-                    free.put(worker)
-                logits = result.held_out_logits.astype(np.float64)
-                score = average_precision_score(inputs.labels[inputs.folds == number], logits)
-                write_json(path, [score, result.cpu_seconds, logits.tolist()])
-            return Trial(*json.loads(path.read_text()))
+    def path_of(job: Job) -> Path:
+        key = repr((replace(job.learner.member, name=""), job.fold, rows.digest()))
+        return kept / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
-        with local_workers(scratch, None, len(jobs) * repeats) as workers:
-            for worker in workers:
-                free.put(worker)
-            with ThreadPoolExecutor(len(workers)) as threads:
-                rows = [[threads.submit(trial, m, n) for n in range(repeats)] for m in jobs]
-                for row in rows:
-                    yield [future.result() for future in row]
+    with tempfile.TemporaryDirectory() as scratch:
+        prepared.make_jobs(Path(scratch))
+        jobs = [
+            [replace(job, seed=n, fold=n) for n in range(repeats)] for job in prepared.jobs.values()
+        ]
+        tickets = [
+            Ticket(job, path_of(job).stem) for job in chain(*jobs) if not path_of(job).exists()
+        ]
+        with workers_for(None)(
+            Path(scratch), [ticket.job.learner for ticket in tickets]
+        ) as workers:
+            for ticket in chain.from_iterable(Dispatcher(workers, waiting=tickets).rounds()):
+                if not ticket.result:
+                    raise SystemExit(ticket.failure)
+                targets, logits = (
+                    rows.targets[rows.folds == ticket.job.fold],
+                    ticket.result.logits["held_out"],
+                )
+                score = rows.task.average_precision(targets, logits)
+                write_json(path_of(ticket.job), [score, ticket.result.usage["cpu_seconds"]])
+    return [[Trial(*json.loads(path_of(job).read_text())) for job in row] for row in jobs]

@@ -2,22 +2,55 @@ import os
 import shutil
 import subprocess
 import sys
+import textwrap
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
 
+import pandas as pd
 import pytest
 from hypothesis import settings as hypothesis_settings
 
 import quora_han
+from quora_han.base.process import own_process
 from quora_han.locations import SAMPLE
+from quora_han.settings.catalog import ADDED_PARTS, LEARNERS
+from quora_han.settings.combine import resolve_member
+from quora_han.settings.rules import SETTING_RULES
 
+own_process()  # So that results here equal those of the command, bit for bit.
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples/own_model.py"
 TINY = {"folds": 2, "epochs": 2, "units": 8, "attention_units": 8, "batch_size": 32}
 TINY_ARGUMENTS = ["--preset", "han", *(f"--set={key}={value}" for key, value in TINY.items())]
 
 
 def tiny_settings(**overrides):
     return quora_han.load_settings("han", **TINY | overrides)
+
+
+def tiny_member(**overrides):
+    return resolve_member("tiny", tiny_settings(**overrides), 300, {})
+
+
+def read_result_table(path):
+    return pd.read_csv(path, dtype={"qid": str}, na_filter=False, converters={"probability": float})
+
+
+def run_python(code, *arguments, cwd=None):
+    """Run a program in a process that has made none of our choices, and return what it printed."""
+    environment = {
+        key: value for key, value in os.environ.items() if not key.startswith(("TF_", "KERAS_"))
+    }
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def run_command(*arguments, cwd=None, **environment):
@@ -37,6 +70,14 @@ def away_from_the_checkout(tmp_path_factory):
     """Stores made on the way go to the current folder's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("work"))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def plugins_forgotten():
+    with ExitStack() as stack:
+        for names in (LEARNERS, SETTING_RULES, *ADDED_PARTS.values()):
+            stack.enter_context(mock.patch.dict(names))
         yield
 
 

@@ -46,6 +46,16 @@ def run_without_package(arguments, folder, mounts, python=sys.executable, **envi
     )
 
 
+def stand_in_driver(folder, cards):
+    """A PATH whose nvidia-smi lists cards that are not there."""
+    listing, program = "; ".join(f"echo {card}" for card in range(cards)), folder / "nvidia-smi"
+    program.write_text(
+        f'#!/bin/sh\nif [ $# = 0 ]; then echo "CUDA Version: 13.0"; else {listing}; fi\n'
+    )
+    program.chmod(0o755)
+    return f"{folder}:{os.environ['PATH']}"
+
+
 def zipped(files):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -245,7 +255,8 @@ class Handler(BaseHTTPRequestHandler):
         elif isinstance(answer, Redirect):
             self.reply(302, Location=answer.url)
         elif answer is not DROP:
-            status = answer.get("code", 200)
+            nested = answer["error"] if isinstance(answer.get("error"), dict) else answer
+            status = nested.get("code", 200)
             self.reply(status, json.dumps(answer).encode(), Content_Type="application/json")
 
     def do_GET(self):

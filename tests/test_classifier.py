@@ -27,6 +27,7 @@ def test_it_is_the_model_that_train_makes_and_leaves_nothing(tiny_run, tmp_path,
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     fitted = HANClassifier("han", vectors=SAMPLE / "embeddings.zip", settings=TINY)
     fitted = pickle.loads(pickle.dumps(fitted.fit(TEXTS, LABELS)))
+    monkeypatch.setattr(tempfile, "mkdtemp", None)  # Predicting needs no folder.
     texts = TEXTS[:50]
     assert fitted.threshold_ == pytest.approx(tiny_run.threshold, abs=1e-5)
     expected = tiny_run.predict_proba(texts)

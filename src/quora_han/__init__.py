@@ -7,32 +7,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from quora_han.analysis.comparison import compare
+    from quora_han.analysis.explain.questions import explain, explain_mistakes
+    from quora_han.analysis.notebooks import question_table, start_notebook
+    from quora_han.analysis.report.page import write_report
     from quora_han.base.errors import InputError, RunError
     from quora_han.classifier import HANClassifier
-    from quora_han.config.load import load_settings
-    from quora_han.config.settings import Settings
-    from quora_han.explaining.questions import explain, explain_mistakes
-    from quora_han.pipeline.run import Run, load_run
-    from quora_han.pipeline.train import train
-    from quora_han.report.comparison import compare
-    from quora_han.report.notebooks import question_table, start_notebook
-    from quora_han.report.page import write_report
+    from quora_han.plugins.adding import add_loss, add_network, add_text_rule
+    from quora_han.plugins.loading import load_plugin
+    from quora_han.runs.run import Run, load_run
+    from quora_han.settings.config import load_settings
+    from quora_han.settings.settings import Settings
+    from quora_han.training.local import train
 
 HOMES = {
     "HANClassifier": "classifier",
     "InputError": "base.errors",
-    "Run": "pipeline.run",
+    "Run": "runs.run",
     "RunError": "base.errors",
-    "Settings": "config.settings",
-    "compare": "report.comparison",
-    "explain": "explaining.questions",
-    "explain_mistakes": "explaining.questions",
-    "load_run": "pipeline.run",
-    "load_settings": "config.load",
-    "question_table": "report.notebooks",
-    "start_notebook": "report.notebooks",
-    "train": "pipeline.train",
-    "write_report": "report.page",
+    "Settings": "settings.settings",
+    "add_loss": "plugins.adding",
+    "add_network": "plugins.adding",
+    "add_text_rule": "plugins.adding",
+    "compare": "analysis.comparison",
+    "explain": "analysis.explain.questions",
+    "explain_mistakes": "analysis.explain.questions",
+    "load_plugin": "plugins.loading",
+    "load_run": "runs.run",
+    "load_settings": "settings.config",
+    "question_table": "analysis.notebooks",
+    "start_notebook": "analysis.notebooks",
+    "train": "training.local",
+    "write_report": "analysis.report.page",
 }
 __all__ = [
     "HANClassifier",
@@ -40,9 +46,13 @@ __all__ = [
     "Run",
     "RunError",
     "Settings",
+    "add_loss",
+    "add_network",
+    "add_text_rule",
     "compare",
     "explain",
     "explain_mistakes",
+    "load_plugin",
     "load_run",
     "load_settings",
     "question_table",

@@ -1,27 +1,38 @@
 """The pipeline as a scikit-learn classifier over raw strings."""
 
+import json
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from quora_han.base.errors import InputError
-from quora_han.base.logs import log
-from quora_han.config.load import load_settings
-from quora_han.config.settings import SETTING_RULES, Settings
-from quora_han.data.questions import Questions, check_classes
+from quora_han.base.files import Json
+from quora_han.base.logs import log, log_only_to, tell_user
+from quora_han.learners.learner import learner_class
 from quora_han.locations import SAMPLE, input_or_sample
-from quora_han.pipeline.inputs import Inputs, labels_of, stratified_part
-from quora_han.pipeline.run import Run, as_paths, checked_texts
-from quora_han.pipeline.train import Training
-from quora_han.training.scoring import stratified_folds
+from quora_han.runs.folder import RunFolder
+from quora_han.runs.model import SavedModel
+from quora_han.settings.config import load_settings
+from quora_han.settings.rules import SETTING_RULES
+from quora_han.settings.settings import Settings
+from quora_han.tables.dataset import Dataset, Questions, dataset_of, training_part
+from quora_han.tables.questions import checked_texts
+from quora_han.tasks.binary import task_for
+from quora_han.training.local import workers_for
+from quora_han.training.progress import WatchedTraining
+from quora_han.vectors.building import StoreShelf
+from quora_han.vectors.given import as_paths, given_sources
+from quora_han.vectors.sources import VectorShelf
 
 # Enough to predict with, and none of the training texts.
 KEPT_FILES = ("run.json", "metrics.json", "config.toml", "models/*/*.npz")
@@ -44,7 +55,7 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
         preset: str = "standard",
         *,
         vectors: Path | str | Sequence[Path | str] | None = None,
-        pos_label: Any = None,
+        pos_label: object = None,
         folds: int | None = None,
         seed: int | None = None,
         epochs: int | None = None,
@@ -56,7 +67,7 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
         units: int | None = None,
         positive_weight: float | None = None,
         threshold: float | str | None = None,
-        settings: dict[str, Any] | None = None,
+        settings: Json | None = None,
         workers: int | None = 1,
         verbose: bool = False,
     ) -> None:
@@ -78,42 +89,52 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
         self.workers = workers
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any) -> "HANClassifier":
-        settings, texts, y = self._chosen_settings(), column_of_texts(X), column_or_1d(y)
-        if len(texts) != len(y):
-            raise InputError(f"X has {len(texts)} texts and y {len(y)} labels. Give one for each.")
-        classes, positive = two_classes(y, self.pos_label)
-        inputs = as_inputs(texts, (y == classes[positive]).astype(np.int8), settings)
-        stores = self._stores()
-        folder = None if stores else input_or_sample()
-        if folder == SAMPLE and any(m.model != "linear" for m in settings.named_members().values()):
-            log.warning("using the sample's vectors, which know few words. Pass vectors=STORE")
-        with TemporaryDirectory(prefix="quora-han-") as scratch, quiet(unless=self.verbose):
-            out = Path(scratch)
-            training = Training(
-                out, settings, stores, folder, False, self.workers, time.monotonic()
+    def fit(self, X: Iterable[str], y: ArrayLike) -> "HANClassifier":
+        settings, texts, labels = self._chosen_settings(), column_of_texts(X), column_or_1d(y)
+        if len(texts) != len(labels):
+            raise InputError(
+                f"X has {len(texts)} texts and y {len(labels)} labels. Give one for each."
             )
-            run = training.run(lambda: inputs, resume=False, overwrite=False)
+        classes, positive = two_classes(labels, self.pos_label)
+        task, stores = task_for(settings), self._stores()
+        targets = (labels == classes[positive]).astype(np.int8)[:, None]
+        rows = Questions([str(row) for row in range(len(texts))], texts, targets)
+        rows, folder = (
+            training_part(rows, task, settings, Path("y")),
+            None if stores else input_or_sample(),
+        )
+        members = settings.named_members().values()
+        if folder == SAMPLE and any(learner_class(member).uses_vectors for member in members):
+            log.warning("using the sample's vectors, which know few words. Pass vectors=STORE")
+
+        def read() -> tuple[Dataset, VectorShelf]:
+            shelf = StoreShelf(given_sources(stores), folder)
+            return dataset_of(task, settings, rows, Questions([], [])), shelf
+
+        with TemporaryDirectory(prefix="quora-han-") as scratch, self._logging():
+            out, workers = Path(scratch), workers_for(self.workers)
+            metrics = WatchedTraining(
+                RunFolder(out), settings, read, workers, time.monotonic()
+            ).run()
             paths = [path for pattern in KEPT_FILES for path in out.glob(pattern)]
             self.files_ = {str(path.relative_to(out)): path.read_bytes() for path in paths}
         self.classes_, self.positive_column_ = classes, positive
-        self.threshold_, self.metrics_ = run.threshold, run.metrics
+        self.threshold_, self.metrics_ = (
+            metrics["threshold"],
+            json.loads(self.files_["metrics.json"]),
+        )
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Iterable[str]) -> np.ndarray:
         """A column for each of `classes_`."""
         check_is_fitted(self)
-        texts = column_of_texts(X)
-        with TemporaryDirectory(prefix="quora-han-") as scratch, quiet(unless=self.verbose):
-            for name, content in self.files_.items():
-                path = Path(scratch, name)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
-            positive = Run(Path(scratch), self._stores()).predict_proba(texts)
+        with self._logging():
+            model = SavedModel(self.files_, Path("HANClassifier"), self._stores())
+            positive = model.predict_proba(column_of_texts(X))
         columns = [1 - positive, positive]
         return np.stack(columns if self.positive_column_ else columns[::-1], axis=1)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Iterable[str]) -> np.ndarray:
         reached = self.predict_proba(X)[:, self.positive_column_] >= self.threshold_
         return self.classes_[np.where(reached, self.positive_column_, 1 - self.positive_column_)]
 
@@ -125,7 +146,14 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
     def _stores(self) -> list[Path]:
         return as_paths(self.vectors or ())
 
-    def __sklearn_tags__(self) -> Any:
+    def _logging(self) -> AbstractContextManager[None]:
+        def warnings_only(record: logging.LogRecord) -> None:
+            if record.levelno >= logging.WARNING:
+                tell_user(record)
+
+        return log_only_to(tell_user if self.verbose else warnings_only)
+
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.string, tags.input_tags.two_d_array = True, False
         tags.classifier_tags.multi_class = False
@@ -138,7 +166,7 @@ def column_of_texts(texts: Any) -> list[str]:
     return checked_texts(np.ravel(texts) if is_column else texts)
 
 
-def two_classes(labels: np.ndarray, pos_label: Any) -> tuple[np.ndarray, int]:
+def two_classes(labels: np.ndarray, pos_label: object) -> tuple[np.ndarray, int]:
     """The classes in order, and the place of the positive one."""
     classes = np.unique(labels)
     if len(classes) != 2 or (classes != classes).any():  # NaN differs from itself.
@@ -148,24 +176,3 @@ def two_classes(labels: np.ndarray, pos_label: Any) -> tuple[np.ndarray, int]:
     if pos_label is not None and pos_label not in classes.tolist():
         raise InputError(f"pos_label={pos_label!r} is not in y. Choose from {classes.tolist()}.")
     return classes, 1 if pos_label is None else classes.tolist().index(pos_label)
-
-
-def as_inputs(texts: list[str], labels: np.ndarray, settings: Settings) -> Inputs:
-    check_classes(Path("y"), labels, settings.folds)
-    rows = Questions([str(row) for row in range(len(texts))], texts, labels)
-    if 0 < settings.train_rows < len(rows):
-        rows = stratified_part(rows, settings)
-    folds = stratified_folds(labels_of(rows), settings.folds, settings.fold_seed)
-    return Inputs(rows.ids, None, rows.texts, labels_of(rows), folds)
-
-
-@contextmanager
-def quiet(*, unless: bool) -> Iterator[None]:
-    def passes(record: logging.LogRecord) -> bool:
-        return unless or record.levelno >= logging.WARNING
-
-    log.addFilter(passes)
-    try:
-        yield
-    finally:
-        log.removeFilter(passes)

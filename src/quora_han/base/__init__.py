@@ -1,1 +1,1 @@
-"""Errors, safe files and logging, used by every layer."""
+"""Errors, files, logs and the process, used by every layer."""

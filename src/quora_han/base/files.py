@@ -1,15 +1,17 @@
-"""Files that appear whole or not at all, carry a version, and have one writer."""
+"""Files that appear whole or not at all, and carry a version."""
 
-import fcntl
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from quora_han.base.errors import InputError
+
+Json = dict[str, Any]
 
 
 @contextmanager
@@ -31,7 +33,7 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
@@ -45,35 +47,19 @@ def check_version(path: Path, found: object, supported: int) -> None:
         )
 
 
-def read_versioned_json(path: Path, supported: int) -> dict[str, Any]:
+def read_versioned_json(path: Path, supported: int, data: bytes | None = None) -> Json:
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        content = json.loads(path.read_bytes() if data is None else data)
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"{path}: cannot be read ({error}). Restore the file, or make it again."
-        ) from None
+        raise InputError(f"{path}: cannot be read ({error}). Restore it, or remake it.") from None
     version = content.get("format_version") if isinstance(content, dict) else None
     check_version(path, version, supported)
     return content
 
 
-@contextmanager
-def folder_lock(folder: Path, *, wait: bool = False) -> Iterator[None]:
-    """Create `folder` and be its only writer. The system frees the lock if the process dies."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
-        raise InputError(
-            f"{folder}: cannot be made a folder ({error.strerror}). Choose another place."
-        ) from None
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise InputError(
-                f"{folder}: another command is writing here. Wait for it, or choose another folder."
-            ) from None
-        yield
-    finally:
-        os.close(descriptor)
+def remove_all(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)

@@ -7,13 +7,16 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-log = logging.getLogger("quora_han")
+from quora_han.base.process import PROCESS_IS_OURS
 
+Listener = Callable[[logging.LogRecord], None]
+StageCosts = dict[str, dict[str, float]]
 # Control characters other than tab and line feed, and the marks that reorder text.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -23,58 +26,38 @@ def printable(text: str) -> str:
     return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-class PlainFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        return printable(f"{self.formatTime(record, '%H:%M:%S')} {level}{record.getMessage()}")
+def log_line(record: logging.LogRecord) -> str:
+    level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+    return printable(f"{time.strftime('%H:%M:%S')} {level}{record.getMessage()}")
 
 
-class ConsoleHandler(logging.Handler):
-    """Writes to stderr above any progress bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), file=sys.stderr)
-
-
-def log_to_console() -> None:
-    if not any(isinstance(handler, ConsoleHandler) for handler in log.handlers):
-        console = ConsoleHandler()
-        console.setFormatter(PlainFormatter())
-        log.addHandler(console)
-    log.setLevel(logging.INFO)
-    log.propagate = False
+def tell_user(record: logging.LogRecord) -> None:
+    """Write to stderr, unless the program has given the `quora_han` logger a handler."""
+    if record.levelno >= (theirs := logging.getLogger("quora_han")).level:
+        theirs.handle(record) if theirs.handlers else tqdm.write(log_line(record), file=sys.stderr)
 
 
-class FileLog(logging.Handler):
-    """Holds lines back until there is a run folder to put them in."""
+LISTENERS: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=(tell_user,))
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.setFormatter(PlainFormatter())
-        self.held: list[str] = []
-        self.path: Path | None = None
 
-    def start(self, path: Path) -> None:
-        self.path = path
+class RoutedLog(logging.Logger):
+    """Outside `logging`'s registry, so it changes nobody's set-up, and each thread has its own."""
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.held.append(self.format(record) + "\n")
-        if self.path:
-            # A full disk is reported by the write that matters, not by the log.
-            with suppress(OSError), self.path.open("a", encoding="utf-8") as file:
-                file.writelines(self.held)
-            self.held.clear()
+    def handle(self, record: logging.LogRecord) -> None:
+        for listener in LISTENERS.get():
+            listener(record)
+
+
+log = RoutedLog("quora_han")
 
 
 @contextmanager
-def log_to_file() -> Iterator[Callable[[Path], None]]:
-    """Record the log from now on. The yielded function names the file."""
-    handler = FileLog()
-    log.addHandler(handler)
+def log_only_to(*listeners: Listener) -> Iterator[None]:
+    token = LISTENERS.set(listeners)
     try:
-        yield handler.start
+        yield
     finally:
-        log.removeHandler(handler)
+        LISTENERS.reset(token)
 
 
 def progress_bar(description: str, total: float | None, **options: Any) -> tqdm:
@@ -91,10 +74,11 @@ def peak_memory_gib() -> float:
 
 
 @contextmanager
-def stage(name: str, costs: dict[str, dict[str, float]]) -> Iterator[None]:
+def stage(name: str, costs: StageCosts) -> Iterator[None]:
     """Log what the block cost, and record it in `costs`."""
-    with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")  # Restarts the peak-memory count.
+    if PROCESS_IS_OURS.is_set():
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # Restarts the peak-memory count.
     start = time.perf_counter()
     yield
     seconds, peak = time.perf_counter() - start, peak_memory_gib()

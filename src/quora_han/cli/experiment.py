@@ -16,15 +16,16 @@ from quora_han.cli.options import (
     chosen_input,
     chosen_settings,
     chosen_workers,
+    plugin_option,
     training_options,
     vectors_option,
 )
-from quora_han.config.load import parse_overrides
 from quora_han.locations import SAMPLE, SAMPLE_NOTICE
+from quora_han.settings.config import parse_overrides
 
 
 def check_page_path(path: Path | None, run: Path) -> None:
-    from quora_han.pipeline.folder import RUN_ENTRIES
+    from quora_han.runs.folder import RUN_ENTRIES
 
     entries = [(run / name).resolve() for name in RUN_ENTRIES if name != "report.html"]
     if path and path.resolve() in entries:
@@ -37,12 +38,13 @@ def check_page_path(path: Path | None, run: Path) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of colours.")
 @click.option("--html", type=FILE, help="Also write the heat map as a page.")
 @vectors_option
+@plugin_option()
 def explain(
     run: Path, text: str, as_json: bool, html: Path | None, vectors: tuple[Path, ...]
 ) -> None:
     """Show a question's attention, and each word's effect."""
-    from quora_han.explaining.explanation import write_heat_map
-    from quora_han.explaining.terminal import print_explanation
+    from quora_han.analysis.explain.explanation import write_heat_map
+    from quora_han.analysis.explain.terminal import print_explanation
 
     check_page_path(html, run)
     explanation = quora_han.explain(quora_han.load_run(run, vectors), text)
@@ -59,6 +61,7 @@ def explain(
 @click.argument("run", type=PATH)
 @click.option("--out", type=FILE, help="The page to write. Default: RUN/report.html.")
 @vectors_option
+@plugin_option()
 def report(run: Path, out: Path | None, vectors: tuple[Path, ...]) -> None:
     """Write one page of a run's scores, curves and mistakes."""
     check_page_path(out, run)
@@ -67,6 +70,7 @@ def report(run: Path, out: Path | None, vectors: tuple[Path, ...]) -> None:
 
 @click.command()
 @click.argument("runs", type=PATH, nargs=-1, required=True)
+@plugin_option()
 def compare(runs: tuple[Path, ...]) -> None:
     """Set runs beside the first, and tell progress from noise."""
     click.echo(quora_han.compare(*runs))

@@ -2,9 +2,17 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+import quora_han
+from quora_han.cli.options import FILE, Decorator, plugin_option
+from quora_han.settings.config import load_settings, parse_overrides
+
+if TYPE_CHECKING:
+    from quora_han.kaggle.bundle.recipe import Recipe
+
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 HOUR = 3600
@@ -13,10 +21,6 @@ owner_option = click.option(
     "--owner",
     metavar="NAME",
     help="Your Kaggle username. Default: the one last bundled, or else your Kaggle login.",
-)
-preset_option = click.option("--preset", metavar="NAME", help="The preset. Default: ensemble.")
-set_option = click.option(
-    "--set", "pairs", metavar="KEY=VALUE", multiple=True, help="Change one setting. Repeats."
 )
 version_option = click.option(
     "--version",
@@ -27,7 +31,7 @@ version_option = click.option(
 )
 
 
-def timeout_option(default: int, subject: str) -> Callable[..., Any]:
+def timeout_option(default: int, subject: str) -> Decorator:
     return click.option(
         "--timeout",
         metavar="SECONDS",
@@ -38,26 +42,60 @@ def timeout_option(default: int, subject: str) -> Callable[..., Any]:
     )
 
 
+def recipe_options(command: Callable) -> Callable:
+    options = [
+        click.option("--preset", metavar="NAME", help="The preset. Default: ensemble."),
+        click.option("--config", type=FILE, help="Ship the settings that `train --config` uses."),
+        click.option("--from-run", type=FOLDER, metavar="RUN", help="Ship this run's settings."),
+        click.option(
+            "--set",
+            "pairs",
+            metavar="KEY=VALUE",
+            multiple=True,
+            help="Change one setting. Repeats.",
+        ),
+        plugin_option(expose=True),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def chosen_recipe(
+    keep_last: bool,
+    preset: str | None,
+    config: Path | None,
+    from_run: Path | None,
+    pairs: tuple[str, ...],
+    plugins: tuple[Path, ...],
+) -> "Recipe":
+    from quora_han.kaggle.bundle.project import last_recipe
+    from quora_han.kaggle.bundle.recipe import new_recipe, tested_recipe, warn_of_other_vectors
+
+    if from_run and (preset or config):
+        raise click.UsageError("--from-run brings all its settings. Change them with --set.")
+    overrides = parse_overrides(pairs)
+    if from_run:
+        run = quora_han.load_run(from_run)
+        warn_of_other_vectors(run.record["vectors"])
+        return tested_recipe(run.settings, overrides, plugins)
+    if config:
+        return tested_recipe(load_settings(preset or "standard", config), overrides, plugins)
+    if keep_last and not (preset or pairs):
+        return last_recipe(plugins)
+    return new_recipe(preset, overrides, plugins)
+
+
 @click.command()
 @click.option("--owner", metavar="NAME", help="Your Kaggle username. Default: as last bundled.")
-@preset_option
-@set_option
+@recipe_options
 @click.option("--check", is_flag=True, help="Write nothing, and fail if the files are stale.")
-def bundle(owner: str | None, preset: str | None, pairs: tuple[str, ...], check: bool) -> None:
+def bundle(owner: str | None, check: bool, **choices: Any) -> None:
     """Write kernel/kernel.py and kernel-metadata.json from the source."""
-    from quora_han.bundle.metadata import KERNEL_FILE, METADATA_FILE
-    from quora_han.bundle.project import (
-        check_bundle,
-        last_name,
-        last_recipe,
-        new_recipe,
-        write_bundle,
-    )
-    from quora_han.config.load import parse_overrides
+    from quora_han.kaggle.bundle.metadata import KERNEL_FILE, METADATA_FILE
+    from quora_han.kaggle.bundle.project import check_bundle, last_name, write_bundle
 
-    name = last_name(owner)
-    keep_settings = check and not (preset or pairs)
-    recipe = last_recipe() if keep_settings else new_recipe(preset, parse_overrides(pairs))
+    name, recipe = last_name(owner), chosen_recipe(check, **choices)
     if check:
         check_bundle(name, recipe)
         click.echo(f"{KERNEL_FILE} and {METADATA_FILE} are up to date.")
@@ -78,7 +116,7 @@ def kaggle() -> None:
 @click.option("--force", is_flag=True, help="Download again, and replace existing files.")
 def download(folder: Path, force: bool) -> None:
     """Fetch and unpack the competition's files."""
-    from quora_han.kaggle.download import download_competition
+    from quora_han.kaggle.service.download import download_competition
 
     download_competition(folder, force=force)
     click.echo(folder)
@@ -90,9 +128,9 @@ def download(folder: Path, force: bool) -> None:
 @timeout_option(HOUR, "Kaggle to process the files")
 def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
     """Upload a vector store as a private dataset, unless it is unchanged."""
-    from quora_han.bundle.project import last_name
-    from quora_han.kaggle.client import resolve_owner
-    from quora_han.kaggle.datasets import upload_store
+    from quora_han.kaggle.bundle.project import last_name
+    from quora_han.kaggle.service.client import resolve_owner
+    from quora_han.kaggle.service.datasets import upload_store
     from quora_han.vectors.store import open_store
 
     opened = open_store(store)
@@ -101,8 +139,7 @@ def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
 
 @kaggle.command()
 @owner_option
-@preset_option
-@set_option
+@recipe_options
 @click.option(
     "--smoke", is_flag=True, help="Train on a few thousand rows, to prove the set-up in minutes."
 )
@@ -127,33 +164,31 @@ def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
 @timeout_option(6 * HOUR, "the kernel, queue included")
 def push(
     owner: str | None,
-    preset: str | None,
-    pairs: tuple[str, ...],
     smoke: bool,
     stores: tuple[Path, ...],
     resume: bool,
     number: int | None,
     input_dir: Path,
     timeout: int,
+    **choices: Any,
 ) -> None:
     """Bundle, run the kernel on Kaggle, then download and check its output.
 
-    Without --preset or --set, it keeps the settings last bundled. It submits nothing.
+    Unless given settings, it keeps the settings last bundled. It submits nothing.
     """
-    if resume and (owner or preset or pairs or smoke or stores):
+    if resume and (owner or smoke or stores or any(choices.values())):
         raise click.UsageError("--resume pushes nothing, so it takes no options for a new version.")
     if number and not resume:
         raise click.UsageError("--version goes with --resume. Kaggle numbers new versions itself.")
 
-    from quora_han.bundle.project import last_name, last_recipe, new_recipe
-    from quora_han.config.load import parse_overrides
-    from quora_han.kaggle.kernels import follow_version, known_version
-    from quora_han.kaggle.push import push_project
+    from quora_han.kaggle.bundle.project import last_name
+    from quora_han.kaggle.service.kernels import follow_version, known_version
+    from quora_han.kaggle.service.push import push_project
 
     if resume:
         version = known_version(number)
     else:
-        recipe = new_recipe(preset, parse_overrides(pairs)) if preset or pairs else last_recipe()
+        recipe = chosen_recipe(True, **choices)
         version = push_project(last_name(owner), recipe, stores, smoke=smoke, timeout=timeout)
     click.echo(follow_version(version, input_dir, timeout))
 
@@ -165,7 +200,7 @@ def push(
 @timeout_option(3 * HOUR, "the score")
 def submit(number: int | None, message: str, again: bool, timeout: int) -> None:
     """Submit a finished version and print its score. This spends one of the day's submissions."""
-    from quora_han.kaggle.kernels import known_version
-    from quora_han.kaggle.submissions import submit_version
+    from quora_han.kaggle.service.kernels import known_version
+    from quora_han.kaggle.service.submissions import submit_version
 
     click.echo(submit_version(known_version(number), message, timeout, again=again))

@@ -2,13 +2,14 @@
 
 import os
 import signal
-import sys
 from typing import NoReturn
 
 import click
 
 from quora_han.base.errors import InputError, RunError
-from quora_han.base.logs import log_to_console, printable
+from quora_han.base.logs import printable
+from quora_han.base.process import own_process
+from quora_han.base.watchdog import Watchdog
 from quora_han.cli.experiment import compare, explain, report, tune
 from quora_han.cli.kaggle import bundle, kaggle
 from quora_han.cli.training import blend, embed, predict, train
@@ -23,12 +24,12 @@ def quora_han() -> None:
     """Train a Hierarchical Attention Network on Quora's insincere questions, and submit it."""
 
 
-def exit_code_of(command: click.Command) -> int:
+def exit_code_of(command: click.Command, watchdog: Watchdog) -> int:
     """Run a command. Set QUORA_HAN_DEBUG=1 to see the traceback of an unexpected failure."""
-    log_to_console()
+    own_process()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return command.main(standalone_mode=False) or 0
+        return command.main(standalone_mode=False, obj=watchdog) or 0
     except click.ClickException as error:
         error.show()
         return error.exit_code
@@ -49,4 +50,5 @@ def exit_code_of(command: click.Command) -> int:
 
 
 def main() -> NoReturn:
-    sys.exit(exit_code_of(quora_han))
+    watchdog = Watchdog()
+    watchdog.exit(exit_code_of(quora_han, watchdog))

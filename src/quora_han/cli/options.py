@@ -2,17 +2,45 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
-from quora_han.config.load import load_settings, parse_overrides
-from quora_han.config.presets import PRESETS
-from quora_han.config.settings import Settings
+import quora_han
 from quora_han.locations import SAMPLE
+from quora_han.settings.config import load_settings, parse_overrides
+from quora_han.settings.presets import PRESETS
+from quora_han.settings.settings import Settings
 
+if TYPE_CHECKING:
+    from quora_han.training.local import WorkerChoice
+
+
+Decorator = Callable[[Callable], Callable]
 PATH = click.Path(path_type=Path)
 FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+def loaded_plugins(
+    _context: click.Context, _option: click.Parameter, paths: tuple[Path, ...]
+) -> tuple[Path, ...]:
+    for path in dict.fromkeys(paths):
+        quora_han.load_plugin(path)
+    return tuple(dict.fromkeys(paths))
+
+
+def plugin_option(*, expose: bool = False) -> Decorator:
+    return click.option(
+        "--plugin",
+        "plugins",
+        type=FILE,
+        multiple=True,
+        metavar="FILE.py",
+        callback=loaded_plugins,
+        expose_value=expose,
+        help="Load your own networks, losses or text rules. Repeats.",
+    )
+
 
 vectors_option = click.option(
     "--vectors", type=PATH, multiple=True, metavar="STORE", help="A vector store. Repeats."
@@ -20,12 +48,13 @@ vectors_option = click.option(
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
 
 
-def training_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def training_options(command: Callable) -> Callable:
     """The data, the settings and the workers, for commands that train."""
     options = [
         click.option("--input", "input_dir", type=PATH, metavar="DIR", help="Holds train.csv."),
         click.option("--sample", is_flag=True, help="Use the packaged sample in place of --input."),
         vectors_option,
+        plugin_option(),
         click.option("--extra-train", type=FILE, help="More labelled rows, never scored."),
         click.option(
             "--preset", type=click.Choice(list(PRESETS)), default="standard", show_default=True
@@ -54,11 +83,11 @@ def chosen_settings(preset: str, config: Path | None, pairs: tuple[str, ...]) ->
     return load_settings(preset, config, **parse_overrides(pairs))
 
 
-def chosen_workers(workers: int | None, scheduler: str | None) -> Any:
+def chosen_workers(workers: int | None, scheduler: str | None) -> "WorkerChoice":
     if not scheduler:
         return workers
     if workers:
         raise click.UsageError("Pass --workers or --scheduler, not both.")
-    from quora_han.cluster import cluster_opener
+    from quora_han.jobs.cluster import cluster_opener
 
     return cluster_opener(scheduler)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import time
 from itertools import count
 from pathlib import Path
@@ -11,6 +10,7 @@ import click
 
 from quora_han.base.errors import InputError
 from quora_han.base.files import atomic_path
+from quora_han.base.watchdog import Watchdog
 from quora_han.cli.main import exit_code_of
 from quora_han.cli.training import train
 from quora_han.locations import SAMPLE, input_or_sample
@@ -51,7 +51,9 @@ def submit(arguments: tuple[str, ...]) -> None:
     try:
         # Ours come last, so that they win over the same option in ARGS.
         train.main(
-            [*arguments, *source, "--out", str(out), "--require-test"], standalone_mode=False
+            [*arguments, *source, "--out", str(out), "--require-test"],
+            standalone_mode=False,
+            obj=click.get_current_context().obj,
         )
     finally:
         if out.exists() and not any(out.iterdir()):
@@ -66,9 +68,10 @@ def submit(arguments: tuple[str, ...]) -> None:
 
 
 if __name__ == "__main__":
-    if code := exit_code_of(submit):
+    watchdog = Watchdog()
+    if code := exit_code_of(submit, watchdog):
         old = f"./{SUBMISSION} is unchanged: it is from an earlier run."
         click.echo(
             f"The run failed. {old if SUBMISSION.exists() else 'No submission was made.'}", err=True
         )
-    sys.exit(code)
+    watchdog.exit(code)

@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 import quora_han
-from quora_han.base.clock import process_start
 from quora_han.base.logs import log
+from quora_han.base.process import process_start
+from quora_han.base.watchdog import Watchdog
 from quora_han.cli.options import (
     FILE,
     PATH,
@@ -15,6 +16,7 @@ from quora_han.cli.options import (
     chosen_settings,
     chosen_workers,
     overwrite_option,
+    plugin_option,
     training_options,
     vectors_option,
 )
@@ -29,8 +31,8 @@ REPORT_SECONDS = 12.0  # Kept back from a time budget.
 @click.option("--member", metavar="NAME", help="The file inside a zip. Default: GloVe.")
 def embed(source: Path, out: Path, member: str | None) -> None:
     """Turn a vector file, or a zip that holds one, into a vector store."""
-    from quora_han.vectors.files import locate_vector_file
-    from quora_han.vectors.store import build_store
+    from quora_han.vectors.building import build_store
+    from quora_han.vectors.given import locate_vector_file
 
     click.echo(build_store(locate_vector_file(source, member), out).path)
 
@@ -58,6 +60,8 @@ def train(
     if folder == SAMPLE:
         log.warning(SAMPLE_NOTICE)
     started = process_start()
+    if watchdog := click.get_current_context().find_object(Watchdog):
+        watchdog.arm(started, settings.time_budget)
     run = quora_han.train(
         folder,
         settings=settings,
@@ -67,7 +71,7 @@ def train(
     )
     click.echo(run.summary())
     if not no_report:
-        from quora_han.report.after_training import report_if_possible
+        from quora_han.analysis.report.after_training import report_if_possible
 
         if page := report_if_possible(run, started):
             click.echo(f"report                 {page}")
@@ -83,12 +87,13 @@ def train(
 @click.option(
     "--set", "pairs", multiple=True, metavar="KEY=VALUE", help="A column or the encoding."
 )
+@plugin_option()
 def predict(
     run: Path, file: Path, out: Path, vectors: tuple[Path, ...], pairs: tuple[str, ...]
 ) -> None:
     """Score a CSV of questions with a saved run."""
-    from quora_han.config.load import parse_overrides
-    from quora_han.predicting import predict_file
+    from quora_han.runs.predict import predict_file
+    from quora_han.settings.config import parse_overrides
 
     rows = predict_file(quora_han.load_run(run, vectors), file, out, parse_overrides(pairs))
     click.echo(f"{out}: {rows} rows")
@@ -98,8 +103,9 @@ def predict(
 @click.argument("runs", type=PATH, nargs=-1, required=True)
 @click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder to make.")
 @overwrite_option
+@plugin_option()
 def blend(runs: tuple[Path, ...], out: Path, overwrite: bool) -> None:
     """Make one run from several that share their folds, without training."""
-    from quora_han.blending import blend_runs
+    from quora_han.runs.blend import blend_runs
 
     click.echo(blend_runs([quora_han.load_run(run) for run in runs], out, overwrite).summary())

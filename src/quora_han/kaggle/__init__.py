@@ -1,1 +1,1 @@
-"""The round trip with Kaggle, through its own command-line client."""
+"""The kernel, the bundler that makes it, and the service that runs it."""

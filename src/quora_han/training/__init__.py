@@ -1,1 +1,1 @@
-"""Jobs, the workers that run them, the time plan and scoring."""
+"""The stages from a dataset to a finished run."""

@@ -7,27 +7,29 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import optuna
 import pandas as pd
 from optuna.trial import TrialState
 
 from quora_han.base.errors import InputError, RunError
-from quora_han.base.files import folder_lock, read_versioned_json, write_json, write_text
+from quora_han.base.files import Json, read_versioned_json, remove_all, write_json, write_text
+from quora_han.base.locks import folder_lock
 from quora_han.base.logs import log
-from quora_han.config.load import config_text
-from quora_han.config.settings import Settings
-from quora_han.pipeline.folder import remove_all
-from quora_han.pipeline.inputs import Inputs, read_inputs
-from quora_han.pipeline.prepare import Prepared, prepare_jobs, tokenise
-from quora_han.pipeline.sources import as_stores, choose_sources
-from quora_han.training.job import Job
-from quora_han.training.workers import WorkerOpener, open_workers
+from quora_han.settings.combine import config_text
+from quora_han.settings.config import VERSION_1_VALUES, as_version_1
+from quora_han.settings.settings import Settings
+from quora_han.tables.dataset import Dataset
+from quora_han.tables.inputs import read_inputs
+from quora_han.tasks.binary import task_for
+from quora_han.training.local import WorkerChoice, workers_for
+from quora_han.training.prepare import Preparation
 from quora_han.tuning.space import search_space, starting_point
 from quora_han.tuning.trials import Search, describe_values, requeue_interrupted, settled
+from quora_han.vectors.building import StoreShelf
+from quora_han.vectors.given import given_sources
 
-STUDY_VERSION = 1
+STUDY_VERSION = 2
 UNGUIDED_TRIALS = 5  # Finished before the sampler learns from them, or any trial is pruned.
 FLATTERED = (
     "The best score is flattered: it was chosen on the rows that it is scored on. Train these "
@@ -45,18 +47,26 @@ def tune_settings(
     fixed: Collection[str] = (),
     vectors: Sequence[Path] = (),
     extra_train: Path | None = None,
-    workers: int | WorkerOpener | None = 1,
+    workers: WorkerChoice = 1,
 ) -> str:
     """Bring the study in `out` up to `trials` trials, and return its summary."""
-    member, folder = only_member(settings), StudyFolder(out)
+    member, open_workers = only_member(settings), workers_for(workers)
+    folder = StudyFolder(out, f"cross_fold_{task_for(member).metric}")
     with folder_lock(out):
         folder.claim()
+        if folder.is_version_1():
+            member = as_version_1(member)
         try:
             inputs = read_inputs(input_dir, member, extra_train)
-            prepared = prepare(inputs, member, vectors, input_dir, folder.scratch)
-            [template] = prepared.templates.values()
-            space = search_space(template.settings, search, fixed)
-            start = starting_point(template.settings, space)
+            shelf = StoreShelf(given_sources(vectors), input_dir)
+            prepared = Preparation(
+                replace(member, tensorboard=False), without_test_rows(inputs), shelf
+            )
+            prepared.tokenise()
+            prepared.make_jobs(folder.scratch)
+            [job] = prepared.jobs.values()
+            space = search_space(job.learner, search, fixed)
+            start = starting_point(job.learner.member, space)
             folder.check_or_start(
                 settings=member.flat(),
                 data=inputs.digest(),
@@ -67,18 +77,9 @@ def tune_settings(
             if not study.trials:
                 study.enqueue_trial(start)
             requeue_interrupted(study)
-
-            def job_for(values: dict[str, Any]) -> Job:
-                chosen = replace(template.settings, **values)
-                return replace(template, settings=chosen, seed=chosen.seed)
-
-            scored = len(inputs.train_ids)
-            labels, folds = inputs.labels[:scored], inputs.folds[:scored]
-            runner = Search(
-                study, space, job_for, labels, folds, lambda: folder.publish(study, member)
-            )
+            runner = Search(study, space, job, inputs, lambda: folder.publish(study, member))
             if (missing := trials - len(settled(study))) > 0:
-                with open_workers(workers, folder.scratch, missing) as opened:
+                with open_workers(folder.scratch, [job.learner] * missing) as opened:
                     runner.run(missing, opened)
             folder.publish(study, member)
             return folder.summary(study, start)
@@ -98,21 +99,16 @@ def only_member(settings: Settings) -> Settings:
     return member
 
 
-def prepare(
-    inputs: Inputs, member: Settings, vectors: Sequence[Path], input_dir: Path, scratch: Path
-) -> Prepared:
-    """The jobs' data, without the test rows, which no trial needs."""
-    kept = len(inputs.texts) - len(inputs.test_ids or [])
-    inputs = Inputs(
-        inputs.train_ids, None, inputs.texts[:kept], inputs.labels[:kept], inputs.folds[:kept]
+def without_test_rows(rows: Dataset) -> Dataset:
+    kept = slice(len(rows.texts) - len(rows.test_ids))
+    return Dataset(
+        rows.task, rows.train_ids, [], rows.texts[kept], rows.targets[kept], rows.folds[kept]
     )
-    members, sources = choose_sources({member.model: member}, vectors, input_dir)
-    corpora = tokenise(inputs.texts, members)
-    return prepare_jobs(inputs, members, corpora, as_stores(sources), scratch)
 
 
 class StudyFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, score: str) -> None:
+        self.score = score
         self.path, self.scratch = path, path / ".scratch"
         self.record, self.best = path / "study.json", path / "best.toml"
 
@@ -124,10 +120,18 @@ class StudyFolder:
             )
         remove_all(leftovers)
 
-    def check_or_start(self, **record: Any) -> None:
+    def is_version_1(self) -> bool:
+        return (
+            self.record.exists()
+            and read_versioned_json(self.record, STUDY_VERSION)["format_version"] == 1
+        )
+
+    def check_or_start(self, **record: object) -> None:
         if not self.record.exists():
             write_json(self.record, {"format_version": STUDY_VERSION} | record)
         saved = read_versioned_json(self.record, STUDY_VERSION)
+        if self.is_version_1():
+            saved["settings"] = json.loads(json.dumps(VERSION_1_VALUES)) | saved.get("settings", {})
         for part, now in json.loads(json.dumps(record)).items():
             if now != (before := saved.get(part)):
                 if isinstance(before, dict):
@@ -157,17 +161,19 @@ class StudyFolder:
     def publish(self, study: optuna.Study, member: Settings) -> None:
         rows = [
             {"trial": trial.number, "state": trial.state.name.lower()}
-            | {"cross_fold_f1": trial.value if trial.state == TrialState.COMPLETE else None}
+            | {self.score: trial.value if trial.state == TrialState.COMPLETE else None}
             | trial.params
             for trial in settled(study)
         ]
         write_text(self.path / "trials.csv", pd.DataFrame(rows).to_csv(index=False))
         if study.get_trials(states=[TrialState.COMPLETE]):
             best = study.best_trial
-            heading = f"# Trial {best.number}: cross_fold_f1 {best.value:.4f}, a flattered score.\n"
-            write_text(self.best, heading + config_text(replace(member, **best.params)))
+            heading = f"# Trial {best.number}: {self.score} {best.value:.4f}, a flattered score.\n"
+            write_text(
+                self.best, heading + config_text(Settings.from_flat(member.flat() | best.params))
+            )
 
-    def summary(self, study: optuna.Study, start: dict[str, Any]) -> str:
+    def summary(self, study: optuna.Study, start: Json) -> str:
         trials = settled(study)
         complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
         if not complete:
@@ -175,8 +181,8 @@ class StudyFolder:
         states, best = Counter(trial.state.name.lower() for trial in trials), study.best_trial
         lines = {"trials": ", ".join(f"{count} {state}" for state, count in states.items())}
         if baseline := [trial for trial in complete if trial.params == start]:
-            lines["starting cross_fold_f1"] = f"{baseline[0].value:.4f}"
-        lines["best cross_fold_f1"] = f"{best.value:.4f}  (trial {best.number})"
+            lines[f"starting {self.score}"] = f"{baseline[0].value:.4f}"
+        lines[f"best {self.score}"] = f"{best.value:.4f}  (trial {best.number})"
         lines["best settings"] = describe_values(best.params)
         lines["config file"] = str(self.best)
         return "\n".join([*(f"{name:<24}{value}" for name, value in lines.items()), FLATTERED])

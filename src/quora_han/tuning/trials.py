@@ -1,20 +1,21 @@
-"""Runs a study's trials on the workers: each takes one trial, a fold at a time."""
+"""Runs a study's trials on the workers, a fold at a time, so that a weak one can be stopped."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 import optuna
 from optuna.trial import FrozenTrial, TrialState
-from scipy.special import expit
-from sklearn.metrics import average_precision_score
 
+from quora_han.base.files import Json
 from quora_han.base.logs import log, progress_bar
-from quora_han.training.job import Job, JobResult
-from quora_han.training.scheduler import describe_failure
-from quora_han.training.scoring import cross_fit, f1_of
-from quora_han.training.workers import Worker
+from quora_han.jobs.dispatch import Dispatcher, Ticket
+from quora_han.jobs.job import Job
+from quora_han.jobs.workers import Worker
+from quora_han.settings.settings import Member
+from quora_han.tables.dataset import Dataset
+from quora_han.tasks.blend import cross_fit
 from quora_han.tuning.space import Space
 
 
@@ -34,68 +35,66 @@ def requeue_interrupted(study: optuna.Study) -> None:
 
 
 @dataclass
-class Attempt:
-    trial: optuna.Trial
-    job: Job
-    worker: Worker
-    probabilities: np.ndarray
-
-
-@dataclass
 class Search:
     study: optuna.Study
     space: Space
-    job_for: Callable[[dict], Job]
-    labels: np.ndarray
-    folds: np.ndarray
+    start: Job
+    dataset: Dataset
     on_trial: Callable[[], None]
+    attempts: dict[Ticket, tuple[optuna.Trial, np.ndarray]] = field(default_factory=dict)
 
     def run(self, count: int, workers: Sequence[Worker]) -> None:
-        running: dict[Future[JobResult], Attempt] = {}
-        idle, unstarted = list(workers), count
-        with progress_bar("tune", count, unit="trial") as bar:
-            while running or unstarted:
-                while idle and unstarted:
-                    trial, unstarted = self.study.ask(self.space), unstarted - 1
-                    blank = np.zeros(len(self.labels))
-                    attempt = Attempt(trial, self.job_for(trial.params), idle.pop(), blank)
-                    running[attempt.worker.submit(attempt.job)] = attempt
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    attempt = running.pop(future)
-                    if outcome := self.conclude(attempt, future):
-                        log.info("trial %d: %s", attempt.trial.number, outcome)
-                        idle.append(attempt.worker)
-                        self.on_trial()
-                        bar.update()
-                    else:
-                        attempt.job = replace(attempt.job, fold=attempt.job.fold + 1)
-                        running[attempt.worker.submit(attempt.job)] = attempt
+        unstarted = list(range(count))
 
-    def conclude(self, attempt: Attempt, future: Future[JobResult]) -> str:
+        def queue(job: Job, trial: optuna.Trial, probabilities: np.ndarray) -> None:
+            dispatcher.waiting.append(
+                ticket := Ticket(job, f"trial {trial.number} fold {job.fold}")
+            )
+            self.attempts[ticket] = trial, probabilities
+
+        def begin_trial(worker: Worker) -> None:
+            if unstarted and worker in dispatcher.lane(self.start):
+                unstarted.pop()
+                trial = self.study.ask(self.space)
+                queue(self.job_for(trial.params), trial, np.zeros(self.dataset.scored()[0].shape))
+
+        dispatcher = Dispatcher(workers, begin_trial)
+        with progress_bar("tune", count, unit="trial") as bar:
+            for ticket in chain.from_iterable(dispatcher.rounds()):
+                trial, probabilities = self.attempts.pop(ticket)
+                if outcome := self.conclude(ticket, trial, probabilities):
+                    log.info("trial %d: %s", trial.number, outcome)
+                    self.on_trial()
+                    bar.update()
+                else:
+                    queue(replace(ticket.job, fold=ticket.job.fold + 1), trial, probabilities)
+
+    def job_for(self, values: Json) -> Job:
+        member = Member.from_flat(self.start.learner.member.flat() | values)
+        return replace(
+            self.start, learner=replace(self.start.learner, member=member), seed=member.seed
+        )
+
+    def conclude(self, ticket: Ticket, trial: optuna.Trial, probabilities: np.ndarray) -> str:
         """Take in a fold's result. Says how the trial ended, or nothing if it goes on."""
-        trial, fold, probabilities = attempt.trial, attempt.job.fold, attempt.probabilities
-        if error := future.exception():
-            trial.set_user_attr("failure", describe_failure(error))
+        task, (targets, folds), fold = self.dataset.task, self.dataset.scored(), ticket.job.fold
+        if not ticket.result:
+            trial.set_user_attr("failure", ticket.failure)
             self.study.tell(trial, state=TrialState.FAIL)
-            return f"failed: {describe_failure(error)}"
-        probabilities[self.folds == fold] = expit(future.result().held_out_logits.astype(float))
-        # On a part of the rows, average precision is steadier than F1.
-        done = self.folds <= fold
-        trial.report(average_precision_score(self.labels[done], probabilities[done]), fold)
+            return f"failed: {ticket.failure}"
+        probabilities[folds == fold] = task.probabilities(ticket.result.logits["held_out"])
+        # On a part of the rows, average precision is steadier than the score.
+        done = folds <= fold
+        trial.report(task.average_precision(targets[done], probabilities[done]), fold)
         if done.all():
-            score = self.cross_fold_f1(probabilities)
+            _, decisions = cross_fit(task, targets, probabilities[..., None], folds)
+            score = task.score(targets, task.decide(probabilities, decisions))
             self.study.tell(trial, score)
-            return f"cross_fold_f1 {score:.4f}, with {describe_values(trial.params)}"
+            return f"cross_fold_{task.metric} {score:.4f}, with {describe_values(trial.params)}"
         if trial.should_prune():
             self.study.tell(trial, state=TrialState.PRUNED)
             return f"pruned after fold {fold}, with {describe_values(trial.params)}"
         return ""
-
-    def cross_fold_f1(self, probabilities: np.ndarray) -> float:
-        threshold = self.job_for({}).settings.threshold
-        fixed = None if threshold == "auto" else float(threshold)
-        _, thresholds = cross_fit(self.labels, probabilities[:, None], self.folds, fixed)
-        return f1_of(self.labels, probabilities >= thresholds)
 
 
 def describe_values(values: dict) -> str:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from quora_han.base.errors import InputError
-from quora_han.config.settings import Settings
+from quora_han.settings.settings import Member
 from quora_han.vectors.files import VectorFile
 from quora_han.vectors.store import VectorStore
 
 VectorSource = VectorFile | VectorStore
-WITNESS_WORDS = 200
+SAMPLED_WORDS, SAMPLED_WORDS_KEY = 200, "witnesses"
 COPY_ROWS = 20_000
 
 
@@ -27,9 +27,9 @@ class VectorRecipe:
     case_fallback: bool
 
     @classmethod
-    def of(cls, settings: Settings) -> "VectorRecipe":
-        weights = settings.vector_weights or (1.0,) * len(settings.vectors)
-        return cls(settings.vectors, weights, settings.vector_merge, settings.case_fallback)
+    def of(cls, member: Member) -> "VectorRecipe":
+        weights = member.vector_weights or (1.0,) * len(member.vectors)
+        return cls(member.vectors, weights, member.vector_merge, member.case_fallback)
 
 
 def other_spellings(word: str) -> tuple[str, ...]:
@@ -68,25 +68,24 @@ class WordVectors:
         vectors[rows >= 0] = self.found.matrix[rows[rows >= 0]]
         return vectors
 
-    def witnesses(self) -> list[str]:
+    def sampled_words(self) -> list[str]:
         """A few known words from all over the vocabulary, to recognise this set by."""
-        return list(self.row_of)[:: len(self.row_of) // WITNESS_WORDS + 1]
+        return list(self.row_of)[:: len(self.row_of) // SAMPLED_WORDS + 1]
 
     def digest(self, words: list[str]) -> str:
         # UNK stays out: its last bits may differ between versions of numpy.
         rows = self.rows(words, case_fallback=False)
-        return hashlib.sha256(
-            (rows >= 0).tobytes() + self.take(rows[rows >= 0]).tobytes()
-        ).hexdigest()
+        content = (rows >= 0).tobytes() + self.take(rows[rows >= 0]).tobytes()
+        return hashlib.sha256(content).hexdigest()
 
 
 def vocabulary_vectors(
-    vocabulary: list[str], recipe: VectorRecipe, sets: dict[str, WordVectors]
+    vocabulary: list[str], recipe: VectorRecipe, parts: list[WordVectors]
 ) -> tuple[np.ndarray, np.ndarray]:
     """One vector for each word, and whether any set knows it. The empty token gets NULL."""
-    parts = [sets[name] for name in recipe.names]
     dims = [part.dim for part in parts]
-    if recipe.merge == "mean" and len(set(dims)) > 1:
+    averaged = recipe.merge != "concat"
+    if averaged and len(set(dims)) > 1:
         raise InputError(
             f"The vector sets {', '.join(recipe.names)} have widths {dims}, so they have no mean. "
             "Set vector_merge=concat."
@@ -94,17 +93,18 @@ def vocabulary_vectors(
     rows = np.stack([part.rows(vocabulary, recipe.case_fallback) for part in parts])
     known = rows.max(axis=0) >= 0
     weights = np.array(recipe.weights, np.float32)[:, None]
-    if recipe.merge == "mean":  # Over the sets that know the word; over their UNKs if none does.
+    if averaged:  # Over the sets that know the word; over their UNKs if none does.
         weights = weights * ((rows >= 0) | ~known)
         weights /= weights.sum(axis=0)
+    if recipe.merge == "scaled":  # UNK is drawn with its set's deviation, whatever the texts.
+        deviations = np.array([part.found.unk.std() or 1 for part in parts], np.float32)
+        weights *= deviations[0] / deviations[:, None]
     weights = np.broadcast_to(weights, rows.shape)
 
-    matrix = np.empty(
-        (len(vocabulary), dims[0] if recipe.merge == "mean" else sum(dims)), np.float32
-    )
+    matrix = np.empty((len(vocabulary), dims[0] if averaged else sum(dims)), np.float32)
     for start in range(0, len(vocabulary), COPY_ROWS):
         block = slice(start, start + COPY_ROWS)
         scaled = [p.take(rows[i, block]) * weights[i, block, None] for i, p in enumerate(parts)]
-        matrix[block] = sum(scaled) if recipe.merge == "mean" else np.hstack(scaled)
+        matrix[block] = sum(scaled) if averaged else np.hstack(scaled)
     matrix[0], known[0] = 0, True
     return matrix, known

@@ -1,35 +1,25 @@
 """The vector store: a matrix to map from disk, its tokens, and a manifest written last."""
 
-import hashlib
 import json
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import repeat
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 
 from quora_han.base.errors import InputError
-from quora_han.base.files import atomic_path, folder_lock, read_versioned_json
-from quora_han.base.logs import log
-from quora_han.vectors.files import FoundVectors, VectorFile
-from quora_han.vectors.unknown import UnknownVector
+from quora_han.base.files import Json, read_versioned_json
+from quora_han.vectors.files import FoundVectors
 
 STORE_FORMAT_VERSION = 1
 STORE_MATRIX, STORE_TOKENS, STORE_MANIFEST = "vectors.npy", "tokens.json", "manifest.json"
 STORE_FILES = (STORE_MATRIX, STORE_TOKENS, STORE_MANIFEST)
 STORE_UNK_ROW = 1
-STORE_TOKENS_START = b"[null, null"
 
 
 def damaged_store(folder: Path, cause: object) -> InputError:
-    return InputError(
-        f"{folder}: the vector store is damaged ({cause}). Make it again with `quora-han embed`."
-    )
+    return InputError(f"{folder}: a damaged store ({cause}). Remake it with `quora-han embed`.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +28,7 @@ class VectorStore:
 
     path: Path
     name: str
-    manifest: dict[str, Any] = field(repr=False)
+    manifest: Json = field(repr=False)
     matrix: np.ndarray = field(repr=False)
     tokens_json: bytes = field(repr=False)  # A sixth of the memory of the parsed list.
 
@@ -99,121 +89,3 @@ def open_store(folder: Path) -> VectorStore:
     if read_versioned_json(folder / STORE_MANIFEST, STORE_FORMAT_VERSION) != manifest:
         raise InputError(f"{folder}: the store was rebuilt while it was being opened. Try again.")
     return store
-
-
-def write_matrix_header(file: IO[bytes], rows: int, dim: int) -> None:
-    # numpy pads the header so that its length does not depend on the number of rows.
-    header = {"descr": "<f4", "fortran_order": False, "shape": (rows, dim)}
-    np.lib.format.write_array_header_1_0(file, header)
-
-
-def stream_into_store(
-    source: VectorFile, matrix_file: IO[bytes], tokens_file: IO[bytes]
-) -> tuple[int, int]:
-    """Append each token's first vector, then fill in the header and UNK. Returns the shape."""
-    seen: set[str] = set()
-    unknown, repeats = UnknownVector(), 0
-    tokens_file.write(STORE_TOKENS_START)
-    for block in source.blocks():
-        unknown.observe(block.vectors)
-        if not seen:
-            write_matrix_header(matrix_file, 0, unknown.dim)
-            matrix_file.write(np.zeros((2, unknown.dim), "<f4").data)
-        fresh = []
-        for row, token in enumerate(block.tokens):
-            if token not in seen:
-                seen.add(token)
-                fresh.append(row)
-        repeats += len(block.tokens) - len(fresh)
-        if fresh:
-            matrix_file.write(block.vectors[fresh].data)
-            tokens_file.write(
-                f", {json.dumps([block.tokens[row] for row in fresh])[1:-1]}".encode()
-            )
-    tokens_file.write(b"]\n")
-    matrix_file.seek(0)
-    write_matrix_header(matrix_file, len(seen) + 2, unknown.dim)
-    matrix_file.write(np.stack([np.zeros(unknown.dim, "<f4"), unknown.draw()]).data)
-    if repeats:
-        log.info("%s: %d repeated tokens keep their first vector", source.name, repeats)
-    return len(seen) + 2, unknown.dim
-
-
-def store_source_record(source: VectorFile) -> dict[str, Any]:
-    return {"file": source.path.name, "member": source.member, **source.fingerprint()}
-
-
-def store_partials(folder: Path) -> list[Path]:
-    return [path for name in STORE_FILES for path in folder.glob(f".partial-*-{name}")]
-
-
-def write_store(source: VectorFile, out: Path) -> VectorStore:
-    """Replace the store in `out`, whose lock the caller holds."""
-    for leftover in store_partials(out):
-        leftover.unlink()
-    record = store_source_record(source)
-    # The renames happen in reverse order, which puts the manifest last.
-    with (
-        atomic_path(out / STORE_MANIFEST) as manifest_path,
-        atomic_path(out / STORE_MATRIX) as matrix_path,
-        atomic_path(out / STORE_TOKENS) as tokens_path,
-    ):
-        with matrix_path.open("wb") as matrix_file, tokens_path.open("wb") as tokens_file:
-            rows, dim = stream_into_store(source, matrix_file, tokens_file)
-        with matrix_path.open("rb") as written, ThreadPoolExecutor(1) as background:
-            synced = background.submit(os.fsync, written.fileno())
-            checksum = hashlib.file_digest(written, "sha256").hexdigest()
-            synced.result()
-        manifest = {
-            "format_version": STORE_FORMAT_VERSION,
-            "name": source.name,
-            "source": record,
-            "rows": rows,
-            "dim": dim,
-            "dtype": "float32",
-            "checksum": f"sha256:{checksum}",
-            "bytes": {
-                STORE_MATRIX: matrix_path.stat().st_size,
-                STORE_TOKENS: tokens_path.stat().st_size,
-            },
-        }
-        manifest_path.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-        # Only renames remain, and the old manifest must not vouch for a mix of old and new.
-        (out / STORE_MANIFEST).unlink(missing_ok=True)
-    return open_store(out)
-
-
-def check_store_target(out: Path) -> None:
-    """Refuse a folder that holds anything but a store or what a broken build left."""
-    if is_store(out):
-        read_versioned_json(out / STORE_MANIFEST, STORE_FORMAT_VERSION)
-        return
-    ours = set(store_partials(out))
-    with suppress(OSError), (out / STORE_TOKENS).open("rb") as tokens_file:
-        if tokens_file.read(len(STORE_TOKENS_START)) == STORE_TOKENS_START:
-            ours.update(out / name for name in STORE_FILES)
-    if foreign := sorted(set(out.iterdir()) - ours):
-        raise InputError(
-            f"{out}: not a vector store, and it holds {foreign[0].name!r}. "
-            "Choose a new or empty folder."
-        )
-
-
-def build_store(source: VectorFile, out: Path) -> VectorStore:
-    """Stream `source` into a store at `out`. If that fails, a store already there stays good."""
-    with folder_lock(out):
-        check_store_target(out)
-        return write_store(source, out)
-
-
-def cached_store(source: VectorFile, cache: Path) -> VectorStore:
-    """The store of `source` under `cache`, built if it is absent, damaged or out of date."""
-    identity = ascii((STORE_FORMAT_VERSION, str(source.path.resolve()), source.member))
-    folder = cache / f"{source.name}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
-    with folder_lock(folder, wait=True):
-        with suppress(InputError):
-            store = open_store(folder)
-            if store.manifest.get("source") == store_source_record(source):
-                return store
-        log.info("Building the %s vector store in %s; later runs reuse it", source.name, folder)
-        return write_store(source, folder)

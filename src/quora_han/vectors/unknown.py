@@ -12,10 +12,8 @@ class UnknownVector:
     """A Gaussian draw with the mean and deviation of the first vectors that it observes."""
 
     def __init__(self) -> None:
-        self.dim = 0
         # Kept by row, so that rounding does not depend on where the blocks were cut.
-        self.sums: list[float] = []
-        self.squares: list[float] = []
+        self.dim, self.sums, self.squares = 0, list[float](), list[float]()
 
     def observe(self, vectors: np.ndarray) -> None:
         self.dim = vectors.shape[1]

@@ -1,0 +1,1 @@
+"""Looking into finished runs: explanations, the report and comparisons."""

@@ -1,0 +1,44 @@
+"""What the notebooks need, so that they hold no logic of their own."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from quora_han.locations import SAMPLE, SAMPLE_NOTICE, input_or_sample
+from quora_han.settings.config import load_settings
+from quora_han.settings.settings import Settings
+from quora_han.tables.dataset import find_table
+from quora_han.tables.inputs import missing_input
+from quora_han.tables.questions import read_questions
+from quora_han.tasks.binary import task_for
+from quora_han.text.corpus import build_corpus
+from quora_han.text.rules import TextRules
+
+
+def start_notebook() -> Path:
+    """Step up from notebooks/, and return input/ if it has data, or else the sample.
+
+    From the project's folder, a notebook shares runs/ and the vector cache with the commands.
+    """
+    if Path.cwd().name == "notebooks":
+        os.chdir("..")
+    folder = input_or_sample()
+    print(SAMPLE_NOTICE if folder == SAMPLE else f"Using the data in {folder}/.")
+    return folder
+
+
+def question_table(folder: Path | str, settings: Settings | None = None) -> pd.DataFrame:
+    """The training rows: qid, text, target, and the tokens and sentences that a model reads."""
+    settings, path = settings or load_settings(), find_table(Path(folder), "train")
+    if path is None:
+        raise missing_input(Path(folder), ["train.csv"])
+    task = task_for(settings)
+    questions = read_questions(path, settings, task)
+    corpus = build_corpus(questions.texts, TextRules.of(settings))
+    return pd.DataFrame(
+        {"qid": questions.ids, "text": questions.texts}
+        | dict(zip(task.columns("target"), questions.targets.T, strict=True))
+        | {"tokens": np.diff(corpus.token_offsets()), "sentences": np.diff(corpus.document_offsets)}
+    )

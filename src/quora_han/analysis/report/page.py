@@ -1,0 +1,88 @@
+"""Gathers one run's figures into a page that needs no other file."""
+
+import io
+import math
+import time
+from pathlib import Path
+
+import numpy as np
+
+from quora_han.analysis.explain.attention import attention_notes
+from quora_han.analysis.explain.explanation import Explanation
+from quora_han.analysis.explain.questions import explain_mistakes
+from quora_han.analysis.pages import render
+from quora_han.analysis.report.charts import learning_charts, score_charts
+from quora_han.analysis.report.slices import confusion, score_by_size
+from quora_han.base.errors import InputError
+from quora_han.base.files import write_text
+from quora_han.base.logs import log
+from quora_han.runs.run import Run, as_run
+from quora_han.settings.combine import config_text
+
+HEAT_MAP_SECONDS = 10.0  # Mostly to import TensorFlow.
+
+
+def write_report(
+    run: Run | Path | str, out: Path | str | None = None, *, deadline: float = math.inf
+) -> Path:
+    """Write the page, by default as the run's report.html, and return its path.
+
+    The heat maps are left out if they might pass `deadline`, on the `time.monotonic` clock.
+    """
+    run = as_run(run)
+    path, table = Path(out or run.path / "report.html"), run.oof()
+    targets, probabilities = (
+        table[run.task.columns(s)].to_numpy() for s in ("target", "probability")
+    )
+    decided = run.task.decide(probabilities, run.decision)
+    drawn = targets.sum(axis=0).argmax()  # The charts follow the commonest label.
+    tokens, sentences = read_lengths(run).T
+    figures = {
+        "score_charts": score_charts(
+            targets[:, drawn], probabilities[:, drawn], run.decision[drawn]
+        ),
+        "learning_charts": learning_charts(run.metrics["jobs"]),
+        "confusion": confusion(targets[:, drawn], decided[:, drawn]),
+        "bands": {
+            "Tokens": score_by_size(run.task, tokens, targets, decided),
+            "Sentences": score_by_size(run.task, sentences, targets, decided),
+        },
+    }
+    mistakes, mistake_notes = drawn_mistakes(run, deadline)
+    page = render(
+        "report.html",
+        name=run.folder.name,
+        run=run,
+        metrics=run.metrics,
+        threshold=run.decision[drawn],
+        drawn_threshold=lambda fold: np.ravel(fold["threshold"])[drawn],
+        analysis=run.read("analysis.json"),
+        config=config_text(run.settings),
+        mistakes=mistakes,
+        mistake_notes=mistake_notes,
+        **figures,
+    )
+    write_text(path, page)
+    return path
+
+
+def read_lengths(run: Run) -> np.ndarray:
+    path, content = run.path / "lengths.npy", io.BytesIO(run.files["lengths.npy"])
+    try:
+        return np.load(content, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"{path}: cannot be read ({error}). Copy the run again.") from None
+
+
+def drawn_mistakes(run: Run, deadline: float) -> tuple[list[Explanation], list[str]]:
+    """The mistakes, as heat maps where that is possible, and what the reader should know."""
+    if time.monotonic() + HEAT_MAP_SECONDS > deadline:
+        cause = f"The time budget left no room for them. `quora-han report {run.path}` adds them."
+    else:
+        try:
+            return explain_mistakes(run), attention_notes(run)
+        except InputError as error:
+            cause = str(error)
+    note = f"The report has no heat maps. {cause}"
+    log.warning("%s", note)
+    return explain_mistakes(run, attention=False), [note]

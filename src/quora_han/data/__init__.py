@@ -1,1 +1,0 @@
-"""From CSV files to flat arrays of token ids."""

@@ -1,0 +1,71 @@
+"""Runs one job in this process, wherever that is."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from quora_han.base.logs import log_only_to, peak_memory_gib
+from quora_han.jobs.job import Cost, Job, JobResult, open_shared
+from quora_han.learners.learner import Fitting, Predictor, check_finite
+from quora_han.learners.pace import Pace
+from quora_han.tables.dataset import TEST_ROW
+
+CURVE_ROWS = PROBE_ROWS = 2000
+
+
+def run_job(job: Job, scratch: Path, report: Callable[[float], None] = lambda _: None) -> JobResult:
+    """`report` hears the share of the job done so far, and may raise to stop it."""
+    began, cpu_before, notes = time.monotonic(), time.process_time(), []
+    with log_only_to(lambda record: notes.append(record.getMessage())):
+        result = fit_and_predict(job, scratch, report)
+    usage = {"seconds": time.monotonic() - began, "cpu_seconds": time.process_time() - cpu_before}
+    return replace(result, notes=notes, usage=usage | {"peak_memory_gib": peak_memory_gib()})
+
+
+def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) -> JobResult:
+    learner, (targets, folds) = job.learner, open_shared(scratch / "rows")
+    train = np.flatnonzero((folds != job.fold) & (folds != TEST_ROW))
+    held_out, test = np.flatnonzero(folds == job.fold), np.flatnonzero(folds == TEST_ROW)
+    steps, watched = learner.steps(len(train)), held_out[:: math.ceil(len(held_out) / CURVE_ROWS)]
+    planned, most = max(1, round(steps * job.share)), steps * job.may_grow
+    pace = Pace(planned, job.train_seconds, most, job.probe, report)
+    features, scored = open_shared(scratch / job.features), np.concatenate([held_out, test])
+
+    def curve_point(predictor: Predictor) -> dict[str, float]:
+        if job.probe or not targets[watched].any():
+            return {}
+        check_finite((logits := predictor.logits(features, watched)).sum(), "a prediction")
+        losses = learner.task.loss(targets[watched], logits, learner.member.positive_weight)
+        precision = learner.task.average_precision(targets[watched], logits)
+        return {"held_out_loss": float(losses.mean()), "held_out_average_precision": precision}
+
+    fitting = Fitting(train, targets[train], (job.seed, job.fold), pace, curve_point, job.needed)
+    fitted = learner.fit(features, fitting)
+    predict = partial(learner.load(fitted.weights).logits, features)
+    # The steps taken are `total`, since converging early is not being cut short.
+    cost = Cost(steps, pace.step_seconds() * steps, 0)
+    result = JobResult(cost, fitted, pace.planned, pace.total)
+    if job.probe:
+        predict_seconds = seconds_to_predict(predict, scored)
+    else:
+        check_finite((logits := predict(scored)).sum(), "a prediction")
+        result.logits = {"held_out": logits[: len(held_out)], "test": logits[len(held_out) :]}
+        result.events = learner.board_events(features, fitted.history) if job.tensorboard else b""
+        predict_seconds = time.monotonic() - pace.last_done
+    result.cost = replace(cost, other_seconds=pace.set_up_seconds + predict_seconds)
+    return result
+
+
+def seconds_to_predict(predict: Callable[[np.ndarray], object], rows: np.ndarray) -> float:
+    """Estimated from one row and from a sample. The first call also traces the graph."""
+    sample, seconds = rows[:: min(len(rows) // PROBE_ROWS + 1, 100)], []
+    for part in (sample[:PROBE_ROWS], rows[:1], sample):
+        began = time.monotonic()
+        predict(part)
+        seconds.append(time.monotonic() - began)
+    return seconds[1] + max(0, seconds[2] - seconds[1]) * len(rows) / len(sample)

@@ -1,0 +1,172 @@
+"""Turns the plan into jobs, keeps it up to date, and decides what a failure costs."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from quora_han.base.errors import InputError, RunError
+from quora_han.base.logs import log
+from quora_han.jobs.dispatch import Dispatcher, Ticket
+from quora_han.jobs.job import Cost, Job, JobResult
+from quora_han.jobs.plan import (
+    Budget,
+    PlannedModel,
+    after_jobs,
+    describe_cuts,
+    fit_plan,
+    has_too_few_steps,
+    least_useful_share,
+)
+from quora_han.jobs.workers import Worker
+
+
+class Ledger(Protocol):
+    def has_job(self, model: PlannedModel, fold: int) -> bool: ...
+    def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None: ...
+    def save_plan(self, models: list[PlannedModel]) -> None: ...
+
+
+@dataclass
+class Scheduler:
+    models: list[PlannedModel]
+    jobs: dict[str, Job]  # Each member's first.
+    folds: int
+    workers: Sequence[Worker]
+    ledger: Ledger
+    budget: Budget | None = None
+    follow_plan: bool = False  # Keep the shares as they are, as a resumed run does.
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        self.dispatcher = Dispatcher(self.workers, self.open_next_model, self.with_deadline)
+        folds, has_job = range(self.folds), self.ledger.has_job
+        self.missing = {m: [fold for fold in folds if not has_job(m, fold)] for m in self.models}
+        self.model_of: dict[Ticket, PlannedModel] = {}
+        self.opened: set[PlannedModel] = set()  # These are past changing.
+        self.costs: dict[str, Cost] = {}
+        self.announced = ""
+
+    def run(self, on_model: Callable[[list], None], on_round: Callable) -> list[PlannedModel]:
+        """Run the plan, and return the models whose folds are all done."""
+        published, budget = 0, self.budget
+        for ended in self.dispatcher.rounds():
+            for ticket in ended:
+                self.collect(ticket, self.model_of.pop(ticket))
+            if budget and self.opened and self.now() > budget.hard_end:
+                log.warning("out of time: abandoning the unfinished models")
+                break
+            in_time = not (ended or (budget and self.now() > budget.end))
+            if in_time and len(complete := self.complete()) > published:
+                published = len(complete)
+                on_model(complete)
+            on_round(self)
+        if not (complete := self.complete()):
+            raise self.reason_for_nothing()
+        for model in set(self.planned()) - set(complete):
+            model.share = 0.0
+        self.announce()
+        return complete
+
+    def now(self) -> float:
+        return self.clock() - (self.budget.started if self.budget else 0)
+
+    def planned(self) -> list[PlannedModel]:
+        return [model for model in self.models if model.share and not model.failure]
+
+    def complete(self) -> list[PlannedModel]:
+        return [model for model in self.planned() if not self.missing[model]]
+
+    def open_next_model(self, worker: Worker) -> None:
+        """Cards and CPUs are planned apart, each with the newest measurements."""
+        members = {name for name, job in self.jobs.items() if worker in self.dispatcher.lane(job)}
+        models = [model for model in self.models if model.member in members and not model.failure]
+        undecided = [model for model in models if model not in self.opened and self.missing[model]]
+        if self.budget and not self.follow_plan:
+            have_one, end = len(undecided) < len(models), self.budget.end
+            free_at = self.free_at(worker)
+            if unknown := fit_plan(undecided, self.costs, self.folds, free_at, end, have_one):
+                # Every idle worker probes at once, since that is how the jobs will run.
+                return self.queue(next(m for m in undecided if m.member == unknown), 0, probe=True)
+        # Those that are cut stay undecided: a failure or a quick job may free the time.
+        if model := next((model for model in undecided if model.share), None):
+            self.opened.add(model)
+            self.announce()
+            for fold in self.missing[model]:
+                self.queue(model, fold)
+
+    def queue(self, model: PlannedModel, fold: int, probe: bool = False) -> None:
+        share = 1 if probe else model.share
+        job = replace(self.jobs[model.member], seed=model.seed, fold=fold, share=share, probe=probe)
+        self.dispatcher.waiting.append(ticket := Ticket(job, f"{model.label} fold {fold}"))
+        self.model_of[ticket] = model
+
+    def free_at(self, peer: Worker) -> list[float]:
+        """When each worker of the same kind will be free."""
+        times = {id(w): self.now() for w in self.workers if w.has_card == peer.has_card}
+        for ticket, worker in self.dispatcher.running.values():
+            cost = self.costs.get(self.model_of[ticket].member)
+            if cost and id(worker) in times and not ticket.job.probe:
+                times[id(worker)] = max(self.now(), ticket.began + cost.seconds(ticket.job.share))
+        return list(times.values())
+
+    def with_deadline(self, ticket: Ticket) -> Job:
+        job, lane, ticket.began = ticket.job, self.dispatcher.lane(ticket.job), self.now()
+        if not self.budget or job.probe:
+            return job
+        queued = sum(self.dispatcher.lane(other.job) == lane for other in self.dispatcher.waiting)
+        allowed = (self.budget.end - self.now()) / math.ceil(queued / len(lane))
+        cost = self.costs.get(self.model_of[ticket].member)
+        allowed -= cost.other_seconds if cost else allowed / 10
+        return replace(job, train_seconds=allowed, may_grow=not self.follow_plan)
+
+    def collect(self, ticket: Ticket, model: PlannedModel) -> None:
+        result, fold = ticket.result, ticket.job.fold
+        if ticket.job.probe and result:
+            self.costs.setdefault(model.member, result.cost)
+        elif ticket.job.probe:
+            for seed in (m for m in self.models if m.member == model.member not in self.costs):
+                self.drop(seed, ticket.failure)
+        elif not result:
+            self.drop(model, f"fold {fold}: {ticket.failure}")
+        elif not model.failure:
+            self.costs[model.member] = result.cost
+            taken, planned = result.steps_taken, result.steps_planned
+            steps = f"{taken} steps" + f" (the deadline cut it from {planned})" * (taken < planned)
+            if has_too_few_steps(taken, planned, bool(self.complete())):
+                return self.drop(model, f"fold {fold} took only {steps}")
+            self.ledger.save_job(model, fold, result)
+            self.missing[model].remove(fold)
+            seconds, device = result.usage["seconds"], result.fitted.device
+            log.info("%s: %s in %.1f s on the %s", ticket.label, steps, seconds, device)
+
+    def drop(self, model: PlannedModel, cause: str) -> None:
+        if not model.failure:
+            log.warning("dropping %s: %s", model.label, cause)
+            model.failure, waiting = cause, self.dispatcher.waiting
+            waiting[:] = [ticket for ticket in waiting if self.model_of[ticket] != model]
+
+    def announce(self) -> None:
+        """Save the plan, and log it if it has changed."""
+        self.ledger.save_plan(self.models)
+        cuts, models = ", ".join(describe_cuts(self.models)), len(self.planned())
+        plan = f"{models} model{'s' * (models != 1)} of {self.folds} folds"
+        if (plan := plan + f"; cut to fit the time budget: {cuts}" * bool(cuts)) != self.announced:
+            self.announced = plan
+            log.info("plan: %s", plan)
+
+    def reason_for_nothing(self) -> Exception:
+        if failed := next((model for model in self.models if model.failure), None):
+            return RunError(f"No model finished. {failed.label}: {failed.failure}")
+        if self.opened or not self.budget:
+            return RunError("No model finished inside time_budget. Raise it, or train less.")
+        name = self.models[0].member
+        cost, workers = self.costs[name], len(self.dispatcher.lane(self.jobs[name]))
+        shortest = cost.seconds(least_useful_share(cost))
+        ends = max(after_jobs([self.now()] * workers, self.folds, shortest))
+        needed = math.ceil(1.15 * (ends + max(6, self.budget.seconds - self.budget.end)))
+        return InputError(
+            f"Nothing useful fits in time_budget={self.budget.seconds:g}. The shortest useful "
+            f"model needs about time_budget={needed}. Raise it, or lower train_rows."
+        )

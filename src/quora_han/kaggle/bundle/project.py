@@ -1,0 +1,73 @@
+"""Writing and checking the two generated files of the project in the current folder."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from quora_han.base.errors import RunError
+from quora_han.base.files import write_json, write_text
+from quora_han.kaggle.bundle.metadata import (
+    KERNEL_FILE,
+    METADATA_FILE,
+    KernelName,
+    kernel_metadata,
+    read_kernel_name,
+)
+from quora_han.kaggle.bundle.recipe import DEFAULT_PRESET, KERNEL_DEFAULTS, Recipe, new_recipe
+from quora_han.kaggle.bundle.script import build_script, read_recipe
+from quora_han.plugins.loading import load_plugin
+
+
+def last_recipe(plugins: Sequence[Path] = ()) -> Recipe:
+    """As last bundled. Without other `plugins`, it loads those that the kernel names."""
+    last = read_recipe(KERNEL_FILE) if KERNEL_FILE.exists() else Recipe()
+    for path in () if plugins else last.plugins:
+        load_plugin(path)
+    return new_recipe(last.preset, last.settings, plugins or last.plugins)
+
+
+def last_name(owner: str | None = None) -> KernelName:
+    """The kernel's name as last bundled, under `owner` if one is given."""
+    name = read_kernel_name(METADATA_FILE) if METADATA_FILE.exists() else KernelName()
+    return name if owner is None else replace(name, owner=owner)
+
+
+def package_source() -> Path:
+    """The project's own src/ when run from its root, and otherwise the installed package."""
+    installed = Path(__file__).parents[2]
+    local = Path("src", installed.name)
+    return local if local.is_dir() else installed
+
+
+def write_bundle(
+    folder: Path, name: KernelName, recipe: Recipe, datasets: Sequence[str] = ()
+) -> None:
+    write_text(folder / KERNEL_FILE, build_script(package_source(), recipe))
+    write_json(folder / METADATA_FILE, kernel_metadata(name, recipe.uses_card(), datasets))
+
+
+def check_bundle(name: KernelName, recipe: Recipe) -> None:
+    script = build_script(package_source(), recipe)
+    remedy = f"Run: {bundle_command(recipe)}"
+    if not (KERNEL_FILE.exists() and METADATA_FILE.exists()):
+        raise RunError(f"{KERNEL_FILE} or {METADATA_FILE} is missing from this folder. {remedy}")
+    if KERNEL_FILE.read_text(encoding="utf-8") != script:
+        raise RunError(f"{KERNEL_FILE} is stale. {remedy}")
+    if json.loads(METADATA_FILE.read_bytes()) != kernel_metadata(name, recipe.uses_card()):
+        raise RunError(f"{METADATA_FILE} is stale. {remedy}")
+
+
+def bundle_command(recipe: Recipe) -> str:
+    words = ["quora-han", "bundle"]
+    for path in recipe.plugins:
+        words += ["--plugin", str(path)]
+    if "members" in recipe.settings:
+        return shlex.join(words) + ", with the --config or --from-run that made it"
+    if recipe.preset != DEFAULT_PRESET:
+        words += ["--preset", recipe.preset]
+    for key, value in recipe.settings.items():
+        if KERNEL_DEFAULTS.get(key) != value:
+            words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
+    return shlex.join(words)

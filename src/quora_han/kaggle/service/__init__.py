@@ -1,0 +1,1 @@
+"""The round trip with Kaggle, through its own command-line client."""

@@ -1,0 +1,76 @@
+"""Starting a new kernel version on Kaggle."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from quora_han.base.errors import InputError, RunError
+from quora_han.base.logs import log
+from quora_han.kaggle.bundle.metadata import KernelName
+from quora_han.kaggle.bundle.project import write_bundle
+from quora_han.kaggle.bundle.recipe import Recipe
+from quora_han.kaggle.service.client import (
+    ACCEPT_THE_RULES,
+    KaggleError,
+    require,
+    resolve_owner,
+    run_client,
+)
+from quora_han.kaggle.service.datasets import dataset_slug, upload_store
+from quora_han.kaggle.service.kernels import Version
+from quora_han.kaggle.service.ledger import record
+from quora_han.kaggle.service.polling import with_retries
+from quora_han.vectors.store import open_store
+
+
+def push_project(
+    name: KernelName, recipe: Recipe, store_folders: Sequence[Path], *, smoke: bool, timeout: float
+) -> Version:
+    """Bundle the project, make sure that Kaggle has the stores, and push."""
+    stores = [open_store(folder) for folder in store_folders]
+    if len(set(map(dataset_slug, stores))) < len(stores):
+        raise InputError("Two of the stores hold vectors of the same name. Attach one of them.")
+    pushed_recipe = replace(recipe, smoke=smoke)
+    name = replace(name, owner=resolve_owner(name.owner))
+    write_bundle(Path(), name, recipe)
+    log.info("Bundled %s: %s%s", name.ref, recipe, ", as a smoke test" * smoke)
+    if stores:
+        log.warning(
+            "The contest allows no second data source, so a version with attached vectors may not "
+            "be eligible for a score. Push without --vectors for the version that you submit."
+        )
+    datasets = [upload_store(store, name.owner, timeout) for store in stores]
+    return push_version(name, pushed_recipe, datasets)
+
+
+def push_version(name: KernelName, recipe: Recipe, datasets: Sequence[str]) -> Version:
+    page = f"https://www.kaggle.com/code/{name.ref}"
+    forbidden = f"Check that you are logged in as {name.owner}. {ACCEPT_THE_RULES}"
+    # A private copy keeps smoke settings and attached datasets out of the project's own files.
+    with tempfile.TemporaryDirectory() as staging:
+        write_bundle(Path(staging), name, recipe, datasets)
+        try:
+            said = with_retries(
+                lambda: run_client("kernels", "push", "-p", staging, if_forbidden=forbidden),
+                safe_to_repeat=False,
+            )
+        except KaggleError as error:
+            if not error.outcome_unknown:
+                raise
+            raise RunError(
+                f"{error}\nKaggle may have started the version all the same. If {page} shows a "
+                "new one, follow it with `quora-han kaggle push --resume --version N`."
+            ) from None
+    pushed = require(r"Kernel version (\d+) successfully pushed", said, "The push failed.")
+    version = Version(name.owner, name.slug, int(pushed[1]))
+    record("last push", asdict(version))
+    if rejected := re.search(r"not valid (dataset|competition) sources.*: (.*)", said):
+        remedy = ACCEPT_THE_RULES if rejected[1] == "competition" else "Upload it, then push again."
+        raise RunError(
+            f"Kaggle started {version} without the {rejected[1]} {rejected[2]}, which it calls "
+            f"not valid. Cancel that run at {page} to save GPU time. {remedy}"
+        )
+    log.info("Pushed %s. Watch it at %s", version, page)
+    return version

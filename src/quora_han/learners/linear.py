@@ -1,0 +1,169 @@
+"""Logistic regression on TF-IDF of words, word pairs and the character n-grams of words.
+
+The character block is kept as a product, (documents x words) @ (words x n-grams). Multiplied
+out, it would take gigabytes at the competition's size. Features are CRC-32 hashes of their text,
+so a saved model needs no vocabulary.
+"""
+
+from array import array
+from dataclasses import dataclass
+from typing import ClassVar
+from zlib import crc32
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import minimize
+
+from quora_han.base.files import Json
+from quora_han.base.ragged import offsets_of, ragged_take
+from quora_han.learners.learner import Fitted, Fitting, Learner, Predictor, Weights
+from quora_han.learners.texts import Texts, shared
+from quora_han.text.corpus import Corpus
+from quora_han.text.rules import TextRules
+
+LINEAR_ITERATIONS = 60
+GRAM_SIZES = (2, 3, 4, 5)
+GRAM_WORD_LENGTH = 30
+FEWEST_DOCUMENTS = 2
+
+
+def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> sparse.csr_matrix:
+    """A sparse 0/1 matrix from each row's columns. Column -1 is left out."""
+    kept = columns >= 0
+    parts = (np.ones(kept.sum(), np.float32), columns[kept], offsets_of(kept)[offsets])
+    matrix = sparse.csr_matrix(parts, shape=(len(offsets) - 1, width))
+    matrix.sum_duplicates()
+    matrix.data[:] = 1
+    return matrix
+
+
+def columns_of(hashes: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """Each hash's place among the sorted `features`, or -1."""
+    distinct, inverse = np.unique(hashes, return_inverse=True)
+    places = np.searchsorted(features, distinct).astype(np.int32)
+    return np.where(np.isin(distinct, features, assume_unique=True), places, -1)[inverse]
+
+
+@dataclass
+class HashedWords:
+    corpus: Corpus
+    words: np.ndarray  # A hash for each word of the vocabulary.
+    grams: np.ndarray  # The hashes of each word's character n-grams, end to end.
+    gram_offsets: np.ndarray
+
+
+@shared
+def hashed_words(texts: Texts, rules: TextRules) -> HashedWords:
+    corpus, grams, ends = texts.corpus(rules), array("I"), [0]
+    spelled = [f" {word.lower()} ".encode(errors="replace") for word in corpus.vocabulary]
+    for word in spelled:
+        for size in GRAM_SIZES:
+            starts = range(min(len(word), GRAM_WORD_LENGTH) - size + 1)
+            grams.extend([crc32(word[start : start + size]) for start in starts])
+        ends.append(len(grams))
+    words = np.array(list(map(crc32, spelled)), np.uint32)
+    return HashedWords(corpus, words, np.array(grams), np.array(ends))
+
+
+class NgramTable:
+    """The n-gram features of some documents."""
+
+    def __init__(self, hashed: HashedWords, documents: np.ndarray) -> None:
+        places, lengths = ragged_take(hashed.corpus.token_offsets(), documents)
+        tokens, self.offsets = hashed.corpus.tokens[places], offsets_of(lengths)
+        self.words = presence_matrix(tokens, self.offsets, len(hashed.words))
+        self.grams = hashed.grams, hashed.gram_offsets
+        single = hashed.words[tokens]
+        previous = np.roll(single, 1)
+        previous[self.offsets[:-1]] = 1
+        self.term_hashes = np.stack([single, previous * np.uint32(0x9E3779B1) + single], 1).ravel()
+
+    def matrices(self, terms: np.ndarray, grams: np.ndarray) -> list[sparse.csr_matrix]:
+        blocks = (self.term_hashes, 2 * self.offsets, terms), (*self.grams, grams)
+        return [presence_matrix(columns_of(h, kept), ends, len(kept)) for h, ends, kept in blocks]
+
+    def learn_features(self) -> Weights:
+        """Choose the features that recur, and weigh each by its inverse document frequency."""
+        hashes = {"terms": np.unique(self.term_hashes), "grams": np.unique(self.grams[0])}
+        terms, grams = self.matrices(**hashes)
+        counts = {"terms": terms.getnnz(axis=0), "grams": grams.T @ self.words.getnnz(axis=0)}
+        model: Weights = {}
+        rows = self.words.shape[0]
+        for block, found in counts.items():
+            kept = found >= FEWEST_DOCUMENTS
+            idf = 1 + np.log((1 + rows) / (1 + np.minimum(found[kept], rows)))
+            model |= {block: hashes[block][kept], f"{block}_idf": idf.astype(np.float32)}
+        return model
+
+
+class TfidfOperator:
+    """Multiplies by the TF-IDF matrix, or its transpose. The last weight is the intercept."""
+
+    def __init__(self, table: NgramTable, model: Weights) -> None:
+        self.terms, self.grams = table.matrices(model["terms"], model["grams"])
+        self.terms.data *= model["terms_idf"][self.terms.indices]
+        self.grams.data *= model["grams_idf"][self.grams.indices]
+        self.words = table.words
+        squares = self.terms.power(2) @ np.ones(self.terms.shape[1])
+        self.term_scale = 1 / np.sqrt(np.maximum(squares, 1))[:, None]
+        squares = self.words @ (self.grams.power(2) @ np.ones(self.grams.shape[1]))
+        self.gram_scale = 1 / np.sqrt(np.maximum(squares, 1))[:, None]
+        self.width = self.terms.shape[1] + self.grams.shape[1] + 1
+
+    def logits(self, weights: np.ndarray) -> np.ndarray:
+        weights = weights.reshape(self.width, -1)  # A column for each output.
+        terms, grams = np.split(weights[:-1].astype(np.float32), [self.terms.shape[1]])
+        by_grams = self.gram_scale * (self.words @ (self.grams @ grams))
+        return self.term_scale * (self.terms @ terms) + by_grams + weights[-1]
+
+    def transposed(self, errors: np.ndarray) -> np.ndarray:
+        terms = self.terms.T @ (self.term_scale * errors).astype(np.float32)
+        grams = self.grams.T @ (self.words.T @ (self.gram_scale * errors).astype(np.float32))
+        return np.concatenate([terms, grams, [errors.sum(axis=0)]])
+
+
+@dataclass(frozen=True)
+class LinearPredictor(Predictor[HashedWords]):
+    model: Weights
+
+    def logits(self, features: HashedWords, rows: np.ndarray, threads: int = 1) -> np.ndarray:
+        operator = TfidfOperator(NgramTable(features, rows), self.model)
+        return operator.logits(self.model["weights"]).astype(np.float32)
+
+
+class LinearLearner(Learner[HashedWords]):
+    search_ranges: ClassVar[Json] = {"linear_c": (0.1, 100.0), "positive_weight": (1.0, 4.0)}
+
+    def prepare(self, texts: Texts) -> HashedWords:
+        return hashed_words(texts, TextRules.of(self.member))
+
+    def steps(self, rows: int) -> int:
+        return LINEAR_ITERATIONS
+
+    def fit(self, features: HashedWords, fitting: Fitting) -> Fitted:
+        task, weight = self.task, self.member.positive_weight
+        table = NgramTable(features, fitting.rows)
+        model = table.learn_features()
+        operator = TfidfOperator(table, model)
+        del table
+
+        def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            logits, penalty = operator.logits(weights), weights / self.member.linear_c
+            penalty[-task.outputs :] = 0
+            # Plain sums, since a threaded dot product would make the result depend on the machine.
+            loss = task.loss(fitting.targets, logits, weight).sum() + (weights * penalty).sum() / 2
+            slope = operator.transposed(task.slope(fitting.targets, logits, weight))
+            return loss, slope.ravel() + penalty
+
+        def each_step(_: np.ndarray) -> None:
+            if not fitting.pace.advance():
+                raise StopIteration
+
+        fitting.pace.begin()
+        start = np.zeros(operator.width * task.outputs)
+        options = {"method": "L-BFGS-B", "options": {"maxcor": 6}, "callback": each_step}
+        weights = minimize(objective, start, jac=True, **options).x.astype(np.float32)
+        return Fitted(model | {"weights": weights})
+
+    def load(self, weights: Weights) -> LinearPredictor:
+        return LinearPredictor(weights)

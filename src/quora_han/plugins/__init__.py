@@ -1,0 +1,1 @@
+"""The user's own networks, losses and text rules."""

@@ -1,0 +1,1 @@
+"""The run folder: writing it, and predicting from it."""

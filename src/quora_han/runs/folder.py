@@ -1,0 +1,93 @@
+"""The run folder's layout. `docs/formats.md` describes each file."""
+
+import json
+import logging
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from quora_han.base.errors import InputError
+from quora_han.base.files import (
+    Json,
+    atomic_path,
+    remove_all,
+    write_json,
+    write_text,
+)
+from quora_han.base.logs import log_line
+from quora_han.jobs.job import JobResult
+from quora_han.jobs.plan import PlannedModel
+from quora_han.settings.combine import config_text
+from quora_han.settings.rules import checked_value
+from quora_han.settings.settings import Settings
+
+RUN_VERSION = 2
+# Results come first, so a folder whose clearing is interrupted never looks finished.
+RUN_ENTRIES = (
+    *("metrics.json", "submission.csv", "oof.csv", "test.csv", "report.html", "analysis.json"),
+    *("lengths.npy", "models", "tensorboard", "plan.json", "config.toml", "train.log", "run.json"),
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.scratch = path, path / ".scratch"
+        self.held_lines: list[str] = []
+        self.keeps_log = False  # Until it does, the folder may still hold another run.
+
+    def add_to_log(self, record: logging.LogRecord) -> None:
+        self.held_lines.append(log_line(record) + "\n")
+        if self.keeps_log:
+            # A full disk is reported by the write that matters, not by the log.
+            with suppress(OSError), (self.path / "train.log").open("a", encoding="utf-8") as file:
+                file.writelines(self.held_lines)
+            self.held_lines.clear()
+
+    def write(self, name: str, content: Json) -> None:
+        write_json(self.path / name, {"format_version": RUN_VERSION} | content)
+
+    def start(self, record: Json, settings: Settings) -> None:
+        """Remove an earlier run's files, and no others, and mark the folder as ours."""
+        remove_all(self.path / name for name in RUN_ENTRIES)
+        self.write("run.json", {"made_by": "quora-han"} | record)
+        write_text(self.path / "config.toml", config_text(settings))
+        self.keeps_log = True
+
+    def save_plan(self, models: list[PlannedModel]) -> None:
+        self.write("plan.json", {"models": [asdict(model) for model in models]})
+
+    def has_job(self, model: PlannedModel, fold: int) -> bool:
+        return (self.path / job_file(model, fold)).exists()
+
+    def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None:
+        path, fitted = self.path / job_file(model, fold), result.fitted
+        if result.events:
+            name = f"tensorboard/{model.member}-{path.stem}/events.out.tfevents.0"
+            with atomic_path(self.path / name) as partial:
+                partial.write_bytes(result.events)
+        record = {"steps_planned": result.steps_planned, "steps_taken": result.steps_taken}
+        facts = record | {"history": fitted.history, "device": fitted.device} | result.usage
+        arrays: Json = {f"weight.{name}": value for name, value in fitted.weights.items()}
+        arrays |= {f"{rows}_logits": logits for rows, logits in result.logits.items()}
+        with atomic_path(path) as partial:
+            np.savez(partial, record=json.dumps(facts).encode(), **arrays)
+
+
+def job_file(model: PlannedModel, fold: int) -> str:
+    member = checked_value("name", model.member)  # A run from elsewhere names no other path.
+    return f"models/{member}/seed{model.seed:d}-fold{fold}.npz"
+
+
+@contextmanager
+def opened_job(path: Path, content: IO[bytes] | None = None) -> Iterator[Mapping[str, np.ndarray]]:
+    try:
+        with np.load(content or path, allow_pickle=False) as arrays:
+            yield arrays
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        remedy = "Copy the run again, or delete this file and train with --resume."
+        raise InputError(f"{path}: cannot be read ({error}). {remedy}") from None

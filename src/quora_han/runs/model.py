@@ -1,0 +1,98 @@
+"""A run's saved models, as one thing that predicts."""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from quora_han.base.errors import InputError
+from quora_han.base.files import Json, read_versioned_json
+from quora_han.jobs.hardware import core_count
+from quora_han.jobs.plan import PlannedModel
+from quora_han.learners.learner import Learner, Predictor, learner_class
+from quora_han.learners.texts import Texts
+from quora_han.runs.folder import RUN_VERSION, job_file, opened_job
+from quora_han.runs.saved_vectors import SavedVectors
+from quora_han.settings.combine import combine_settings
+from quora_han.settings.config import parse_config
+from quora_han.settings.settings import Member, Settings
+from quora_han.tables.questions import checked_texts
+from quora_han.tasks.binary import task_for
+from quora_han.tasks.blend import Blend
+from quora_han.tasks.task import Decision
+
+
+class SavedModel:
+    """Made from a run's files, on disk or in memory. Threads may share it."""
+
+    def __init__(self, files: Mapping[str, bytes], origin: Path, vectors: Sequence[Path]) -> None:
+        self.files, self.origin = files, origin
+        self.record, self.metrics = self.read("run.json"), self.read("metrics.json")
+        config = parse_config(origin / "config.toml", io.BytesIO(files["config.toml"]))
+        self.settings = combine_settings("han", config)
+        self.task = task_for(self.settings)
+        self.members: dict[str, Settings] = {}
+        self.learners: dict[str, Learner] = {}
+        self.models: dict[str, list[PlannedModel]] = {}
+        try:
+            self.threshold = self.metrics["threshold"]
+            self.blend = Blend(**self.metrics["blend"], task=self.task)
+            for entry in self.metrics["members"]:
+                name = entry["name"]
+                self.members[name] = Settings.from_flat(self.record["members"][name])
+                member = Member.from_flat(self.members[name].flat() | {"name": name})
+                self.learners[name] = learner_class(member)(member, self.task)
+                self.models[name] = [PlannedModel(name, int(seed)) for seed in entry["seeds"]]
+            self.vectors = SavedVectors(origin, self.record["vectors"], vectors)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{origin}: the run is damaged ({error!r}). Copy it again.") from None
+        self.loaded: dict[str, Predictor] = {}
+
+    def __getstate__(self) -> Json:
+        return vars(self) | {"loaded": {}}
+
+    @property
+    def decision(self) -> Decision:
+        return np.array(self.threshold, float, ndmin=1)
+
+    def read(self, name: str) -> Json:
+        return read_versioned_json(self.origin / name, RUN_VERSION, self.files[name])
+
+    def predict_proba(self, texts: Iterable[str], *, fold: int | None = None) -> np.ndarray:
+        """Each text's probability of being positive, from every fold's models or from one's."""
+        return self.task.plain(self.probabilities(texts, fold))
+
+    def predict(self, texts: Iterable[str]) -> np.ndarray:
+        """1 for each text whose probability reaches the run's threshold, else 0."""
+        decided = self.task.decide(self.probabilities(texts), self.decision)
+        return self.task.plain(decided).astype(int)
+
+    def probabilities(self, texts: Iterable[str], fold: int | None = None) -> np.ndarray:
+        prepared = self.texts(checked_texts(texts))
+        rows, means = np.arange(len(prepared.strings)), []
+        if not len(rows):
+            return np.empty((0, self.task.outputs))
+        for name, learner in self.learners.items():
+            features = learner.prepare(prepared)
+            logits = [p.logits(features, rows, core_count()) for p in self.predictors(name, fold)]
+            means.append(np.mean(list(map(self.task.probabilities, logits)), axis=0))
+        return self.blend(np.stack(means, axis=-1))
+
+    def texts(self, strings: list[str]) -> Texts:
+        members = [learner.member for learner in self.learners.values()]
+        return Texts(strings, members, self.vectors.source)
+
+    def predictors(self, name: str, fold: int | None = None) -> list[Predictor]:
+        """A member's predictors, for each of its seeds."""
+        folds = range(self.settings.folds) if fold is None else [fold]
+        return [self.predictor(model, fold) for model in self.models[name] for fold in folds]
+
+    def predictor(self, model: PlannedModel, fold: int) -> Predictor:
+        if (file := job_file(model, fold)) not in self.loaded:
+            with opened_job(self.origin / file, io.BytesIO(self.files[file])) as job:
+                # Version 1 keeps tuned_words beside the weights, without their prefix.
+                keys = [key for key in job if key.startswith("weight.") or key == "tuned_words"]
+                weights = {key.removeprefix("weight."): job[key] for key in keys}
+            self.loaded[file] = self.learners[model.member].load(weights)
+        return self.loaded[file]

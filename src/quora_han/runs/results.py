@@ -1,0 +1,146 @@
+"""From finished jobs to the blend, the decision, the scores and the result files."""
+
+import csv
+import json
+import platform
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from itertools import chain, product
+from pathlib import Path
+
+import numpy as np
+
+from quora_han.base.files import Json, atomic_path
+from quora_han.base.logs import StageCosts, log
+from quora_han.jobs.plan import PlannedModel, describe_cuts
+from quora_han.runs.folder import RunFolder, job_file, opened_job
+from quora_han.settings.settings import Settings
+from quora_han.tables.dataset import Dataset
+from quora_han.tasks.binary import task_for
+from quora_han.tasks.blend import cross_fit, fit_blend
+from quora_han.tasks.task import Decision
+
+LIBRARIES = ("tensorflow", "keras", "numpy", "pandas", "scipy", "scikit-learn")
+LISTED_MISTAKES = 12
+
+
+def library_versions() -> dict[str, str]:
+    found = {name: [d.version for d in metadata.distributions(name=name)] for name in LIBRARIES}
+    return {"python": platform.python_version()} | {n: [*v, "unknown"][0] for n, v in found.items()}
+
+
+def write_rows(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Python prints a float in the fewest digits that read back exactly."""
+    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(chain([header], rows))
+
+
+class Outcome:
+    """The complete models' probabilities, as means over seeds and folds for each member."""
+
+    def __init__(self, folder: RunFolder, models: list[PlannedModel], rows: Dataset) -> None:
+        self.folder, self.rows, task, self.task = folder, rows, rows.task, rows.task
+        self.members = {m.member: [o for o in models if o.member == m.member] for m in models}
+        (self.targets, self.folds), self.jobs = rows.scored(), []
+        self.oof = np.zeros((len(rows.train_ids), task.outputs, len(self.members)))
+        test, folds = np.zeros((len(rows.test_ids), *self.oof.shape[1:])), int(self.folds.max()) + 1
+        for column, seeds in enumerate(self.members.values()):
+            for model, fold in product(seeds, range(folds)):
+                with opened_job(folder.path / job_file(model, fold)) as job:
+                    logits = (job[f"{part}_logits"] for part in ("held_out", "test"))
+                    own, new = (task.probabilities(x.reshape(-1, task.outputs)) for x in logits)
+                    self.oof[self.folds == fold, :, column] += own / len(seeds)
+                    test[..., column] += new / (len(seeds) * folds)
+                    place = {"member": model.member, "seed": model.seed, "fold": fold}
+                    self.jobs.append(place | json.loads(job["record"].item()))
+        self.blend = fit_blend(task, self.targets, self.oof)
+        self.test = self.blend(test)
+
+    def write_table(self, name: str, ids: list[str], **arrays: np.ndarray) -> None:
+        names = [n for s in arrays for n in ([s] if s == "fold" else self.task.columns(s))]
+        columns = [column for values in arrays.values() for column in values.T.tolist()]
+        if ids:
+            write_rows(self.folder.path / name, ["qid", *names], zip(ids, *columns, strict=True))
+
+    def write_submission(self, decision: Decision | None = None) -> None:
+        if decision is None:
+            decision = self.task.fit_decision(self.targets, self.blend(self.oof))
+        decided = self.task.decide(self.test, decision).astype(int)
+        self.write_table("submission.csv", self.rows.test_ids, prediction=decided)
+
+    def score(self) -> Json:
+        task, targets, precision = self.task, self.targets, self.task.average_precision
+        self.probabilities, decisions = cross_fit(task, targets, self.oof, self.folds)
+        self.decision = task.fit_decision(targets, self.probabilities)
+        decided, honest = (task.decide(self.probabilities, d) for d in (self.decision, decisions))
+        metrics: Json = {
+            "threshold": task.plain(self.decision).tolist(),
+            f"oof_{task.metric}": task.score(targets, decided),
+            f"cross_fold_{task.metric}": task.score(targets, honest),
+            "oof_average_precision": precision(targets, self.probabilities),
+            "oof_positive_share": float(decided.mean()),
+            "rows": {"train": len(targets), "test": len(self.test)},
+            "blend": {"weights": self.blend.weights, "bias": self.blend.bias},
+        } | {"folds": [], "members": [], "jobs": self.jobs}
+        for fold in np.unique(self.folds).tolist():
+            own = self.folds == fold
+            entry = {"fold": fold, "threshold": task.plain(decisions[own][0]).tolist()}
+            entry |= {"rows": int(own.sum()), task.metric: task.score(targets[own], honest[own])}
+            entry["average_precision"] = precision(targets[own], self.probabilities[own])
+            metrics["folds"].append(entry)
+        for column, (name, models) in enumerate(self.members.items()):
+            entry = {"name": name, "average_precision": precision(targets, self.oof[..., column])}
+            metrics["members"].append(entry | {"seeds": [model.seed for model in models]})
+        if len(self.test):
+            metrics["test_positive_share"] = share = task.decide(self.test, self.decision).mean()
+            warn_of_shift(metrics["oof_positive_share"], share, len(self.test))
+        return metrics
+
+    def write_tables(self) -> None:
+        known = {"fold": self.folds[:, None], "target": self.targets}
+        self.write_table("oof.csv", self.rows.train_ids, **known, probability=self.probabilities)
+        self.write_table("test.csv", self.rows.test_ids, probability=self.test)
+        self.write_submission(self.decision)
+
+    def finish(self, metrics: Json, plan: list[PlannedModel], costs: StageCosts) -> None:
+        """Complete `metrics` and write it, which marks the run as finished."""
+        metrics |= {"cuts": describe_cuts(plan), "stages": costs, "versions": library_versions()}
+        if late := sum(job["steps_taken"] < job["steps_planned"] for job in self.jobs):
+            metrics["cuts"].append(f"the last steps of {late} jobs, at their deadlines")
+        metrics["failures"] = [f"{model.label}: {model.failure}" for model in plan if model.failure]
+        self.folder.write("metrics.json", metrics)
+
+    def mistakes(self, texts: dict[int, str] | list[str]) -> list[Json]:
+        """The most confident wrong answers of each kind, among the rows that `texts` holds."""
+        wrong = np.argwhere(self.task.decide(self.probabilities, self.decision) != self.targets)
+        wrong = wrong[np.isin(wrong[:, 0], list(texts))] if isinstance(texts, dict) else wrong
+        wrong = wrong[np.argsort(self.probabilities[*wrong.T], kind="stable")]
+        is_miss = self.targets[*wrong.T] == 1
+        alarms, misses = wrong[~is_miss][::-1], wrong[is_miss]
+        return [
+            {"row": row, "qid": self.rows.train_ids[row], "fold": int(self.folds[row])}
+            | {"text": texts[row], "output": output, "target": int(self.targets[row, output])}
+            | {"probability": self.probabilities[row, output]}
+            for row, output in alarms[:LISTED_MISTAKES].tolist() + misses[:LISTED_MISTAKES].tolist()
+        ]
+
+
+def warn_of_shift(oof_share: float, test_share: float, test_rows: int) -> None:
+    chance = 3 * np.sqrt(oof_share * (1 - oof_share) / test_rows)
+    if abs(test_share - oof_share) > max(0.25 * oof_share, chance):
+        log.warning(
+            f"{test_share:.1%} of test rows are predicted positive, against {oof_share:.1%} of "
+            "out-of-fold rows. The test file may be unlike the training file, and the threshold "
+            "may not suit it"
+        )
+
+
+def run_summary(path: Path, metrics: Json, settings: Settings) -> str:
+    metric, tuned = task_for(settings).metric, isinstance(settings.threshold, str)
+    keys = (f"cross_fold_{metric}", f"oof_{metric}", "oof_average_precision", "threshold")
+    lines = [(key, " ".join(map("{:.4f}".format, np.ravel(metrics[key])))) for key in keys]
+    lines[1] = (keys[1], lines[1][1] + "  (threshold tuned on these rows)" * tuned)
+    lines += [("cut for time", cut) for cut in metrics["cuts"]]
+    lines += [("dropped", failure) for failure in metrics["failures"]] + [("run folder", str(path))]
+    lines += [("submission", str(path / "submission.csv"))] * bool(metrics["rows"]["test"])
+    return "\n".join(f"{name:<23}{value}" for name, value in lines)

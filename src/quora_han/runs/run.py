@@ -1,0 +1,64 @@
+"""A finished run in its folder."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from quora_han.base.errors import InputError
+from quora_han.runs.model import SavedModel
+from quora_han.runs.results import run_summary
+from quora_han.runs.snapshot import Snapshot
+from quora_han.vectors.given import as_paths
+
+
+class Run(SavedModel):
+    """`settings`, `metrics` and `threshold` are as training left them.
+
+    It stays the run that was loaded. If it needs a file that has since changed, it raises.
+    """
+
+    def __init__(self, path: Path, vectors: Sequence[Path] = ()) -> None:
+        snapshot = Snapshot(path)
+        if "run.json" not in snapshot:
+            raise InputError(f"{path}: not a run folder. Name one that `quora-han train` made.")
+        if "metrics.json" not in snapshot:
+            raise InputError(f"{path}: this run is unfinished. Finish it with `train --resume`.")
+        self.folder = snapshot.folder
+        super().__init__(snapshot, path, vectors)
+
+    @property
+    def path(self) -> Path:
+        """The folder as it was named, for as long as that name leads there."""
+        return self.origin if self.origin.resolve() == self.folder else self.folder
+
+    def __repr__(self) -> str:
+        key = f"cross_fold_{self.task.metric}"
+        return f"Run({str(self.path)!r}, {key}={self.metrics[key]:.4f})"
+
+    def oof(self) -> pd.DataFrame:
+        """The out-of-fold table: qid, fold, target, probability."""
+        return self.table("oof.csv")
+
+    def table(self, name: str) -> pd.DataFrame:
+        content = io.BytesIO(self.files[name])
+        # Python's own `float` reads back exactly what was written; older pandas does not.
+        exact = dict.fromkeys(self.task.columns("probability"), float)
+        try:
+            return pd.read_csv(content, dtype={"qid": str}, na_filter=False, converters=exact)
+        except ValueError as error:
+            path = self.path / name
+            raise InputError(f"{path}: cannot be read ({error}). Copy the run again.") from None
+
+    def summary(self) -> str:
+        return run_summary(self.path, self.metrics, self.settings)
+
+
+def load_run(path: Path | str, vectors: Sequence[Path | str] = ()) -> Run:
+    """Open a finished run. `vectors` names its stores, if they have moved since training."""
+    return Run(Path(path), as_paths(vectors))
+
+
+def as_run(run: Run | Path | str) -> Run:
+    return run if isinstance(run, Run) else load_run(run)

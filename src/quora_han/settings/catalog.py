@@ -1,0 +1,44 @@
+"""The parts that settings choose by name. A place is `module:name`, and loads on first use."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from quora_han.base.errors import InputError
+
+NETWORK_LEARNER = "learners.neural.learner:NetworkLearner"
+# Each kind of model: the place of its learner, then those of any parts that the learner takes.
+LEARNERS: dict[str, tuple[str, ...]] = {
+    "han": (NETWORK_LEARNER, "learners.neural.han:Han"),
+    "flat": (NETWORK_LEARNER, "learners.neural.flat:FlatRnn"),
+    "linear": ("learners.linear:LinearLearner",),
+}
+# These travel only in a kernel whose settings ask for them.
+VECTOR_CORRECTION = "learners.neural.correction:VectorCorrection"
+TENSORBOARD_EVENTS = "learners.neural.events:tensorboard_events"
+ANY_VECTOR_FILE = "vectors.any_file:AnyVectorFile"
+
+
+@dataclass(frozen=True)
+class AddedPart:
+    """A plug-in's function, with a value for each setting that it takes."""
+
+    function: Callable[..., Any]
+    values: tuple[tuple[str, Any], ...]
+
+    def __call__(self, *arguments: object) -> Any:
+        return self.function(*arguments, **dict(self.values))
+
+
+# What plug-ins have added, by the setting that chooses it and then by name.
+ADDED_PARTS: dict[str, dict[str, AddedPart]] = {"model": {}, "loss": {}, "text_rules": {}}
+
+
+def find_part(place: str) -> Any:
+    module, _, name = place.partition(":")
+    if "KERNEL_PRESET" not in globals():
+        return getattr(import_module(f"quora_han.{module}"), name)
+    if name not in globals():
+        raise InputError(f"This kernel holds no {name}. Bundle it again with these settings.")
+    return globals()[name]

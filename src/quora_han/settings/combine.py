@@ -1,0 +1,79 @@
+"""From a preset and overrides to settings, from those to members, and back to a config file."""
+
+import json
+import math
+
+from quora_han.base.errors import InputError
+from quora_han.base.files import Json
+from quora_han.settings.catalog import ADDED_PARTS
+from quora_han.settings.presets import PRESETS
+from quora_han.settings.rules import checked_value
+from quora_han.settings.settings import RUN_WIDE_KEYS, Member, Settings
+
+CONFIG_VERSION = 2
+SMALL_ROWS, LARGE_ROWS = 24_000, 1_000_000
+ROWS_FOR_A_SEED, MOST_SEEDS = 125_000, 8
+
+
+def combine_settings(preset: str, *layers: Json) -> Settings:
+    """Later layers win, and their flat keys reach every member."""
+    if preset not in PRESETS:
+        raise InputError(f"Unknown preset {preset!r}. Choose one of {', '.join(PRESETS)}.")
+    flat: Json = {}
+    tables: list[Json] = []
+    for layer in (PRESETS[preset], *map(checked_layer, layers)):
+        values = {key: value for key, value in layer.items() if key != "members"}
+        flat |= values
+        tables = layer.get("members", [table | values for table in tables])
+    members = tuple(Settings.from_flat(flat | table) for table in tables)
+    return Settings.from_flat(flat | {"members": members})
+
+
+def checked_layer(layer: Json) -> Json:
+    checked = {key: checked_value(key, value) for key, value in layer.items() if key != "members"}
+    if "members" in layer:
+        tables = layer["members"]
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise InputError("members must be a list of tables. Start each with [[members]].")
+        for key in (*RUN_WIDE_KEYS, "members"):
+            if any(key in table for table in tables):
+                raise InputError(f"{key} holds for the whole run. Move it above [[members]].")
+        checked["members"] = [checked_layer(table) for table in tables]
+    return checked
+
+
+def resolve_member(name: str, asked: Settings, rows: int, vectors: dict[str, float]) -> Member:
+    """The member that trains on `rows` rows, with these weights for its vector sets.
+
+    `auto` moves with the logarithm of the rows, from what we measured to be best at `SMALL_ROWS`
+    to the contest winners' range at `LARGE_ROWS`. Seeds grow so as to fill the two hours.
+    """
+    size = min(max(math.log(rows / SMALL_ROWS) / math.log(LARGE_ROWS / SMALL_ROWS), -1), 1)
+    automatic = {
+        "epochs": round(4 - 4 * min(size, 0)),
+        "batch_size": 2 ** round(7 + 2 * size),
+        "spatial_dropout": round(0.2 - 0.1 * max(size, 0), 2),
+        "seeds": min(max(rows // ROWS_FOR_A_SEED, 1), MOST_SEEDS),
+    }
+    values = asked.flat() | {"name": name}
+    values |= {key: value for key, value in automatic.items() if values[key] == "auto"}
+    if vectors:
+        values |= {"vectors": tuple(vectors), "vector_weights": tuple(vectors.values())}
+    for parts in ADDED_PARTS.values():  # Recorded, so that a plug-in's defaults may change.
+        for used in parts.keys() & {asked.model, asked.loss, *asked.text_rules}:
+            values = dict(parts[used].values) | values
+    return Member.from_flat(values)
+
+
+def config_text(settings: Settings) -> str:
+    """Every setting as TOML. A member lists only where it differs from the flat keys."""
+
+    def lines(values: Json) -> list[str]:
+        return [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
+
+    flat = settings.flat()
+    text = lines({"format_version": CONFIG_VERSION} | flat)
+    for member in settings.members:
+        own = {key: value for key, value in member.flat().items() if value != flat.get(key)}
+        text += ["", "[[members]]", *lines(own)]
+    return "\n".join(text) + "\n"

@@ -1,0 +1,146 @@
+"""Every setting, with its default and its limits. `docs/settings.md` explains each one."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+from quora_han.base.errors import InputError
+from quora_han.base.files import Json
+from quora_han.base.names import unused_name
+from quora_han.settings.catalog import ADDED_PARTS, LEARNERS, AddedPart
+from quora_han.settings.rules import SETTING_RULES, checked_value, setting
+
+MAX_MEMBERS = 200
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """What all members share."""
+
+    folds: int = setting(5, within=(2, 100))
+    fold_seed: int = setting(0, within=(0, 2**32 - 1))
+    train_rows: int = setting(0, within=(0, 10**9))
+    threshold: float | str = setting("auto", float, within=(0, 1), words=("auto", "smooth"))
+    time_budget: float = setting(0.0, within=(0, 10**7))
+    id_column: str = setting("qid")
+    text_column: str = setting("question_text")
+    label_column: str = setting("target")
+    positive_label: str = setting("1")
+    encoding: str = setting("utf-8")
+    tensorboard: bool = setting(False)
+
+
+@dataclass(frozen=True)
+class MemberSettings:
+    """What one member asks for."""
+
+    name: str = setting("")
+    model: str = setting("han", one_of=LEARNERS)
+    seed: int = setting(0, within=(0, 2**32 - 1))
+    seeds: int | str = setting(1, within=(1, 1000), words=("auto",))
+
+    # Text
+    max_words: int = setting(40, within=(1, 2000))
+    max_sentences: int = setting(12, within=(1, 1000))
+    punctuation: bool = setting(False)
+    normalize: bool = setting(False)
+    case_fallback: bool = setting(False)
+    count_features: bool = setting(False)
+    text_rules: tuple[str, ...] = setting((), str, one_of=(), each=(0, 32), new=True)
+
+    # Vectors
+    vectors: tuple[str, ...] = setting(("auto",), str, each=(1, 8))
+    vector_weights: tuple[float, ...] = setting((), float, each=(0, 8), within=(1e-6, 1000))
+    vector_merge: str = setting("mean", one_of=("mean", "scaled", "concat"))
+    tuned_words: int = setting(0, within=(0, 500_000))
+    tuned_rank: int = setting(16, within=(1, 300))
+
+    # The network
+    cell: str = setting("gru", one_of=("gru", "lstm"))
+    units: int = setting(50, within=(1, 1024))
+    attention_units: int = setting(100, within=(1, 2048))
+    attention_activation: str = setting("relu", one_of=("relu", "tanh"))
+    pooling: str = setting("attention", one_of=("attention", "mean", "max", "attention+max"))
+    cnn: str = setting("none", one_of=("none", "document", "hierarchical"))
+    cnn_widths: tuple[int, ...] = setting((1, 2, 3), int, each=(1, 8), within=(1, 16))
+    cnn_filters: int = setting(48, within=(1, 1024))
+    dropout: float = setting(0.0, within=(0, 0.9))
+    spatial_dropout: float | str = setting(0.0, within=(0, 0.9), words=("auto",))
+
+    # Training
+    epochs: int | str = setting(5, within=(1, 10_000), words=("auto",))
+    batch_size: int | str = setting(128, within=(1, 16_384), words=("auto",))
+    learning_rate: float = setting(0.001, within=(1e-8, 100))
+    schedule: str = setting("constant", one_of=("constant", "one_cycle"))
+    optimizer: str = setting("adam", one_of=("adam", "sgd"))
+    momentum: float = setting(0.9, within=(0, 0.999))
+    loss: str = setting("cross_entropy", one_of=("cross_entropy",), new=True)
+    positive_weight: float = setting(2.0, within=(0.001, 1000))
+    linear_c: float = setting(4.0, within=(1e-6, 1e6))
+    mixed_precision: bool = setting(True)
+
+    added: tuple[tuple[str, Any], ...] = field(default=(), kw_only=True)  # Plug-ins' settings.
+
+    def flat(self) -> Json:
+        own = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.metadata}
+        return own | dict(self.added)
+
+    @classmethod
+    def from_flat(cls, values: Json) -> Self:
+        """The inverse of `flat`. It leaves out the built-in settings that this class lacks."""
+        own = {spec.name: values[spec.name] for spec in fields(cls) if spec.name in values}
+        added = sorted(pair for pair in values.items() if pair[0] not in BUILT_IN_KEYS)
+        own["added"] = tuple(added)
+        return cls(**own)
+
+    def added_part(self, key: str, name: str) -> AddedPart:
+        """What a plug-in added under `name`, with this member's values for its settings."""
+        part, values = ADDED_PARTS[key][name], self.flat()
+        return replace(part, values=tuple((k, values.get(k, usual)) for k, usual in part.values))
+
+
+@dataclass(frozen=True)
+class Settings(MemberSettings, RunSettings):
+    """A run as the user asks for it. The defaults are the `han` preset."""
+
+    members: tuple["Settings", ...] = ()
+
+    def __post_init__(self) -> None:
+        checked = {key: checked_value(key, value) for key, value in self.flat().items()}
+        added = tuple((key, checked.pop(key)) for key, _ in self.added)
+        vars(self).update(checked, added=added)
+        if len(self.vector_weights) not in (0, len(self.vectors)):
+            raise InputError(
+                f"vector_weights has {len(self.vector_weights)} numbers, but vectors has "
+                f"{len(self.vectors)} names. Give one weight for each name, or none."
+            )
+        if len(self.members) > MAX_MEMBERS:
+            raise InputError(f"A run takes at most {MAX_MEMBERS} members. Remove some.")
+        names = [member.name.lower() for member in self.members if member.name]
+        if len(set(names)) < len(names):
+            raise InputError("Two members have the same name. Give each its own, or none.")
+
+    def named_members(self) -> dict[str, "Settings"]:
+        """The run's members by name. A run that lists none is its own only member."""
+        members = self.members or (self,)
+        taken = {member.name for member in members}
+        named: dict[str, Settings] = {}
+        for member in members:
+            name = member.name or unused_name(member.model, taken)
+            taken.add(name)
+            named[name] = member
+        return named
+
+
+@dataclass(frozen=True)
+class Member(MemberSettings):
+    """A member as it trains: named, with its vector sets found and no `auto` left."""
+
+    seeds: int = setting(1)
+    spatial_dropout: float = setting(0.0)
+    epochs: int = setting(5)
+    batch_size: int = setting(128)
+
+
+SETTING_RULES.update({f.name: f.metadata["rule"] for f in fields(Settings) if f.metadata})
+BUILT_IN_KEYS = {spec.name for spec in fields(Settings)}
+RUN_WIDE_KEYS = tuple(spec.name for spec in fields(RunSettings))

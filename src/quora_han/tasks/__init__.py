@@ -1,0 +1,1 @@
+"""What is predicted: labels, decisions, scores and blends."""

@@ -1,0 +1,1 @@
+"""From strings to flat arrays of token ids."""

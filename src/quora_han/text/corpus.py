@@ -1,0 +1,116 @@
+"""A corpus as flat arrays: small, quick to cut into batches, and shared through memmaps."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+
+import numpy as np
+
+from quora_han.base.logs import progress_bar
+from quora_han.base.ragged import offsets_of, places_within, ragged_take
+from quora_han.text.rules import MATH_OPEN, TextRules, mask_math, split_chunk
+
+BLOCK_DOCUMENTS = 20_000
+DOCUMENT_BREAK = "\0"
+
+
+@dataclass
+class Corpus:
+    """Documents of sentences of token ids. None is empty: a text without words holds id 0."""
+
+    vocabulary: list[str]
+    tokens: np.ndarray
+    sentence_offsets: np.ndarray  # Into `tokens`, with one more entry than there are sentences.
+    document_offsets: np.ndarray  # Into the sentences, likewise.
+    cut_tokens: int = 0
+
+    def __len__(self) -> int:
+        return len(self.document_offsets) - 1
+
+    def cut_share(self) -> float:
+        return self.cut_tokens / (len(self.tokens) + self.cut_tokens)
+
+    def token_offsets(self) -> np.ndarray:
+        """Where each document starts in `tokens`, and where the last one ends."""
+        return self.sentence_offsets[self.document_offsets]
+
+    def select(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The documents' token ids, the words in each sentence, and the sentences in each."""
+        sentences, sentence_counts = ragged_take(self.document_offsets, documents)
+        places, word_counts = ragged_take(self.sentence_offsets, sentences)
+        return self.tokens[places], word_counts, sentence_counts
+
+
+class ChunkTable:
+    """Remembers each distinct chunk's token ids. Id -1 marks the end of a sentence."""
+
+    def __init__(self, rules: TextRules) -> None:
+        self.rules = rules
+        self.chunk_ids = defaultdict(count(1).__next__, {DOCUMENT_BREAK: 0})
+        self.token_ids = defaultdict(count(1).__next__, {"": 0})
+        self.offsets = np.array([0, 1])
+        self.items = np.array([-1], np.int32)
+
+    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of all the texts end to end, and the text that each id belongs to."""
+        if self.rules.normalize:
+            texts = [mask_math(text) if MATH_OPEN in text else text for text in texts]
+        # The rules treat every control character alike, so the swap changes no token.
+        joined = f" {DOCUMENT_BREAK} ".join([text.replace(DOCUMENT_BREAK, "\1") for text in texts])
+        chunks = joined.split()
+        ids = np.fromiter(map(self.chunk_ids.__getitem__, chunks), np.int64, len(chunks))
+        self.learn_new_chunks()
+        places, lengths = ragged_take(self.offsets, ids)
+        return self.items[places], np.repeat(np.cumsum(ids == 0, dtype=np.int32), lengths)
+
+    def learn_new_chunks(self) -> None:
+        items: list[int] = []
+        ends = []
+        for chunk in islice(self.chunk_ids, len(self.offsets) - 1, None):
+            for piece in self.rules.rewritten(chunk).split():
+                if piece.isascii() and piece.isalnum():  # Most are one plain word.
+                    items.append(self.token_ids[piece])
+                    continue
+                for token in split_chunk(piece, self.rules):
+                    if token.text:
+                        items.append(self.token_ids[token.text])
+                    if token.closes:
+                        items.append(-1)
+            ends.append(len(items))
+        self.offsets = np.concatenate([self.offsets, len(self.items) + np.array(ends, np.int64)])
+        self.items = np.concatenate([self.items, np.array(items, np.int32)])
+
+
+def cut_block(
+    items: np.ndarray, owners: np.ndarray, documents: int, rules: TextRules
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Apply the limits. Returns token ids, words in each sentence and sentences in each text."""
+    is_token = items >= 0
+    opens_sentence = np.concatenate([[True], ~is_token])[:-1][is_token]
+    tokens, starts = items[is_token], np.flatnonzero(opens_sentence)
+    word_counts = np.diff(starts, append=len(tokens))
+    sentence_counts = np.bincount(owners[is_token][starts], minlength=documents)
+
+    kept = places_within(sentence_counts) < rules.max_sentences
+    allowed = np.minimum(word_counts, rules.max_words) * kept
+    tokens = tokens[places_within(word_counts) < np.repeat(allowed, word_counts)]
+    word_counts, sentence_counts = allowed[kept], np.minimum(sentence_counts, rules.max_sentences)
+
+    gaps = offsets_of(sentence_counts)[:-1][sentence_counts == 0]
+    tokens = np.insert(tokens, offsets_of(word_counts)[gaps], 0)
+    return tokens, np.insert(word_counts, gaps, 1), np.maximum(sentence_counts, 1)
+
+
+def build_corpus(texts: Sequence[str], rules: TextRules) -> Corpus:
+    table, starts = ChunkTable(rules), range(0, max(len(texts), 1), BLOCK_DOCUMENTS)
+    blocks, found = [], 0
+    for start in progress_bar("tokenise", len(starts), iterable=starts, unit="block", delay=1):
+        block = texts[start : start + BLOCK_DOCUMENTS]
+        items, owners = table.encode(block)
+        found += int(np.count_nonzero(items > 0))
+        blocks.append(cut_block(items, owners, len(block), rules))
+    tokens, *counts = (np.concatenate(part) for part in zip(*blocks, strict=True))
+    sentences, documents = map(offsets_of, counts)
+    cut_tokens = found - int(np.count_nonzero(tokens))
+    return Corpus(list(table.token_ids), tokens, sentences, documents, cut_tokens)

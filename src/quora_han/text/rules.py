@@ -1,0 +1,115 @@
+"""The text rules. They work on one whitespace-free chunk at a time.
+
+A chunk's tokens, and whether it ends a sentence, never depend on its neighbours. So a corpus
+needs these rules only once for each distinct chunk, and everything else is array work.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+from unicodedata import category, normalize
+
+from quora_han.settings.catalog import AddedPart
+from quora_han.settings.settings import MemberSettings
+
+
+@dataclass(frozen=True)
+class TextRules:
+    punctuation: bool
+    normalize: bool
+    max_words: int
+    max_sentences: int
+    added: tuple[AddedPart, ...] = ()  # The rules of plug-ins.
+
+    @classmethod
+    def of(cls, member: MemberSettings) -> "TextRules":
+        added = tuple(member.added_part("text_rules", name) for name in member.text_rules)
+        limits = member.max_words, member.max_sentences
+        return cls(member.punctuation, member.normalize, *limits, added)
+
+    def rewritten(self, chunk: str) -> str:
+        for rule in self.added:
+            chunk = rule(chunk)
+        return chunk
+
+
+class Token(NamedTuple):
+    """A token, the characters `start:end` that it came from, and whether a sentence ends here."""
+
+    text: str
+    start: int
+    end: int
+    closes: bool
+
+
+# `\w` leaves out combining marks, which would cut Hindi words and decomposed accents apart.
+COMBINING_MARKS = "".join(c for c in map(chr, range(0x300, 0x2000)) if category(c)[0] == "M")
+WORD_PATTERN = rf"[^\W_](?:[^\W_]|[{COMBINING_MARKS}])*+"
+TOKEN_PATTERN = re.compile(
+    rf"(?P<word>{WORD_PATTERN}(?:(?:['’]|(?<=\d)[.,](?=\d)){WORD_PATTERN})*+)"
+    r"|(?P<stop>[.?!…。？！।؟]++)"
+    r"|[^\x00-\x1f\x7f-\x9f\u200b-\u200f\ufe0f\ufeff]"
+)
+CONTRACTION = re.compile(r"(?i)(?<=\w)(?:n't|'(?:s|m|d|re|ve|ll))$")
+# Each stays one character, so that tokens keep their places in the text as typed.
+PLAIN_MARKS = str.maketrans("‘’´`“”„–—？！。", "''''\"\"\"--?!.")
+ABBREVIATIONS = frozenset(
+    ("mr", "mrs", "ms", "dr", "prof", "st", "jr", "sr", "vs", "etc", "rs", "approx", "inc", "eg")
+)
+MATH_OPEN, MATH_CLOSE, MATH_WORD = "[math]", "[/math]", "formula"
+
+
+def mask_math(text: str) -> str:
+    """Put one word in place of each [math] span, padded so that nothing else moves."""
+    parts, done = [], 0
+    while (start := text.find(MATH_OPEN, done)) >= 0 and (end := text.find(MATH_CLOSE, start)) >= 0:
+        end += len(MATH_CLOSE)
+        parts += [text[done:start], f" {MATH_WORD}".ljust(end - start)]
+        done = end
+    return "".join(parts) + text[done:]
+
+
+def split_chunk(chunk: str, rules: TextRules) -> list[Token]:
+    """Tokenise a chunk. A dropped mark that ends a sentence stays, as a token without text."""
+    if rules.normalize:
+        chunk = chunk.translate(PLAIN_MARKS)
+    found = list(TOKEN_PATTERN.finditer(chunk))
+    last_word = max((index for index, match in enumerate(found) if match["word"]), default=-1)
+    tokens: list[Token] = []
+    ends_sentence = False
+    for index, match in enumerate(found):
+        text, (start, end) = match[0], match.span()
+        if match["word"]:
+            tokens += split_word(text, start, rules)
+            continue
+        closes = False
+        if match["stop"] and index > last_word:
+            ends_sentence |= text != "." or not (index and is_abbreviation(found, index - 1))
+        elif match["stop"]:
+            closes = text.strip(".…") != ""  # "Why?Because" has two sentences, "B.Tech" one.
+        if rules.punctuation:
+            tokens.append(Token(text[-1], start, end, closes))
+        elif closes:
+            tokens.append(Token("", start, end, True))
+    if ends_sentence:  # Only now, so that a closing quote stays with its sentence.
+        tokens.append(Token("", len(chunk), len(chunk), True))
+    return tokens
+
+
+def is_abbreviation(found: list[re.Match[str]], index: int) -> bool:
+    word = found[index][0]
+    initial = len(word) == 1 and word.isalpha()
+    after_dot = index > 0 and found[index - 1][0] == "."
+    return word.lower() in ABBREVIATIONS or (initial and (word.isupper() or after_dot))
+
+
+def split_word(word: str, start: int, rules: TextRules) -> list[Token]:
+    """Part a contraction as GloVe does: it knows "Trump" and "'s", but not "Trump's"."""
+    word = word.replace("’", "'")
+    ending = CONTRACTION.search(word)
+    cut = ending.start() if ending else len(word)
+    stem = normalize("NFKC", word[:cut]) if rules.normalize else word[:cut]
+    tokens = [Token(stem, start, start + cut, False)]
+    if ending:
+        tokens.append(Token(ending[0], start + cut, start + len(word), False))
+    return tokens

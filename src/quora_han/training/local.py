@@ -1,0 +1,116 @@
+"""Training on a user's machine: with a lock, cached vector stores, plug-ins and resuming."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from quora_han.base.errors import InputError
+from quora_han.base.files import Json
+from quora_han.base.logs import log
+from quora_han.jobs.plan import PlannedModel
+from quora_han.jobs.workers import WorkerOpener, local_workers
+from quora_han.plugins.loading import plugins_for_workers
+from quora_han.runs.claim import ClaimedFolder
+from quora_han.runs.folder import RUN_VERSION
+from quora_han.runs.run import Run
+from quora_han.settings.config import as_version_1, load_settings
+from quora_han.settings.settings import Settings
+from quora_han.tables.dataset import Dataset
+from quora_han.tables.inputs import read_inputs
+from quora_han.training.prepare import Preparation
+from quora_han.training.progress import WatchedTraining
+from quora_han.training.stages import OpenWorkers
+from quora_han.vectors.building import StoreShelf
+from quora_han.vectors.given import StreamShelf, as_paths, given_sources
+from quora_han.vectors.sources import VectorShelf
+
+MAX_WORKERS = 256
+WorkerChoice = int | WorkerOpener | None
+
+
+def train(
+    input_dir: Path | str,
+    out: Path | str,
+    settings: Settings | None = None,
+    *,
+    vectors: Sequence[Path | str] = (),
+    extra_train: Path | str | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    workers: WorkerChoice = 1,
+    stream_vectors: bool = False,
+    require_test: bool = False,
+    started: float | None = None,
+) -> Run:
+    """Cross-validate on `input_dir`, fill the run folder `out`, and return the finished run.
+
+    `workers=None` suits the machine. More than one worker spawns processes, so a script must
+    call this under `if __name__ == "__main__":`. `stream_vectors` reads the vector files without
+    making a store. The time budget counts from `started`, on the `time.monotonic` clock, or else
+    from this call.
+    """
+    started = time.monotonic() if started is None else started
+    chosen, source = settings or load_settings(), Path(input_dir)
+    if Path(out).resolve() == source.resolve():
+        raise InputError(f"{out}: a run would overwrite the input's files. Choose another folder.")
+
+    def read() -> tuple[Dataset, VectorShelf]:
+        rows = read_inputs(source, chosen, Path(extra_train) if extra_train else None, require_test)
+        shelf = StreamShelf if stream_vectors else StoreShelf
+        return rows, shelf(given_sources(as_paths(vectors)), source)
+
+    opener, folder = workers_for(workers), ClaimedFolder(Path(out))
+    with folder.claimed(resume=resume, overwrite=overwrite):
+        kind = ResumedTraining if resume and folder.has_work() else WatchedTraining
+        if kind is ResumedTraining and began_as_version_1(folder, chosen):
+            chosen = as_version_1(chosen)
+        kind(folder, chosen, read, opener, started).run()
+        return Run(Path(out))
+
+
+def workers_for(choice: WorkerChoice) -> OpenWorkers:
+    if callable(choice):
+        return lambda scratch, learners: choice(scratch)
+    if choice is not None and not 1 <= choice <= MAX_WORKERS:
+        raise InputError(f"workers must be from 1 to {MAX_WORKERS}, not {choice}.")
+    return partial(
+        local_workers, workers=choice, set_up=None if choice == 1 else plugins_for_workers()
+    )
+
+
+def began_as_version_1(folder: ClaimedFolder, settings: Settings) -> bool:
+    config = folder.path / "config.toml"
+    is_old = config.is_file() and config.read_bytes().startswith(b"format_version = 1\n")
+    return is_old and load_settings("han", config) == as_version_1(settings)
+
+
+class ResumedTraining(WatchedTraining):
+    folder: ClaimedFolder
+
+    def open_folder(self, prepared: Preparation) -> tuple[list[PlannedModel], bool]:
+        folder, record = self.folder, self.record(prepared)
+        saved = folder.read("run.json")
+        if cause := self.change_since(saved, record):
+            raise InputError(f"{folder.path}: cannot resume, because {cause}, or use --overwrite.")
+        folder.write("run.json", saved | record | {"format_version": RUN_VERSION})
+        (folder.path / "metrics.json").unlink(missing_ok=True)
+        folder.keeps_log = True
+        log.info("resuming: %d jobs are done", len(list(folder.path.glob("models/*/seed*.npz"))))
+        models = folder.read("plan.json")["models"]
+        return [PlannedModel(**model | {"failure": ""}) for model in models], True
+
+    def change_since(self, saved: Json, record: Json) -> str:
+        def digests(record: Json) -> list[str]:
+            return [entry["digest"] for entry in record["vectors"].values()]
+
+        config, now = self.folder.path / "config.toml", self.settings
+        if (before := load_settings("han", config)) != now:
+            old, new = (side.flat() | {"members": side.members} for side in (before, now))
+            keys = [key for key in old | new if old.get(key) != new.get(key)]
+            return f"the settings changed ({', '.join(keys)}). Pass --config {config}"
+        if saved["data_digest"] != record["data_digest"]:
+            return "the data changed. Pass the same --input and --extra-train"
+        if digests(saved) != digests(record):
+            return "the vectors changed. Pass the same --vectors"
+        return ""

@@ -1,0 +1,74 @@
+"""Turns settings and a dataset into learners, and the features that their jobs read."""
+
+from pathlib import Path
+
+import numpy as np
+
+from quora_han.base.files import Json
+from quora_han.base.logs import log
+from quora_han.jobs.job import Job, share_with_workers
+from quora_han.learners.learner import Learner, learner_class
+from quora_han.learners.texts import Texts
+from quora_han.settings.combine import resolve_member
+from quora_han.settings.settings import Member, Settings
+from quora_han.tables.dataset import EXTRA_ROW, Dataset
+from quora_han.text.rules import TextRules
+from quora_han.vectors.lookup import SAMPLED_WORDS_KEY, VectorRecipe
+from quora_han.vectors.sources import VectorShelf
+
+LISTED_UNKNOWN_WORDS = 40
+
+
+class Preparation:
+    def __init__(self, settings: Settings, dataset: Dataset, shelf: VectorShelf) -> None:
+        self.dataset, self.shelf, self.events = dataset, shelf, settings.tensorboard
+        self.learners: dict[str, Learner] = {}
+        rows = int(np.count_nonzero((dataset.folds > 0) | (dataset.folds == EXTRA_ROW)))
+        for name, asked in settings.named_members().items():
+            kind = learner_class(asked)
+            vectors = shelf.weights_for(asked) if kind.uses_vectors else {}
+            self.learners[name] = kind(resolve_member(name, asked, rows, vectors), dataset.task)
+        self.members = [learner.member for learner in self.learners.values()]
+        self.texts = Texts(dataset.texts, self.members, shelf.open)
+        self.jobs: dict[str, Job] = {}  # Each member's first.
+        self.vector_records: dict[str, Json] = {}
+        self.coverage: Json = {}  # Of the first member with vectors.
+
+    def tokenise(self) -> None:
+        corpora = list(map(self.texts.corpus, dict.fromkeys(map(TextRules.of, self.members))))
+        for corpus in corpora:
+            size = f"{len(corpus.tokens)} tokens, {len(corpus.vocabulary) - 1} distinct"
+            log.info(f"text: {size}; {corpus.cut_share():.2%} cut off by the length limits")
+        offsets = [corpora[0].token_offsets(), corpora[0].document_offsets]
+        self.lengths = np.diff(offsets).T[: len(self.dataset.train_ids)].astype(np.int32)
+
+    def make_jobs(self, scratch: Path) -> None:
+        share_with_workers((self.dataset.targets, self.dataset.folds), scratch / "rows")
+        prepared = {name: learner.prepare(self.texts) for name, learner in self.learners.items()}
+        for name, learner in self.learners.items():
+            first = next(other for other in prepared if prepared[other] is prepared[name])
+            self.jobs[name] = Job(learner, f"features-{first}", learner.member.seed, self.events)
+            if first == name:
+                share_with_workers(prepared[name], scratch / f"features-{name}")
+                if learner.uses_vectors:
+                    self.record_vectors(learner.member)
+        self.texts.made.clear()
+
+    def record_vectors(self, member: Member) -> None:
+        """Where each set was, how to recognise it elsewhere, and what it does not know."""
+        for name in member.vectors:
+            source, vectors = self.shelf.open(name), self.texts.vector_set(name)
+            place = {"path": str(source.path.resolve()), "member": getattr(source, "member", None)}
+            place[SAMPLED_WORDS_KEY] = words = vectors.sampled_words()
+            self.vector_records[name] = place | {"digest": vectors.digest(words)}
+        embedded = self.texts.embedded(TextRules.of(member), VectorRecipe.of(member))
+        corpus, known = embedded.corpus, embedded.known
+        unknown = np.bincount(corpus.tokens, minlength=len(known)) * ~known
+        share = float(unknown.sum() / len(corpus.tokens))
+        log.info("vectors (%s): %.2f%% of tokens have none", ", ".join(member.vectors), 100 * share)
+        if share > 0.5:
+            log.warning("most tokens have no vector. Check the vector file and text_column")
+        commonest = np.argsort(-unknown, kind="stable")[:LISTED_UNKNOWN_WORDS]
+        listed = [[corpus.vocabulary[i], int(unknown[i])] for i in commonest if unknown[i]]
+        coverage = {"unknown_share": share, "cut_share": corpus.cut_share()}
+        self.coverage = self.coverage or coverage | {"unknown_words": listed}

@@ -1,0 +1,120 @@
+import json
+import re
+import shutil
+import time
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from conftest import TINY_ARGUMENTS, tiny_settings
+from sklearn.metrics import confusion_matrix
+
+import quora_han
+from quora_han.analysis.report import page
+from quora_han.analysis.report.after_training import report_if_possible
+from quora_han.analysis.report.charts import CURVE_POINTS, Curve
+from quora_han.analysis.report.slices import score_by_size
+from quora_han.cli import training
+from quora_han.locations import SAMPLE
+from quora_han.runs.blend import blend_runs
+from quora_han.tasks.binary import Binary
+
+WEIGHT = 'title="sentence attention"'
+LINEAR_ARGUMENTS = ["--sample", *TINY_ARGUMENTS, "--set=model=linear", "--workers=1"]
+
+
+def report_of(run, tmp_path, **options):
+    path = quora_han.write_report(run, tmp_path / "page.html", **options)
+    return path.read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    monkeypatch.setattr("quora_han.analysis.report.charts.as_image", lambda draw: "data:,")
+
+
+def test_the_page_holds_the_runs_figures(tiny_run, tmp_path):
+    html, table = report_of(tiny_run, tmp_path), tiny_run.oof()
+    matrix = confusion_matrix(table["target"], table["probability"] >= tiny_run.threshold)
+    assert re.findall(r'class="(?:right|wrong)">(\d+)', html) == list(map(str, matrix.ravel()))
+    assert f"{tiny_run.metrics['cross_fold_f1']:.4f}" in html
+    assert html.count('src="data:image/svg+xml') == 6
+    assert html.count('class="mistake"') == len(tiny_run.read("analysis.json")["mistakes"])
+    assert WEIGHT in html
+
+
+def test_missing_vectors_cost_only_the_heat_maps(tiny_run, tmp_path, monkeypatch, no_charts):
+    copy = shutil.copytree(tiny_run.path, tmp_path / "run")
+    record = json.loads((copy / "run.json").read_text())
+    for vectors in record["vectors"].values():
+        vectors["path"] = str(tmp_path / "gone.zip")
+    (copy / "run.json").write_text(json.dumps(record))
+    monkeypatch.chdir(tmp_path)
+    html = report_of(copy, tmp_path)
+    assert "--vectors STORE" in html and 'class="mistake"' in html and WEIGHT not in html
+
+
+def test_a_near_deadline_costs_only_the_heat_maps(tiny_run, tmp_path, no_charts):
+    html = report_of(tiny_run, tmp_path, deadline=time.monotonic())
+    assert "quora-han report" in html and 'class="mistake"' in html and WEIGHT not in html
+
+
+def test_a_spent_budget_skips_the_report(tiny_run, tmp_path):
+    run = quora_han.load_run(shutil.copytree(tiny_run.path, tmp_path / "run"))
+    run.settings = replace(run.settings, time_budget=60)
+    assert report_if_possible(run, started=time.monotonic() - 60) is None
+    assert not (run.path / "report.html").exists()
+
+
+def test_a_blend_shows_its_members_and_whose_attention_it_draws(tiny_run, tmp_path, no_charts):
+    linear = quora_han.train(SAMPLE, tmp_path / "linear", tiny_settings(model="linear"))
+    html = report_of(blend_runs([linear, tiny_run], tmp_path / "blend"), tmp_path)
+    assert "Blend weight" in html and "rest of the blend: linear" in html and WEIGHT in html
+
+
+def test_long_documents_without_a_test_file(tmp_path, no_charts):
+    texts = [f"It is {('good', 'bad')[row % 2]}. " * (30 + row) for row in range(20)]
+    texts[0] = "It is bad. " * 2000
+    rows = {"qid": range(20), "question_text": texts, "target": [0, 1] * 10}
+    pd.DataFrame(rows).to_csv(tmp_path / "train.csv", index=False)
+    settings = tiny_settings(model="linear", max_sentences=100)
+    html = report_of(quora_han.train(tmp_path, tmp_path / "run", settings), tmp_path)
+    for phrase in ("no test file", "no word vectors", "no attention", "first 5,000 characters"):
+        assert phrase in html
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_train_writes_the_report_unless_told_not_to(tmp_path, wanted, no_charts):
+    arguments = [*LINEAR_ARGUMENTS, f"--out={tmp_path}", *([] if wanted else ["--no-report"])]
+    result = CliRunner().invoke(training.train, arguments, catch_exceptions=False)
+    assert (tmp_path / "report.html").exists() == wanted == ("report.html" in result.stdout)
+
+
+def test_a_failed_report_does_not_fail_training(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "score_charts", lambda *_: 1 / 0)
+    result = CliRunner().invoke(training.train, [*LINEAR_ARGUMENTS, f"--out={tmp_path}"])
+    assert result.exit_code == 0 and (tmp_path / "submission.csv").exists()
+    assert "no report" in result.stderr and "ZeroDivisionError" in result.stderr
+
+
+def test_a_curve_stays_small_and_marks_the_exact_threshold():
+    random = np.random.default_rng(0)
+    probabilities = random.random(100_000) ** 4
+    labels = random.random(100_000) < probabilities
+    curve, predicted = Curve(labels, probabilities, 0.3), probabilities >= 0.3
+    assert len(curve.thresholds) <= 2 * CURVE_POINTS + 2
+    assert curve.chosen == pytest.approx((labels[predicted].mean(), predicted[labels].mean()))
+    assert Curve(labels, probabilities, 1.0).chosen == (0, 0)
+
+
+def test_bands_hold_every_row_once():
+    sizes, labels = np.array([1] * 90 + [2] * 8 + [30, 70]), np.arange(100) % 2
+    bands = score_by_size(Binary(), sizes, np.c_[labels], np.c_[(labels == 1) & (sizes == 1)])
+    assert [(band.name, band.rows, band.f1) for band in bands] == [
+        ("1", 90, 1),
+        ("2", 8, 0),
+        ("3–30", 1, 0),
+        ("31–70", 1, 0),
+    ]

@@ -1,0 +1,128 @@
+"""`quora-han bundle` on the real package."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from conftest import ROOT
+from fake_kaggle import COMPETITION, FakeKaggle
+
+import quora_han
+from quora_han.base.errors import InputError, RunError
+from quora_han.cli.kaggle import bundle as bundle_command
+from quora_han.kaggle.bundle.recipe import Recipe
+from quora_han.kaggle.bundle.script import read_recipe
+from quora_han.settings.combine import config_text
+
+KERNEL, METADATA = Path("kernel/kernel.py"), Path("kernel-metadata.json")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def bundle(*arguments):
+    result = CliRunner().invoke(bundle_command, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_the_default_kernel_is_the_ensemble_within_the_time_limit_and_lints_clean():
+    bundle()
+    assert read_recipe(KERNEL) == Recipe("ensemble", {"time_budget": 6900})
+    shutil.copy(ROOT / "pyproject.toml", ".")
+    linted = subprocess.run(
+        [sys.executable, "-m", "ruff", "check", KERNEL], capture_output=True, text=True
+    )
+    assert linted.returncode == 0, linted.stdout + linted.stderr
+
+
+def test_the_same_sources_give_the_same_bytes():
+    kernels = []
+    for hash_seed in "12":
+        subprocess.run(
+            [Path(sys.executable).with_name("quora-han"), "bundle"],
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
+            check=True,
+        )
+        kernels.append(KERNEL.read_bytes())
+    assert kernels[0] == kernels[1]
+
+
+def test_check_keeps_the_last_choices_and_notices_an_edit():
+    shutil.copytree(ROOT / "src", "src", ignore=shutil.ignore_patterns("__pycache__", "sample"))
+    bundle("--owner", "ada", "--preset", "han", "--set", "epochs=2")
+    assert "up to date" in bundle("--check")
+    before = KERNEL.read_bytes()
+    with Path("src/quora_han/base/errors.py").open("a") as source:
+        source.write("# A new thought.\n")
+    with pytest.raises(
+        RunError, match=r"stale\. Run: quora-han bundle --preset han --set epochs=2$"
+    ):
+        bundle("--check")
+    assert KERNEL.read_bytes() == before
+    bundle()
+    assert "# A new thought." in KERNEL.read_text(encoding="utf-8")
+    assert json.loads(METADATA.read_text())["id"] == "ada/quora-han"
+
+
+def test_check_notices_missing_files_and_changed_metadata():
+    with pytest.raises(RunError, match="missing"):
+        bundle("--check")
+    bundle()
+    METADATA.write_text(json.dumps(json.loads(METADATA.read_text()) | {"enable_internet": True}))
+    with pytest.raises(RunError, match=r"kernel-metadata\.json is stale"):
+        bundle("--check")
+
+
+@pytest.mark.parametrize("arguments", [("--set", "epoks=1"), ("--preset", "x"), ("--owner", "a b")])
+def test_bad_options_write_nothing(arguments):
+    with pytest.raises(InputError):
+        bundle(*arguments)
+    assert not list(Path().iterdir())
+
+
+def test_the_plain_client_can_push_from_the_root(tmp_path):
+    bundle("--owner", "dummy")
+    fake = FakeKaggle(tmp_path / "service")
+    try:
+        pushed = subprocess.run(
+            [sys.executable, "-m", "kaggle", "kernels", "push"],
+            env=fake.client_environment(),
+            capture_output=True,
+            text=True,
+        )
+    finally:
+        fake.close()
+    assert pushed.stdout.startswith("Kernel version 1 successfully pushed")  # With no warning.
+    sent = fake.requests["SaveKernel"][0]
+    assert sent["text"] == KERNEL.read_text(encoding="utf-8")
+    assert (sent["machineShape"], sent["competitionDataSources"]) == (
+        "NvidiaTeslaT4",
+        [COMPETITION],
+    )
+
+
+@pytest.mark.parametrize("preset", ["standard", "ensemble"])
+def test_a_config_is_shipped_exactly_but_under_the_kernels_budget(preset):
+    tested = quora_han.load_settings(preset, units=7, time_budget=60)
+    Path("best.toml").write_text(config_text(tested))
+    bundle("--config", "best.toml", "--set", "epochs=2")
+    expected = quora_han.load_settings(preset, units=7, time_budget=6900, epochs=2)
+    assert read_recipe(KERNEL).combined() == expected
+    assert "up to date" in bundle("--check")
+
+
+def test_a_runs_settings_are_shipped_and_a_kernel_without_networks_asks_for_no_card(tiny_run):
+    bundle("--from-run", str(tiny_run.path))
+    assert read_recipe(KERNEL).combined() == replace(tiny_run.settings, time_budget=6900)
+    assert json.loads(METADATA.read_text())["enable_gpu"]
+    bundle("--preset", "tfidf")
+    assert not json.loads(METADATA.read_text())["enable_gpu"]

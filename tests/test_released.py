@@ -1,0 +1,141 @@
+"""What the releases stored and offered. Each fixture was written by the commit of its version."""
+
+import inspect
+import json
+import pickle
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import ROOT
+
+import quora_han
+from quora_han.cli import main
+from quora_han.locations import SAMPLE
+from quora_han.runs.blend import blend_runs
+from quora_han.tuning.study import tune_settings
+from quora_han.vectors.store import open_store
+
+VERSION_1 = ROOT / "tests/fixtures/version-1"
+TEXTS = pd.read_csv(SAMPLE / "test.csv").question_text.tolist()
+RECORDED = json.loads((VERSION_1 / "probabilities.json").read_text())
+TRAINING_FLAGS = (
+    "--input --sample --vectors --extra-train --preset --config --set --workers --scheduler --out"
+)
+RELEASED_FLAGS = {
+    "embed": "--out --member",
+    "train": f"{TRAINING_FLAGS} --resume --overwrite --no-report --require-test",
+    "tune": f"{TRAINING_FLAGS} --trials --search",
+    "predict": "--out --vectors --set",
+    "explain": "--json --html --vectors",
+    "report": "--out --vectors",
+    "compare": "",
+    "blend": "--out --overwrite",
+    "bundle": "--owner --preset --set --check",
+    "kaggle download": "--input --force",
+    "kaggle upload-vectors": "--owner --timeout",
+    "kaggle push": "--owner --preset --set --smoke --vectors --resume --version --input --timeout",
+    "kaggle submit": "--version --message -m --again --timeout",
+}
+RELEASED_PARAMETERS = {
+    "train": "input_dir out settings vectors extra_train resume overwrite "
+    "workers stream_vectors require_test started",
+    "Run": "path vectors",
+    "load_run": "path vectors",
+    "load_settings": "preset config overrides",
+    "explain": "run text",
+    "explain_mistakes": "run attention",
+    "compare": "runs",
+    "write_report": "run out deadline",
+    "question_table": "folder settings",
+    "start_notebook": "",
+}
+
+
+@pytest.mark.parametrize("name", RELEASED_FLAGS)
+def test_every_released_flag_remains(name):
+    found = main.quora_han
+    for word in name.split():
+        found = found.commands[word]
+    assert set(RELEASED_FLAGS[name].split()) <= {flag for p in found.params for flag in p.opts}
+
+
+def test_every_released_parameter_keeps_its_name_and_place():
+    for name, released in RELEASED_PARAMETERS.items():
+        now = list(inspect.signature(getattr(quora_han, name)).parameters)
+        assert now[: len(released.split())] == released.split()
+    keys = list(json.loads((VERSION_1 / "run/run.json").read_text())["members"]["han"])
+    assert list(inspect.signature(quora_han.Settings).parameters)[: len(keys) + 1] == [
+        *keys,
+        "members",
+    ]
+
+
+@pytest.mark.parametrize("preset", RECORDED)
+def test_training_gives_the_released_probabilities(tmp_path, preset):
+    run = quora_han.train(
+        SAMPLE, tmp_path / "run", quora_han.load_settings(preset, folds=2, epochs=2)
+    )
+    np.testing.assert_allclose(
+        run.oof().probability[::6], RECORDED[preset]["oof"], rtol=0, atol=1e-5
+    )
+    np.testing.assert_allclose(
+        run.predict_proba(TEXTS), RECORDED[preset]["test"], rtol=0, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_of_each_version_opens_whole(tmp_path, version):
+    folder = ROOT / f"tests/fixtures/version-{version}"
+    assert open_store(VERSION_1 / "store").matrix.shape[1] == 8
+    run = quora_han.load_run(folder / "run", [VERSION_1 / "store"])
+    assert run.record["format_version"] == version
+    assert [member.model for member in run.members.values()] == ["han", "flat", "linear"]
+    np.testing.assert_allclose(
+        run.predict_proba(TEXTS), run.table("test.csv").probability, atol=1e-5
+    )
+    assert quora_han.load_settings(config=folder / "run/config.toml") == run.settings
+    assert "sentence attention" in quora_han.write_report(run, tmp_path / "page.html").read_text()
+
+
+def test_a_version_1_config_opens():
+    run = quora_han.load_run(VERSION_1 / "run")
+    assert quora_han.load_settings(config=VERSION_1 / "config.toml") == run.settings
+
+
+def test_a_version_1_run_with_two_vector_sets_predicts_as_before():
+    run = quora_han.load_run(VERSION_1 / "two-sets", [VERSION_1 / "store", VERSION_1 / "faint.txt"])
+    np.testing.assert_allclose(
+        run.predict_proba(TEXTS), run.table("test.csv").probability, atol=1e-5
+    )
+
+
+def test_a_version_1_run_resumes_and_blends(tmp_path):
+    out = shutil.copytree(VERSION_1 / "run", tmp_path / "run")
+    old = quora_han.load_run(VERSION_1 / "run")
+    for name in ("metrics.json", "models/linear/seed0-fold1.npz"):
+        (out / name).unlink()
+    today = [replace(member, threshold="smooth") for member in old.settings.members]
+    asked = replace(old.settings, threshold="smooth", members=tuple(today))
+    run = quora_han.train(SAMPLE, out, asked, vectors=[VERSION_1 / "store"], resume=True)
+    assert run.settings == old.settings
+    np.testing.assert_allclose(run.oof().probability, old.oof().probability, atol=1e-3)
+    assert len(blend_runs([old, run], tmp_path / "blend").members) == 6
+
+
+def test_a_version_1_study_goes_on(tmp_path):
+    study = shutil.copytree(VERSION_1 / "study", tmp_path / "study")
+    settings = quora_han.load_settings("tfidf", folds=2, train_rows=200)
+    assert "3 complete" in tune_settings(SAMPLE, study, settings, 3)
+
+
+def test_a_version_1_pickled_classifier_predicts_as_before():
+    model = pickle.loads((VERSION_1 / "classifier.pickle").read_bytes())
+    expected = json.loads((VERSION_1 / "classifier.json").read_text())
+    model.set_params(vectors=VERSION_1 / "store")
+    np.testing.assert_allclose(
+        model.predict_proba(TEXTS[:20]), expected["probabilities"], atol=1e-5
+    )
+    assert model.predict(TEXTS[:20]).tolist() == expected["predictions"]

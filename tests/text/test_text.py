@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quora_han.text import corpus as corpus_module
+from quora_han.text.corpus import build_corpus
+from quora_han.text.rules import TextRules
+from quora_han.text.sentences import split_sentences
+
+PLAIN = TextRules(punctuation=False, normalize=False, max_words=40, max_sentences=12)
+RICH = TextRules(punctuation=True, normalize=True, max_words=40, max_sentences=12)
+
+
+def spelled(text, rules):
+    return " | ".join(
+        " ".join(t.text for t in sentence) for sentence in split_sentences(text, rules)
+    )
+
+
+def documents_of(corpus):
+    words = [corpus.vocabulary[token] for token in corpus.tokens]
+    sentences = [
+        list(part) for part in np.split(np.array(words, object), corpus.sentence_offsets[1:-1])
+    ]
+    offsets = corpus.document_offsets
+    return [sentences[offsets[row] : offsets[row + 1]] for row in range(len(corpus))]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Why is the Sky blue? I have 2 ideas", "Why is the Sky blue | I have 2 ideas"),
+        ("well-known and/or snake_case", "well known and or snake case"),
+        ("Is Dr. Who in the U.S. now, e.g. Ohio?", "Is Dr Who in the U S now e g Ohio"),
+        ("Why?Because. A B.Tech costs 10,000.50", "Why | Because | A B Tech costs 10,000.50"),
+        ("I don’t like O'Brien's dog", "I do n't like O'Brien 's dog"),
+        ("one\u00a0two\0three\r\nfour", "one two three four"),
+        ("भारत क्या है। 你好", "भारत क्या है | 你好"),
+        ("?!...", ""),
+    ],
+)
+def test_plain_rules(text, expected):
+    assert spelled(text, PLAIN) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("He said “stop.” Why??? Really", 'He said " stop . " | Why ? | Really'),
+        ("It‘s 3.5%, isn´t it", "It 's 3.5 % , is n't it"),
+        ("Is [math]x! = a.b? c[/math] true?", "Is formula true ?"),
+        ("an unclosed [math] span", "an unclosed [ math ] span"),
+        ("cafe\u0301 ｆｕｌｌ 🙂", "café full 🙂"),
+    ],
+)
+def test_rich_rules(text, expected):
+    assert spelled(text, RICH) == expected
+
+
+pieces = st.sampled_from(
+    ["a", "Mr", "n't", "’s", "1", ".", "?", " ", " ", "\n", "\0", "-", '"', "[math]", "[/math]"]
+)
+texts = st.text(max_size=30) | st.lists(pieces, max_size=25).map("".join)
+any_rules = st.builds(TextRules, st.booleans(), st.booleans(), st.integers(1, 5), st.integers(1, 3))
+
+
+@given(st.lists(texts, max_size=7), any_rules)
+def test_the_corpus_holds_each_texts_own_sentences_within_the_limits(texts, rules):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(corpus_module, "BLOCK_DOCUMENTS", 3)
+        corpus = build_corpus(texts, rules)
+    whole = [[[t.text for t in sentence] for sentence in split_sentences(x, rules)] for x in texts]
+    cut = [[s[: rules.max_words] for s in document[: rules.max_sentences]] for document in whole]
+    assert documents_of(corpus) == [document or [[""]] for document in cut]
+    count = [sum(len(s) for document in version for s in document) for version in (whole, cut)]
+    assert corpus.cut_tokens == count[0] - count[1]
+
+
+@given(texts, st.booleans())
+def test_tokens_point_at_what_was_typed(text, punctuation):
+    tokens = [t for s in split_sentences(text, TextRules(punctuation, False, 9, 9)) for t in s]
+    places = [place for token in tokens for place in (token.start, token.end)]
+    assert places == sorted(places)
+    for token in tokens:
+        assert (
+            text[token.start : token.end].replace("’", "'").endswith(token.text.replace("’", "'"))
+        )
+
+
+@pytest.mark.parametrize(
+    "unit", ["a", "a'", "1,", ".", "a.", "[math]", "n't", "\u0301", "? ", "a\u0301"]
+)
+def test_a_huge_question_is_cut_and_leaves_its_neighbours_alone(unit):
+    # A pattern that took quadratic time would not get through this at all.
+    corpus = build_corpus(["Short one?", unit * (200_000 // len(unit)), "Another"], RICH)
+    first, huge, last = documents_of(corpus)
+    assert (first, last) == ([["Short", "one", "?"]], [["Another"]])
+    assert len(huge) <= 12 and max(map(len, huge)) <= 40
