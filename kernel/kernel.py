@@ -14,16 +14,16 @@ KERNEL_PLUGINS = []  # Their code is at the end.
 
 # Contents, by line
 #    84  The presets
-#   244  Attention and the CNN
-#   637  Every setting
-#  1124  The Hierarchical Attention Network
-#  1273  The text rules
-#  2002  The linear model
-#  2439  The training loop
-#  2948  The F1 threshold
-#  3141  The time budget
-#  3868  The stages of a run
-#  3939  Where it starts
+#   245  Attention and the CNN
+#   638  Every setting
+#  1125  The Hierarchical Attention Network
+#  1274  The text rules
+#  2003  The linear model
+#  2442  The training loop
+#  2951  The F1 threshold
+#  3144  The time budget
+#  3872  The stages of a run
+#  3943  Where it starts
 
 import atexit
 import codecs
@@ -198,8 +198,9 @@ def brief_repr(value: str) -> str:
 # src/quora_han/learners/neural/backend.py =========================================================
 # The one place that imports TensorFlow and Keras.
 
+OTHER_BACKEND = "Our networks need Keras on TensorFlow. Set KERAS_BACKEND=tensorflow."
 if os.environ.get("KERAS_BACKEND", "tensorflow") != "tensorflow":
-    raise InputError("Our networks need Keras on TensorFlow. Set KERAS_BACKEND=tensorflow.")
+    raise InputError(OTHER_BACKEND)
 
 import keras
 import tensorflow as tf
@@ -2178,7 +2179,9 @@ UNOPTIMISED = tf.compat.v1.ConfigProto()
 UNOPTIMISED.graph_options.rewrite_options.disable_meta_optimizer = True
 
 
-def refuse_after_fork() -> None:
+def check_tensorflow_is_usable() -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise InputError(OTHER_BACKEND)
     if os.getpid() != TENSORFLOW_PROCESS:
         raise RunError(
             "TensorFlow would hang in a process that was forked after using it. Use threads, or "
@@ -2210,7 +2213,7 @@ def compute_paths(mixed_precision: bool) -> list[str]:
 
 def on_best_path(mixed_precision: bool, work: Callable[[str], PathResult]) -> PathResult:
     """A path that fails where a later one succeeds is not tried again in this process."""
-    refuse_after_fork()
+    check_tensorflow_is_usable()
     paths = [path for path in compute_paths(mixed_precision) if path not in FAILED_PATHS]
     for tried in count():
         try:
@@ -2395,7 +2398,7 @@ PREDICT_TOKENS = 12_000
 
 class NetworkPredictor(Predictor[Embedded]):
     def __init__(self, member: Member, task: Task, weights: Weights) -> None:
-        refuse_after_fork()
+        check_tensorflow_is_usable()
         self.member, self.task = member, task
         self.tuned_words = json.loads(weights["tuned_words"].item())
         self.weights = {k: tf.constant(value) for k, value in weights.items() if k != "tuned_words"}
@@ -3758,8 +3761,9 @@ class Scheduler:
         if ticket.job.probe and result:
             self.costs.setdefault(model.member, result.cost)
         elif ticket.job.probe:
-            for seed in (m for m in self.models if m.member == model.member not in self.costs):
-                self.drop(seed, ticket.failure)
+            for other in self.models if model.member not in self.costs else ():
+                if other.member == model.member:
+                    self.drop(other, ticket.failure)
         elif not result:
             self.drop(model, f"fold {fold}: {ticket.failure}")
         elif not model.failure:

@@ -37,6 +37,8 @@ def run_without_package(arguments, folder, mounts, python=sys.executable, **envi
             "CUDA_VISIBLE_DEVICES": "",
             "KAGGLE_INPUT_DIR": str(mounts),
             "KAGGLE_KERNEL_RUN_TYPE": "Batch",
+            # Other BLAS routines round differently, which L-BFGS magnifies.
+            **{key: value for key, value in os.environ.items() if key.startswith("OPENBLAS_")},
             **environment,
         },
         stdout=subprocess.PIPE,

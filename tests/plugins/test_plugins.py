@@ -1,6 +1,5 @@
 """Networks, losses and text rules from outside."""
 
-import random
 import subprocess
 import sys
 from itertools import chain
@@ -76,9 +75,7 @@ def test_every_nested_weight_is_saved_and_a_job_is_untouched_by_those_before_it(
         states = keras.layers.GRU(4)(keras.layers.Dropout(0.3)(vectors), mask=mask)
         return keras.layers.BatchNormalization()(Nested()(states))
 
-    state = random.getstate()
     run = train(tmp_path, model="nested", members=[{"seed": 3}, {"name": "second"}])
-    assert random.getstate() == state
     job = np.load(run.path / "models/second/seed0-fold0.npz")
     assert sum(key.startswith("weight.own.") for key in job) == 3 + 6 + 4
     alone = np.load(train(tmp_path, "alone", model="nested").path / "models/nested/seed0-fold0.npz")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from quora_han.base.process import own_process
 from quora_han.locations import SAMPLE, SAMPLE_NOTICE, input_or_sample
 from quora_han.settings.config import load_settings
 from quora_han.settings.settings import Settings
@@ -20,8 +21,10 @@ from quora_han.text.rules import TextRules
 def start_notebook() -> Path:
     """Step up from notebooks/, and return input/ if it has data, or else the sample.
 
-    From the project's folder, a notebook shares runs/ and the vector cache with the commands.
+    From the project's folder, a notebook shares runs/ and the vector cache with the commands. It
+    also sets TensorFlow up as they do: quiet, and on one thread.
     """
+    own_process()
     if Path.cwd().name == "notebooks":
         os.chdir("..")
     folder = input_or_sample()

@@ -126,8 +126,9 @@ class Scheduler:
         if ticket.job.probe and result:
             self.costs.setdefault(model.member, result.cost)
         elif ticket.job.probe:
-            for seed in (m for m in self.models if m.member == model.member not in self.costs):
-                self.drop(seed, ticket.failure)
+            for other in self.models if model.member not in self.costs else ():
+                if other.member == model.member:
+                    self.drop(other, ticket.failure)
         elif not result:
             self.drop(model, f"fold {fold}: {ticket.failure}")
         elif not model.failure:

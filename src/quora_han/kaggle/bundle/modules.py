@@ -49,7 +49,7 @@ def library_of(dotted_name: str | None) -> str:
 
 
 def load_modules(package_dir: Path, roots: Sequence[str]) -> list[Module]:
-    """The `roots` in their order, and all that they import from the package."""
+    """The `roots` in their order, the last of them at the end, and all that they import."""
     modules: dict[str, Module] = {}
     needs: dict[str, list[str]] = {}
     waiting = list(roots)
@@ -74,12 +74,9 @@ def load_modules(package_dir: Path, roots: Sequence[str]) -> list[Module]:
         name: sorted({str(n.module) for n in module.internal_imports() if n in module.tree.body})
         for name, module in modules.items()
     }
-    seen: set[str] = set()
-    order = [
-        *roots[:-1],
-        *sorted(set(modules) - set(dependencies_first(roots[-1], first, set()))),
-        roots[-1],
-    ]
+    *early, entry = roots
+    deferred, seen = set(modules) - set(dependencies_first(entry, first, set())), set[str]()
+    order = [*early, *sorted(deferred), entry]
     return [modules[name] for root in order for name in dependencies_first(root, first, seen)]
 
 

@@ -5,8 +5,9 @@ from typing import TypeAlias
 
 from quora_han.base.errors import InputError
 
+OTHER_BACKEND = "Our networks need Keras on TensorFlow. Set KERAS_BACKEND=tensorflow."
 if os.environ.get("KERAS_BACKEND", "tensorflow") != "tensorflow":
-    raise InputError("Our networks need Keras on TensorFlow. Set KERAS_BACKEND=tensorflow.")
+    raise InputError(OTHER_BACKEND)
 
 import keras
 import tensorflow as tf

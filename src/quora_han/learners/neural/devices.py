@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from itertools import chain, count, pairwise
 from typing import TypeVar
 
-from quora_han.base.errors import RunError
+from quora_han.base.errors import InputError, RunError
 from quora_han.base.logs import log
-from quora_han.learners.neural.backend import eager_context, tf
+from quora_han.learners.neural.backend import OTHER_BACKEND, eager_context, keras, tf
 
 TENSORFLOW_PROCESS = os.getpid()
 FAILED_PATHS: set[str] = set()
@@ -18,7 +18,9 @@ UNOPTIMISED = tf.compat.v1.ConfigProto()
 UNOPTIMISED.graph_options.rewrite_options.disable_meta_optimizer = True
 
 
-def refuse_after_fork() -> None:
+def check_tensorflow_is_usable() -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise InputError(OTHER_BACKEND)
     if os.getpid() != TENSORFLOW_PROCESS:
         raise RunError(
             "TensorFlow would hang in a process that was forked after using it. Use threads, or "
@@ -50,7 +52,7 @@ def compute_paths(mixed_precision: bool) -> list[str]:
 
 def on_best_path(mixed_precision: bool, work: Callable[[str], PathResult]) -> PathResult:
     """A path that fails where a later one succeeds is not tried again in this process."""
-    refuse_after_fork()
+    check_tensorflow_is_usable()
     paths = [path for path in compute_paths(mixed_precision) if path not in FAILED_PATHS]
     for tried in count():
         try:

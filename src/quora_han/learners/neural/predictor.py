@@ -11,10 +11,10 @@ from quora_han.learners.learner import Predictor, Weights
 from quora_han.learners.neural.backend import tf
 from quora_han.learners.neural.batch import BatchMaker
 from quora_han.learners.neural.devices import (
+    check_tensorflow_is_usable,
     execution_for,
     on_best_path,
     ready_ahead,
-    refuse_after_fork,
 )
 from quora_han.learners.neural.engine import Blueprint, reader_for
 from quora_han.learners.neural.parcel import Parcel
@@ -27,7 +27,7 @@ PREDICT_TOKENS = 12_000
 
 class NetworkPredictor(Predictor[Embedded]):
     def __init__(self, member: Member, task: Task, weights: Weights) -> None:
-        refuse_after_fork()
+        check_tensorflow_is_usable()
         self.member, self.task = member, task
         self.tuned_words = json.loads(weights["tuned_words"].item())
         self.weights = {k: tf.constant(value) for k, value in weights.items() if k != "tuned_words"}
