@@ -13,23 +13,24 @@ KERNEL_SETTINGS = {
 KERNEL_PLUGINS = []  # Their code is at the end.
 
 # Contents, by line
-#    84  The presets
-#   245  Attention and the CNN
-#   638  Every setting
-#  1125  The Hierarchical Attention Network
-#  1274  The text rules
-#  2003  The linear model
-#  2442  The training loop
-#  2951  The F1 threshold
-#  3144  The time budget
-#  3872  The stages of a run
-#  3943  Where it starts
+#    85  The presets
+#   247  Attention and the CNN
+#   640  Every setting
+#  1127  The Hierarchical Attention Network
+#  1276  The text rules
+#  2005  The linear model
+#  2444  The training loop
+#  2953  The F1 threshold
+#  3147  The time budget
+#  3875  The stages of a run
+#  3946  Where it starts
 
 import atexit
 import codecs
 import csv
 import ctypes
 import difflib
+import gc
 import hashlib
 import heapq
 import json
@@ -154,6 +155,7 @@ def own_process() -> None:
     # One thread fixes the order of sums, and cores are better spent on whole jobs.
     os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    gc.set_threshold(50_000)  # Importing and tracing make millions of objects that never die.
     # By default glibc hands each freed tensor back to the system, and pays to fault it in again.
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
@@ -2562,7 +2564,7 @@ def worker_devices(workers: int | None, gpus: list, card_jobs: int, cpu_jobs: in
     if not (gpus and card_jobs):
         return [""] * min(room, workers or core_count(), card_jobs + cpu_jobs)
     total = min(room, workers or max(core_count(), len(gpus) + 1))
-    cards = min(total if workers and not cpu_jobs else min(total, len(gpus)), card_jobs)
+    cards = min(total, card_jobs, total if workers and not cpu_jobs else len(gpus))
     return list(islice(cycle(gpus), cards)) + [""] * min(total - cards, cpu_jobs)
 
 
@@ -2741,8 +2743,8 @@ def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) ->
     fitting = Fitting(train, targets[train], (job.seed, job.fold), pace, curve_point, job.needed)
     fitted = learner.fit(features, fitting)
     predict = partial(learner.load(fitted.weights).logits, features)
-    # The steps taken are `total`, since converging early is not being cut short.
     cost = Cost(steps, pace.step_seconds() * steps, 0)
+    # The steps taken are `total`, since converging early is not being cut short.
     result = JobResult(cost, fitted, pace.planned, pace.total)
     if job.probe:
         predict_seconds = seconds_to_predict(predict, scored)
@@ -3037,8 +3039,9 @@ def smooth_threshold(labels: np.ndarray, probabilities: np.ndarray) -> float:
     rows, edges = np.histogram(odds, SMOOTHING_BINS)
     positives = np.histogram(odds[labels == 1], SMOOTHING_BINS, (edges[0], edges[-1]))[0]
     cuts = (edges[1:] + edges[:-1]) / 2
-    flagged = expit((cuts - cuts[:, None]) / width)
-    return float(expit(cuts[np.argmax(flagged @ positives / (flagged @ rows + positives.sum()))]))
+    kernel = expit(np.arange(SMOOTHING_BINS - 1, -SMOOTHING_BINS, -1) * (cuts[1] - cuts[0]) / width)
+    hits, flagged = (np.convolve(counts, kernel, "valid") for counts in (positives, rows))
+    return float(expit(cuts[np.argmax(hits / (flagged + positives.sum()))]))
 
 
 # src/quora_han/vectors/sources.py =================================================================
@@ -3468,7 +3471,7 @@ class Outcome:
     """The complete models' probabilities, as means over seeds and folds for each member."""
 
     def __init__(self, folder: RunFolder, models: list[PlannedModel], rows: Dataset) -> None:
-        self.folder, self.rows, task, self.task = folder, rows, rows.task, rows.task
+        self.folder, self.rows, self.task = folder, rows, (task := rows.task)
         self.members = {m.member: [o for o in models if o.member == m.member] for m in models}
         (self.targets, self.folds), self.jobs = rows.scored(), []
         self.oof = np.zeros((len(rows.train_ids), task.outputs, len(self.members)))
@@ -3958,23 +3961,23 @@ def kernel_training(settings: Settings, started: float) -> Training:
     return Training(RunFolder(out), settings, read, workers, started)
 
 
-def make_submission(preset: str, overrides: Json, started: float) -> None:
-    training = kernel_training(combine_settings(preset, overrides), started)
-    metrics = training.run()
+def make_submission(settings: Settings, started: float) -> None:
+    metrics = kernel_training(settings, started).run()
     with atomic_path(Path("submission.csv")) as copy:
         shutil.copyfile("run/submission.csv", copy)
-    print(run_summary(training.folder.path, metrics, training.settings))
+    print(run_summary(Path("run"), metrics, settings))
 
 
 def run_kernel(work: Callable, preset: str, overrides: Json, loaded_at: float) -> None:
     """Write submission.csv and run/ into the current folder, or exit with a non-zero code."""
     watchdog, code, started = Watchdog(), 0, process_start() if runs_as_script() else loaded_at
     try:
+        settings = combine_settings(preset, overrides)
         if runs_as_script():
-            watchdog.arm(started, combine_settings(preset, overrides).time_budget)
+            watchdog.arm(started, settings.time_budget)
         else:
             log.info("Running in one process, because workers cannot import a notebook cell.")
-        work(preset, overrides, started)
+        work(settings, started)
     except (InputError, RunError, OSError) as error:
         log.error("%s", error)
         if Path("submission.csv").exists():

@@ -99,10 +99,8 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
         task, stores = task_for(settings), self._stores()
         targets = (labels == classes[positive]).astype(np.int8)[:, None]
         rows = Questions([str(row) for row in range(len(texts))], texts, targets)
-        rows, folder = (
-            training_part(rows, task, settings, Path("y")),
-            None if stores else input_or_sample(),
-        )
+        rows = training_part(rows, task, settings, Path("y"))
+        folder = None if stores else input_or_sample()
         members = settings.named_members().values()
         if folder == SAMPLE and any(learner_class(member).uses_vectors for member in members):
             log.warning("using the sample's vectors, which know few words. Pass vectors=STORE")
@@ -113,16 +111,12 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
 
         with TemporaryDirectory(prefix="quora-han-") as scratch, self._logging():
             out, workers = Path(scratch), workers_for(self.workers)
-            metrics = WatchedTraining(
-                RunFolder(out), settings, read, workers, time.monotonic()
-            ).run()
+            WatchedTraining(RunFolder(out), settings, read, workers, time.monotonic()).run()
             paths = [path for pattern in KEPT_FILES for path in out.glob(pattern)]
             self.files_ = {str(path.relative_to(out)): path.read_bytes() for path in paths}
         self.classes_, self.positive_column_ = classes, positive
-        self.threshold_, self.metrics_ = (
-            metrics["threshold"],
-            json.loads(self.files_["metrics.json"]),
-        )
+        self.metrics_ = json.loads(self.files_["metrics.json"])
+        self.threshold_ = self.metrics_["threshold"]
         return self
 
     def predict_proba(self, X: Iterable[str]) -> np.ndarray:

@@ -360,8 +360,8 @@ def test_a_smoke_version_runs_and_is_never_submitted(fake, kaggle):
     names = ("train.csv", "test.csv", "embeddings.zip")
     fake.competition_files = {name: (sample / name).read_bytes() for name in names}
     fake.executes_kernels = True
-    kaggle(*PUSH, "--smoke", "--preset", "tfidf")
-    assert "documents a second" in fake.sessions[0].log
+    shown = kaggle(*PUSH, "--smoke", "--preset", "tfidf").err
+    assert "documents a second" in shown and "would fit 1 of 1 models" in shown
     assert "train_rows = 4000" in (OUTPUT / "run/config.toml").read_text()
     assert '"train_rows": 4000' not in Path("kernel/kernel.py").read_text(encoding="utf-8")
     assert "smoke test" in kaggle("submit", code=2).err

@@ -95,10 +95,11 @@ class Forgetful(keras.layers.Layer):
     ("network", "message"),
     [
         (lambda vectors, mask: keras.ops.mean(vectors, axis=1), "reads its padding"),
+        (lambda vectors, mask: keras.ops.sum(keras.layers.Dense(2)(vectors), 1), "its padding"),
         (lambda vectors, mask: keras.layers.Dense(2)(vectors), "Pool it"),
         (lambda vectors, mask: Forgetful()(keras.ops.sum(vectors, axis=1)), "could not be saved"),
     ],
-    ids=["padding", "unpooled", "untracked"],
+    ids=["padding", "padding once trained", "unpooled", "untracked"],
 )
 def test_a_network_that_would_be_silently_wrong_is_refused(tmp_path, network, message):
     add_network("wrong")(network)
@@ -120,6 +121,16 @@ def test_a_loss_gets_its_own_setting_and_the_run_records_it(tmp_path):
     )
     assert high.min() > 1 and low.max() < -1
     assert quora_han.load_settings("han", run.path / "config.toml") == run.settings
+
+
+def test_a_run_keeps_the_default_that_it_trained_with_and_will_not_resume_under_another(tmp_path):
+    add_text_rule("cut")(lambda chunk, *, letters=3: chunk[:letters])
+    run = train(tmp_path, model="linear", text_rules="cut")
+    add_text_rule("cut")(lambda chunk, *, letters=9: chunk[:letters])
+    found = quora_han.load_run(run.path).predict_proba(TEXTS)
+    np.testing.assert_allclose(found, run.table("test.csv").probability, atol=1e-5)
+    with pytest.raises(InputError, match=r"defaults changed \(letters\)"):
+        quora_han.train(SAMPLE, run.path, run.settings, resume=True)
 
 
 def test_a_text_rule_sees_every_chunk_and_explain_still_shows_the_text_as_typed(tmp_path):

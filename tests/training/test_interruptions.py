@@ -153,3 +153,26 @@ def test_a_time_budget_cuts_the_work_and_says_so(tmp_path, arguments):
     shares = [m["share"] for m in json.loads((tmp_path / "run/plan.json").read_text())["models"]]
     assert shares[0] > 0 and shares[-1] == 0
     assert check_submission(tmp_path / "run/submission.csv", None) == 100
+
+
+def test_a_plugin_reaches_dask_workers_that_never_saw_its_file(tmp_path):
+    from distributed import LocalCluster
+
+    rule = "import quora_han\nquora_han.add_text_rule('short')(lambda chunk: chunk[:4])\n"
+    loss = "quora_han.add_loss('squares')(lambda targets, logits: (logits - targets) ** 2)\n"
+    (tmp_path / "mine.py").write_text(rule + loss)
+    arguments = [
+        "train",
+        "--sample",
+        "--no-report",
+        *TINY_ARGUMENTS,
+        "--plugin",
+        tmp_path / "mine.py",
+    ]
+    arguments += ["--set=text_rules=short", "--set=loss=squares", "--set=model=flat"]
+    local = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path / "dask"}
+    with LocalCluster(n_workers=1, threads_per_worker=1, **local) as cluster:
+        done = run_command(
+            *arguments, "--out", tmp_path / "run", "--scheduler", cluster.scheduler_address
+        )
+    assert done.returncode == 0 and "1 Dask workers" in done.stderr, done.stderr

@@ -55,11 +55,8 @@ def compare(*runs: Run | Path | str) -> Comparison:
         raise InputError("Name two or more runs to compare. The first is the baseline.")
     tables = [decisions(run) for run in opened]
     first, task = tables[0], opened[0].task
-    labels, said, key = (
-        task.columns("target"),
-        task.columns("predicted"),
-        f"cross_fold_{task.metric}",
-    )
+    labels, said = task.columns("target"), task.columns("predicted")
+    key = f"cross_fold_{task.metric}"
     scores = (key, f"oof_{task.metric}", "oof_average_precision", "threshold")
     rows: list[Json] = []
     for run, table in zip(opened, tables, strict=True):

@@ -1,6 +1,7 @@
 """Process-wide choices. Only our own processes make them: the command, the kernel, the workers."""
 
 import ctypes
+import gc
 import logging
 import os
 import threading
@@ -24,6 +25,7 @@ def own_process() -> None:
     # One thread fixes the order of sums, and cores are better spent on whole jobs.
     os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    gc.set_threshold(50_000)  # Importing and tracing make millions of objects that never die.
     # By default glibc hands each freed tensor back to the system, and pays to fault it in again.
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)

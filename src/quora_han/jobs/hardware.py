@@ -41,5 +41,5 @@ def worker_devices(workers: int | None, gpus: list, card_jobs: int, cpu_jobs: in
     if not (gpus and card_jobs):
         return [""] * min(room, workers or core_count(), card_jobs + cpu_jobs)
     total = min(room, workers or max(core_count(), len(gpus) + 1))
-    cards = min(total if workers and not cpu_jobs else min(total, len(gpus)), card_jobs)
+    cards = min(total, card_jobs, total if workers and not cpu_jobs else len(gpus))
     return list(islice(cycle(gpus), cards)) + [""] * min(total - cards, cpu_jobs)

@@ -47,8 +47,8 @@ def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) ->
     fitting = Fitting(train, targets[train], (job.seed, job.fold), pace, curve_point, job.needed)
     fitted = learner.fit(features, fitting)
     predict = partial(learner.load(fitted.weights).logits, features)
-    # The steps taken are `total`, since converging early is not being cut short.
     cost = Cost(steps, pace.step_seconds() * steps, 0)
+    # The steps taken are `total`, since converging early is not being cut short.
     result = JobResult(cost, fitted, pace.planned, pace.total)
     if job.probe:
         predict_seconds = seconds_to_predict(predict, scored)

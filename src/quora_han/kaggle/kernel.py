@@ -36,23 +36,23 @@ def kernel_training(settings: Settings, started: float) -> Training:
     return Training(RunFolder(out), settings, read, workers, started)
 
 
-def make_submission(preset: str, overrides: Json, started: float) -> None:
-    training = kernel_training(combine_settings(preset, overrides), started)
-    metrics = training.run()
+def make_submission(settings: Settings, started: float) -> None:
+    metrics = kernel_training(settings, started).run()
     with atomic_path(Path("submission.csv")) as copy:
         shutil.copyfile("run/submission.csv", copy)
-    print(run_summary(training.folder.path, metrics, training.settings))
+    print(run_summary(Path("run"), metrics, settings))
 
 
 def run_kernel(work: Callable, preset: str, overrides: Json, loaded_at: float) -> None:
     """Write submission.csv and run/ into the current folder, or exit with a non-zero code."""
     watchdog, code, started = Watchdog(), 0, process_start() if runs_as_script() else loaded_at
     try:
+        settings = combine_settings(preset, overrides)
         if runs_as_script():
-            watchdog.arm(started, combine_settings(preset, overrides).time_budget)
+            watchdog.arm(started, settings.time_budget)
         else:
             log.info("Running in one process, because workers cannot import a notebook cell.")
-        work(preset, overrides, started)
+        work(settings, started)
     except (InputError, RunError, OSError) as error:
         log.error("%s", error)
         if Path("submission.csv").exists():

@@ -39,7 +39,7 @@ class Outcome:
     """The complete models' probabilities, as means over seeds and folds for each member."""
 
     def __init__(self, folder: RunFolder, models: list[PlannedModel], rows: Dataset) -> None:
-        self.folder, self.rows, task, self.task = folder, rows, rows.task, rows.task
+        self.folder, self.rows, self.task = folder, rows, (task := rows.task)
         self.members = {m.member: [o for o in models if o.member == m.member] for m in models}
         (self.targets, self.folds), self.jobs = rows.scored(), []
         self.oof = np.zeros((len(rows.train_ids), task.outputs, len(self.members)))

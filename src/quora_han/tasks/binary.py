@@ -99,5 +99,6 @@ def smooth_threshold(labels: np.ndarray, probabilities: np.ndarray) -> float:
     rows, edges = np.histogram(odds, SMOOTHING_BINS)
     positives = np.histogram(odds[labels == 1], SMOOTHING_BINS, (edges[0], edges[-1]))[0]
     cuts = (edges[1:] + edges[:-1]) / 2
-    flagged = expit((cuts - cuts[:, None]) / width)
-    return float(expit(cuts[np.argmax(flagged @ positives / (flagged @ rows + positives.sum()))]))
+    kernel = expit(np.arange(SMOOTHING_BINS - 1, -SMOOTHING_BINS, -1) * (cuts[1] - cuts[0]) / width)
+    hits, flagged = (np.convolve(counts, kernel, "valid") for counts in (positives, rows))
+    return float(expit(cuts[np.argmax(hits / (flagged + positives.sum()))]))

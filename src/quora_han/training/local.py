@@ -15,7 +15,7 @@ from quora_han.runs.claim import ClaimedFolder
 from quora_han.runs.folder import RUN_VERSION
 from quora_han.runs.run import Run
 from quora_han.settings.config import as_version_1, load_settings
-from quora_han.settings.settings import Settings
+from quora_han.settings.settings import BUILT_IN_KEYS, Settings
 from quora_han.tables.dataset import Dataset
 from quora_han.tables.inputs import read_inputs
 from quora_han.training.prepare import Preparation
@@ -109,6 +109,11 @@ class ResumedTraining(WatchedTraining):
             old, new = (side.flat() | {"members": side.members} for side in (before, now))
             keys = [key for key in old | new if old.get(key) != new.get(key)]
             return f"the settings changed ({', '.join(keys)}). Pass --config {config}"
+        for name, member in record["members"].items():
+            old = saved["members"].get(name, member)
+            added = sorted(member.keys() - BUILT_IN_KEYS)
+            if keys := [key for key in added if member[key] != old.get(key)]:
+                return f"a plug-in's defaults changed ({', '.join(keys)}). Restore them"
         if saved["data_digest"] != record["data_digest"]:
             return "the data changed. Pass the same --input and --extra-train"
         if digests(saved) != digests(record):

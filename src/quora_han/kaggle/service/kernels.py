@@ -11,6 +11,7 @@ from quora_han.base.errors import InputError, RunError
 from quora_han.base.locks import folder_lock
 from quora_han.base.logs import log
 from quora_han.kaggle.bundle.project import last_name
+from quora_han.kaggle.competition import SMOKE_MARKER
 from quora_han.kaggle.service.client import (
     KaggleError,
     last_lines,
@@ -97,6 +98,8 @@ def follow_version(version: Version, input_dir: Path, timeout: float) -> Path:
         check_output(version, unchecked, input_dir)
         shutil.rmtree(version.output, ignore_errors=True)
         unchecked.rename(version.output)
+    if (smoke := version.output / SMOKE_MARKER).is_file():
+        log.info("%s", smoke.read_text(encoding="utf-8").rstrip())
     return version.output / "submission.csv"
 
 

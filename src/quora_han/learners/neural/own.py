@@ -66,7 +66,10 @@ def check_own_model(name: str, model: keras.Model, dim: int) -> None:
     shape = list(getattr(model.output, "shape", []))
     if len(shape) != 2 or shape[1] is None:
         raise RunError(f"The network {name} must return one tensor of (texts, features). Pool it.")
-    words = np.random.default_rng(0).normal(size=(4, 8, dim)).astype(np.float32)
+    random = np.random.default_rng(0)
+    for weight in model.trainable_weights:  # Biases start at zero, which would hide their padding.
+        weight.assign_add(random.normal(0, 0.1, weight.shape).astype(weight.dtype))
+    words = random.normal(0, 0.5, (16, 8, dim)).astype(np.float32)
     padded = np.pad(words, [(0, 0), (0, 8), (0, 0)])
     with tf.GradientTape() as tape:
         alone = model([words, words.any(axis=2)])
@@ -78,5 +81,6 @@ def check_own_model(name: str, model: keras.Model, dim: int) -> None:
     if not np.allclose(alone, model([padded, padded.any(axis=2)]), rtol=1e-2, atol=2e-3):
         raise RunError(
             f"The network {name} reads its padding, so a text's score would depend on its batch. "
-            "Pass mask=mask to recurrent and attention layers, and hide the padding before pooling."
+            "Pass mask=mask to recurrent and attention layers, and zero the padding before a "
+            "convolution or a pooling: states * ops.expand_dims(ops.cast(mask, 'float32'), -1)."
         )
