@@ -158,7 +158,7 @@ def test_in_a_notebook_cell_with_a_store_alone_the_kernel_matches_train(tmp_path
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("qid,text,target\na,b,1\n", "question_text"),
+        ("qid,text,target\na,b,1\n", "no column 'question_text'"),
         ("qid,question_text,target\na,b,1\na,c,0\n", "repeated id"),
         ("qid,question_text,target\na,b,1\nb,c,\n", "row 2: the label is missing"),
         ("", "train.csv"),

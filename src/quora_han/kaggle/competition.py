@@ -66,9 +66,11 @@ def read_mounted_table(path: Path, settings: Settings, task: Task | None) -> Que
         texts = table[column_key(settings.text_column)].tolist()
         ids = table[column_key(settings.id_column)] if settings.id_column else table.index.map(str)
         labels = table[column_key(settings.label_column)].tolist() if task else []
-        if ids.empty or not ids.is_unique:
-            raise ValueError("no rows, or a repeated id")
+        if ids.empty or not ids.is_unique or not all(ids):
+            raise ValueError("no rows, or a missing or repeated id")
     except (KeyError, ValueError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path}: {error!r}. Check the file, and the column settings.") from None
+        cause = f"no column {error}" if isinstance(error, KeyError) else str(error).strip()
+        remedy = "The kernel reads plain CSV with the header first. Check the column settings."
+        raise InputError(f"{path}: {cause}. {remedy}") from None
     targets = task.encode(labels, lambda row: f"{path}, row {row + 1}") if task else np.empty(0)
     return Questions(ids.tolist(), texts, targets)
