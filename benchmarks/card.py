@@ -19,7 +19,7 @@ from quora_han import load_settings
 from quora_han.learners.neural.backend import tf
 from quora_han.learners.neural.engine import Blueprint, Trainer
 from quora_han.learners.neural.recurrent import LENGTH_GROUPS, padded_order
-from quora_han.settings.combine import resolve_member
+from quora_han.settings.combine import DataShape, resolve_member
 from quora_han.tasks.binary import Binary
 from quora_han.text.corpus import Corpus, build_corpus
 from quora_han.text.rules import TextRules
@@ -127,7 +127,7 @@ def main() -> int:
     for name, asked in load_settings("ensemble").named_members().items():
         if asked.model == "linear":
             continue
-        member = resolve_member(name, asked, FULL_ROWS, {})
+        member = resolve_member(name, asked, DataShape(FULL_ROWS), {})
         corpus, over = (
             build_corpus(texts, TextRules.of(member)),
             "sentences" if asked.model == "han" else "texts",

@@ -15,7 +15,7 @@ from quora_han.jobs.job import Cost, Job
 from quora_han.jobs.plan import Budget, models_in_rounds
 from quora_han.kaggle.bundle.recipe import new_recipe
 from quora_han.learners.learner import learner_class
-from quora_han.settings.combine import resolve_member
+from quora_han.settings.combine import DataShape, resolve_member
 from quora_han.tasks.binary import Binary
 
 PREPARATION_SECONDS, PROBE_SECONDS, INTERIM_SECONDS = 300, 15, 10
@@ -37,7 +37,7 @@ def simulate(card_speed: float) -> Contest:
     settings, rows, jobs = new_recipe(None, {}).combined(), TRAIN_ROWS * 4 // 5, {}
     for name, asked in settings.named_members().items():
         jobs[name] = Job(
-            learner_class(asked)(resolve_member(name, asked, rows, {}), Binary()), "", 0
+            learner_class(asked)(resolve_member(name, asked, DataShape(rows), {}), Binary()), "", 0
         )
 
     def cost_of(job: Job) -> Cost:

@@ -17,7 +17,7 @@ from sklearn.model_selection import StratifiedKFold
 from benchmarks.timing import timed
 from quora_han import load_settings
 from quora_han.base.ragged import places_within
-from quora_han.settings.combine import resolve_member
+from quora_han.settings.combine import DataShape, resolve_member
 from quora_han.settings.settings import Member
 from quora_han.text.corpus import Corpus, build_corpus
 from quora_han.text.rules import TextRules
@@ -144,7 +144,7 @@ def main(work: str, preset: str, folder: str, store: str) -> dict:
     # The peers get the product's own tokeniser and store, so that only the models are compared.
     table = pd.read_csv(Path(folder) / "train.csv", na_filter=False)
     settings, labels = (
-        resolve_member(preset, load_settings(preset), len(table), {}),
+        resolve_member(preset, load_settings(preset), DataShape(len(table)), {}),
         table["target"].to_numpy(np.int8),
     )
 

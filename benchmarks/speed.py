@@ -1,6 +1,7 @@
 """Times the product beside its peers, and exits 1 below a floor. Name parts to run only those."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -28,7 +29,7 @@ from quora_han.base.process import own_process
 from quora_han.learners.neural.batch import BatchMaker
 from quora_han.learners.neural.engine import Trainer
 from quora_han.learners.texts import Embedded
-from quora_han.settings.combine import resolve_member
+from quora_han.settings.combine import DataShape, resolve_member
 from quora_han.tasks.binary import Binary
 from quora_han.text.corpus import Corpus, build_corpus
 from quora_han.text.rules import TextRules
@@ -81,7 +82,7 @@ def stand_in_batches(corpus: Corpus) -> BatchMaker:
 def trainer_for(preset: str, path: str) -> "Trainer":
     from quora_han.learners.neural.engine import Blueprint, Trainer
 
-    member = resolve_member(preset, load_settings(preset), ROWS, {})
+    member = resolve_member(preset, load_settings(preset), DataShape(ROWS), {})
     return Trainer(Blueprint(member, Binary(), 300, path))
 
 
@@ -110,8 +111,11 @@ def cluster() -> Iterator[Result]:
     run = ["train", "--input", source_folder(), "--out", WORK / "run", "--overwrite", "--no-report"]
     run.append("--set=folds=4")
     local, _ = whole_process("quora_han", *run, "--workers=2")
+    quiet = {"WORKER__PROFILE__ENABLED": "false", "ADMIN__TICK__INTERVAL": "1s"}
+    environment = os.environ | {f"DASK_DISTRIBUTED__{key}": value for key, value in quiet.items()}
     servers = [
-        subprocess.Popen([dask, *words], stderr=subprocess.DEVNULL) for words in (scheduler, worker)
+        subprocess.Popen([dask, *words], stderr=subprocess.DEVNULL, env=environment)
+        for words in (scheduler, worker)
     ]
     try:
         with distributed.Client(address) as client:
@@ -199,7 +203,9 @@ def text() -> Iterator[Result]:
     ours = timed(build_corpus, texts, TextRules.of(HAN))
     yield Result("Text to token ids; regex and dict", timed(regex_and_dict, texts), ours, 1.5, 3)
 
-    corpus = build_corpus(texts, TextRules.of(load_settings("standard")))
+    corpus = build_corpus(
+        texts, TextRules.of(load_settings("standard", max_words=40, max_sentences=12))
+    )
     make, trainer = stand_in_batches(corpus), trainer_for("standard", "mixed")
     targets = np.zeros((512, 1))
     groups = np.random.default_rng(0).permutation(len(corpus))[: 512 * 500].reshape(500, 512)

@@ -14,6 +14,7 @@ from quora_han.base.files import write_json
 from quora_han.jobs.dispatch import Dispatcher, Ticket
 from quora_han.jobs.job import Job
 from quora_han.tables.inputs import read_inputs
+from quora_han.tasks.metrics import average_precision
 from quora_han.training.local import workers_for
 from quora_han.training.prepare import Preparation
 from quora_han.vectors.building import StoreShelf
@@ -54,6 +55,6 @@ def run_trials(
                     rows.targets[rows.folds == ticket.job.fold],
                     ticket.result.logits["held_out"],
                 )
-                score = rows.task.average_precision(targets, logits)
+                score = average_precision(targets, rows.task.probabilities(logits))
                 write_json(path_of(ticket.job), [score, ticket.result.usage["cpu_seconds"]])
     return [[Trial(*json.loads(path_of(job).read_text())) for job in row] for row in jobs]

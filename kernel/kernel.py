@@ -5,6 +5,7 @@ under /kaggle/input (or $KAGGLE_INPUT_DIR), and writes submission.csv and run/ w
 `quora-han bundle` makes it from the source files that head its sections.
 """
 
+COMPETITION = "quora-insincere-questions-classification"
 # A preset, and the values that override it.
 KERNEL_PRESET = "ensemble"
 KERNEL_SETTINGS = {
@@ -13,17 +14,17 @@ KERNEL_SETTINGS = {
 KERNEL_PLUGINS = []  # Their code is at the end.
 
 # Contents, by line
-#    85  The presets
+#    84  The presets
 #   247  Attention and the CNN
-#   640  Every setting
-#  1127  The Hierarchical Attention Network
-#  1276  The text rules
-#  2005  The linear model
-#  2444  The training loop
-#  2953  The F1 threshold
-#  3149  The time budget
-#  3877  The stages of a run
-#  3948  Where it starts
+#   646  Every setting
+#  1154  The Hierarchical Attention Network
+#  1303  The text rules
+#  2078  The linear model
+#  2437  The threshold
+#  2866  The training loop
+#  3414  The time budget
+#  4222  The stages of a run
+#  4295  Where it starts
 
 import atexit
 import codecs
@@ -62,7 +63,7 @@ from concurrent.futures import (
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from importlib import import_module, metadata
 from itertools import chain, compress, count, cycle, islice, pairwise, product, repeat, zip_longest
 from pathlib import Path, PurePosixPath
@@ -78,14 +79,13 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.optimize import minimize
 from scipy.special import expit, logit
-from sklearn.metrics import average_precision_score, precision_recall_curve
-from sklearn.model_selection import StratifiedKFold, train_test_split
 from tqdm import tqdm
 
 # src/quora_han/settings/presets.py ================================================================
 # The named starting points. Each lists where it differs from the defaults of `Settings`.
 
 BETTER_BASICS = {"punctuation": True, "normalize": True, "threshold": "smooth"}
+BETTER_BASICS |= {"max_words": "auto", "max_sentences": "auto"}
 BETTER_NETWORK = BETTER_BASICS | {
     "case_fallback": True,
     "count_features": True,
@@ -114,7 +114,7 @@ BILSTM = BETTER_NETWORK | {
     "cnn_filters": 128,
     "dropout": 0.0,
 }
-TFIDF = BETTER_BASICS | {"model": "linear", "linear_c": 2.0, "positive_weight": 1.0}
+TFIDF = BETTER_BASICS | {"model": "linear", "linear_c": "auto", "positive_weight": 1.0}
 ENSEMBLE = STANDARD | {
     "vectors": ("auto", "paragram?"),
     "vector_weights": (0.7, 0.3),
@@ -481,6 +481,7 @@ LEARNERS: dict[str, tuple[str, ...]] = {
 VECTOR_CORRECTION = "learners.neural.correction:VectorCorrection"
 TENSORBOARD_EVENTS = "learners.neural.events:tensorboard_events"
 ANY_VECTOR_FILE = "vectors.any_file:AnyVectorFile"
+ANY_TABLES, QUORA_TABLES = "tables.inputs:read_inputs", "kaggle.quora:read_quora"
 
 
 @dataclass(frozen=True)
@@ -568,6 +569,7 @@ def remove_all(paths: Iterable[Path]) -> None:
 # What each setting accepts.
 
 PLUGIN_HINT = "If a plug-in adds it, pass --plugin FILE.py (in Python, `quora_han.load_plugin`)."
+PROMISE = re.compile(r"(precision|recall):(0?\.\d*[1-9]\d*|1(\.0*)?)")
 
 
 @dataclass(frozen=True)
@@ -577,6 +579,7 @@ class Rule:
     one_of: Collection[str] | None = None
     each: tuple[int, int] | None = None  # For a list: the fewest and the most values.
     words: tuple[str, ...] = ()  # Allowed in place of a number.
+    several: bool = False  # One value, or else a list of them.
 
 
 SETTING_RULES: dict[str, Rule] = {}
@@ -593,6 +596,9 @@ def checked_value(key: str, value: object) -> Any:
     if key not in SETTING_RULES:
         nearest = difflib.get_close_matches(key.lower(), SETTING_RULES, n=1, cutoff=0)[0]
         raise InputError(f"Unknown setting {key!r}. Did you mean {nearest!r}? {PLUGIN_HINT}")
+    if SETTING_RULES[key].several and isinstance(value, list | tuple) and value:
+        names = tuple(dict.fromkeys(checked_item(key, item) for item in value))
+        return names if names[1:] else names[0]
     if not (each := SETTING_RULES[key].each):
         return checked_item(key, value)
     items = value if isinstance(value, list | tuple) else [value]
@@ -605,7 +611,7 @@ def checked_item(key: str, value: Any) -> object:
     rule, added = SETTING_RULES[key], ADDED_PARTS.get(key, {})
     if hasattr(value, "item"):  # A numpy scalar, as grids and searches produce.
         value = value.item()
-    if value in (*rule.words, *added):
+    if value in (*rule.words, *added) or (key == "threshold" and PROMISE.fullmatch(str(value))):
         return value
     if key == "positive_label" and isinstance(value, int):
         value = str(value).lower()
@@ -641,6 +647,9 @@ def is_text_encoding(name: str) -> bool:
 # Every setting, with its default and its limits. `docs/settings.md` explains each one.
 
 MAX_MEMBERS = 200
+TASK_NAMES = ("auto", "binary", "multiclass", "multilabel")
+METRIC_NAMES = ("auto", "f1", "macro_f1", "accuracy", "auc", "log_loss")
+THRESHOLD_RULES = ("auto", "smooth", "precision:0.9", "recall:0.9")
 
 
 @dataclass(frozen=True)
@@ -650,14 +659,22 @@ class RunSettings:
     folds: int = setting(5, within=(2, 100))
     fold_seed: int = setting(0, within=(0, 2**32 - 1))
     train_rows: int = setting(0, within=(0, 10**9))
-    threshold: float | str = setting("auto", float, within=(0, 1), words=("auto", "smooth"))
+    threshold: float | str = setting("auto", float, within=(0, 1), words=THRESHOLD_RULES)
     time_budget: float = setting(0.0, within=(0, 10**7))
     id_column: str = setting("qid")
-    text_column: str = setting("question_text")
-    label_column: str = setting("target")
+    text_column: str | tuple[str, ...] = setting("question_text", several=True)
+    label_column: str | tuple[str, ...] = setting("target", several=True)
     positive_label: str = setting("1")
     encoding: str = setting("utf-8")
     tensorboard: bool = setting(False)
+    task: str = setting("auto", one_of=TASK_NAMES, new=True)
+    metric: str = setting("auto", one_of=METRIC_NAMES, new=True)
+    group_column: str = setting("", new=True)
+    weight_column: str = setting("", new=True)
+
+
+def column_names(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
@@ -670,8 +687,8 @@ class MemberSettings:
     seeds: int | str = setting(1, within=(1, 1000), words=("auto",))
 
     # Text
-    max_words: int = setting(40, within=(1, 2000))
-    max_sentences: int = setting(12, within=(1, 1000))
+    max_words: int | str = setting(40, within=(1, 2000), words=("auto",))
+    max_sentences: int | str = setting(12, within=(1, 1000), words=("auto",))
     punctuation: bool = setting(False)
     normalize: bool = setting(False)
     case_fallback: bool = setting(False)
@@ -706,7 +723,7 @@ class MemberSettings:
     momentum: float = setting(0.9, within=(0, 0.999))
     loss: str = setting("cross_entropy", one_of=("cross_entropy",), new=True)
     positive_weight: float = setting(2.0, within=(0.001, 1000))
-    linear_c: float = setting(4.0, within=(1e-6, 1e6))
+    linear_c: float | str = setting(4.0, within=(1e-6, 1e6), words=("auto",))
     mixed_precision: bool = setting(True)
 
     added: tuple[tuple[str, Any], ...] = field(default=(), kw_only=True)  # Plug-ins' settings.
@@ -750,6 +767,10 @@ class Settings(MemberSettings, RunSettings):
         if len(set(names)) < len(names):
             raise InputError("Two members have the same name. Give each its own, or none.")
 
+    def with_shared(self, values: Json) -> "Settings":
+        """With these values in the run and in every member."""
+        return replace(self, members=tuple(m.with_shared(values) for m in self.members), **values)
+
     def named_members(self) -> dict[str, "Settings"]:
         """The run's members by name. A run that lists none is its own only member."""
         members = self.members or (self,)
@@ -770,6 +791,7 @@ class Member(MemberSettings):
     spatial_dropout: float = setting(0.0)
     epochs: int = setting(5)
     batch_size: int = setting(128)
+    linear_c: float = setting(4.0)
 
 
 SETTING_RULES.update({f.name: f.metadata["rule"] for f in fields(Settings) if f.metadata})
@@ -781,6 +803,7 @@ RUN_WIDE_KEYS = tuple(spec.name for spec in fields(RunSettings))
 # What all networks share: the vectors going in, dropout, the CNN branch and the last layer.
 
 RunStage = Callable[[str, Tensor], Tensor]
+LONG_TEXT_TOKENS, SHARED_MASKS = 60, 2
 
 
 class Network(keras.layers.Layer):
@@ -830,8 +853,12 @@ class Network(keras.layers.Layer):
         feed = {"counts": [batch.counts]}
         if training and self.member.spatial_dropout:
             # Each document loses its own channels, so its words can no longer share rows.
-            feed["channels"] = [batch.words, owners_of(batch.texts)]
-            batch = batch._replace(words=np.arange(len(batch.words)))
+            rows, masks, words = batch.words, owners_of(batch.texts), np.arange(len(batch.words))
+            if np.median(batch.texts) > LONG_TEXT_TOKENS:  # That costs too much, so these share.
+                pairs = rows * SHARED_MASKS + masks % SHARED_MASKS
+                pairs, words = np.unique(pairs, return_inverse=True)
+                rows, masks = np.divmod(pairs, SHARED_MASKS)
+            feed["channels"], batch = [rows, masks], batch._replace(words=words)
         return feed | {name: stage.indices(batch) for name, stage in self.stages.items()}
 
     def call(self, table: Tensor, feed: Feed, seed: Tensor = None) -> list[Tensor]:
@@ -1278,6 +1305,9 @@ def stage(name: str, costs: StageCosts) -> Iterator[None]:
 # A chunk's tokens, and whether it ends a sentence, never depend on its neighbours. So a corpus
 # needs these rules only once for each distinct chunk, and everything else is array work.
 
+SHORTEST_AUTO, LONGEST_AUTO = (40, 12), (640, 192)  # max_words and max_sentences.
+
+
 @dataclass(frozen=True)
 class TextRules:
     punctuation: bool
@@ -1289,8 +1319,9 @@ class TextRules:
     @classmethod
     def of(cls, member: MemberSettings) -> "TextRules":
         added = tuple(member.added_part("text_rules", name) for name in member.text_rules)
-        limits = member.max_words, member.max_sentences
-        return cls(member.punctuation, member.normalize, *limits, added)
+        asked = zip((member.max_words, member.max_sentences), LONGEST_AUTO, strict=True)
+        words, sentences = (limit if isinstance(limit, int) else most for limit, most in asked)
+        return cls(member.punctuation, member.normalize, words, sentences, added)
 
     def rewritten(self, chunk: str) -> str:
         for rule in self.added:
@@ -1856,28 +1887,69 @@ class Texts:
 # src/quora_han/tasks/task.py ======================================================================
 # What a run predicts. Targets, logits and probabilities are arrays of (rows, outputs).
 
-Decision: TypeAlias = np.ndarray  # A threshold for each output.
+Decision: TypeAlias = np.ndarray  # A threshold for each output, or none where the likeliest wins.
 Place = Callable[[int], str]  # Names a row in a message.
 
 
-class Task(Protocol):
-    outputs: int
-    metric: str  # The name of `score`.
-    link: str  # How logits become probabilities, for learners that bring their own loss.
+@dataclass(frozen=True)
+class Task(ABC):
+    classes: tuple[str, ...] = ("0", "1")  # As the training table spells them.
+    metric: str = "f1"
+    threshold: float | str = "auto"
+    name: ClassVar[str]
+    link: ClassVar[str]  # How logits become probabilities, for learners that bring their own loss.
+    exclusive: ClassVar[bool] = True  # A row has exactly one class.
 
-    def encode(self, spellings: list[str], place: Place) -> np.ndarray: ...
+    @abstractmethod
+    def encode(self, columns: list[list[str]], place: Place) -> np.ndarray: ...
+    @abstractmethod
     def strata(self, targets: np.ndarray) -> np.ndarray: ...  # What folds must share evenly.
+    @abstractmethod
     def check(self, targets: np.ndarray, folds: int, source: Path) -> None: ...
+    @abstractmethod
     def probabilities(self, logits: np.ndarray) -> np.ndarray: ...
+    @abstractmethod
     def logits(self, probabilities: np.ndarray) -> np.ndarray: ...
+    @abstractmethod
     def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray: ...
+    @abstractmethod
     def slope(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray: ...
+    @abstractmethod
     def fit_decision(self, targets: np.ndarray, probabilities: np.ndarray) -> Decision: ...
+    @abstractmethod
     def decide(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray: ...
-    def score(self, targets: np.ndarray, decided: np.ndarray, counts: ArrayLike = 1) -> float: ...
-    def average_precision(self, targets: np.ndarray, scores: np.ndarray) -> float: ...
-    def plain(self, values: np.ndarray) -> np.ndarray: ...  # In the shape that users see.
-    def columns(self, stem: str) -> list[str]: ...  # A table's name for each output.
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def reported(self) -> list[str]:
+        """The metric, then what else a run should state."""
+        promise = ["precision", "recall"] * (":" in str(self.threshold))
+        return [self.metric, *promise]
+
+    def plain(self, values: np.ndarray) -> np.ndarray:
+        """In the shape that users see."""
+        return values
+
+    def by_class(self, values: np.ndarray) -> np.ndarray:
+        """With a column for each of `classes`."""
+        return values
+
+    def columns(self, stem: str) -> list[str]:
+        return [f"{stem}:{name}" for name in self.classes]
+
+    def class_names(self, decided: np.ndarray, mark: str = "|") -> list[str]:
+        names = np.array(self.classes, object)
+        return [mark.join(names[row]) for row in self.by_class(decided).astype(bool)]
+
+    def predictions(self, decided: np.ndarray) -> np.ndarray:
+        """Each row's answer as one value."""
+        return np.array(self.class_names(decided), object)
+
+    def first_logits(self, targets: np.ndarray) -> np.ndarray:
+        """Where a network starts: at the base rates, which would take it many steps to find."""
+        return self.logits((targets.sum(axis=0, keepdims=True) + 1) / (len(targets) + 2))[0]
 
 
 # src/quora_han/learners/learner.py ================================================================
@@ -1904,6 +1976,7 @@ class Fitting:
 
     rows: np.ndarray
     targets: np.ndarray  # One for each of `rows`.
+    row_weights: np.ndarray  # Likewise, as a column with a mean of 1.
     seed: tuple[int, int]
     pace: Pace
     curve_point: Callable[[Predictor], dict[str, float]]  # To be recorded, never to steer.
@@ -2138,9 +2211,10 @@ class LinearLearner(Learner[HashedWords]):
             logits, penalty = operator.logits(weights), weights / self.member.linear_c
             penalty[-task.outputs :] = 0
             # Plain sums, since a threaded dot product would make the result depend on the machine.
-            loss = task.loss(fitting.targets, logits, weight).sum() + (weights * penalty).sum() / 2
-            slope = operator.transposed(task.slope(fitting.targets, logits, weight))
-            return loss, slope.ravel() + penalty
+            loss = (fitting.row_weights * task.loss(fitting.targets, logits, weight)).sum()
+            errors = fitting.row_weights * task.slope(fitting.targets, logits, weight)
+            slope = operator.transposed(errors).ravel() + penalty
+            return loss + (weights * penalty).sum() / 2, slope
 
         def each_step(_: np.ndarray) -> None:
             if not fitting.pace.advance():
@@ -2148,6 +2222,7 @@ class LinearLearner(Learner[HashedWords]):
 
         fitting.pace.begin()
         start = np.zeros(operator.width * task.outputs)
+        start[-task.outputs :] = task.first_logits(fitting.targets)
         options = {"method": "L-BFGS-B", "options": {"maxcor": 6}, "callback": each_step}
         weights = minimize(objective, start, jac=True, **options).x.astype(np.float32)
         return Fitted(model | {"weights": weights})
@@ -2169,6 +2244,344 @@ class FlatRnn(Network):
 
     def encode(self, run: RunStage, table: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         return [run("state_cnn", run("word_states", table)), *self.cnn_features(run, table)], []
+
+
+# src/quora_han/tables/folds.py ====================================================================
+# Which rows train, and which fold scores each. Workers are spared the slow scikit-learn.
+
+def kept_rows(strata: np.ndarray, settings: RunSettings, needs_all: bool) -> np.ndarray:
+    """`train_rows` of them, evenly through the strata."""
+    size, total, counts = settings.train_rows, len(strata), np.bincount(strata)
+    if not needs_all:
+        order = np.lexsort([np.random.default_rng(settings.fold_seed).random(total), strata])
+        return order[np.arange(size) * total // size]
+    if size * counts.min() // total < settings.folds:
+        raise InputError(
+            f"train_rows={size} leaves too few rows of one class for {settings.folds} folds. "
+            f"Raise it to {-(-settings.folds * total // counts.min())} or more."
+        )
+    from sklearn.model_selection import train_test_split
+
+    size = min(size, total - len(counts))  # The split leaves a row of each class.
+    options = {"train_size": size, "stratify": strata, "random_state": settings.fold_seed}
+    return train_test_split(np.arange(total), **options)[0]
+
+
+def split_rows(strata: np.ndarray, groups: np.ndarray | None, settings: RunSettings) -> np.ndarray:
+    """Each stratum is shared out evenly, and a group stays together."""
+    if groups is not None or np.unique(strata, return_counts=True)[1].min() < settings.folds:
+        return dealt_folds(strata, np.arange(len(strata)) if groups is None else groups, settings)
+    from sklearn.model_selection import StratifiedKFold
+
+    folds = np.empty(len(strata), int)
+    splitter = StratifiedKFold(settings.folds, shuffle=True, random_state=settings.fold_seed)
+    for fold, (_, held_out) in enumerate(splitter.split(strata, strata)):
+        folds[held_out] = fold
+    return folds
+
+
+def dealt_folds(strata: np.ndarray, groups: np.ndarray, settings: RunSettings) -> np.ndarray:
+    """Largest first, each group goes to the fold that has the least of its strata."""
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(sizes) < settings.folds:
+        raise InputError(
+            f"Fewer rows or groups ({len(sizes)}) than folds ({settings.folds}). Lower the "
+            "setting folds, or check train_rows and group_column."
+        )
+    members = np.split(strata[np.argsort(groups, kind="stable")], sizes.cumsum()[:-1])
+    shares = 1 / np.maximum(np.bincount(strata), 1)
+    held, rows = np.zeros((len(shares), settings.folds)), np.zeros(settings.folds)
+    folds, random = np.empty(len(sizes), int), np.random.default_rng(settings.fold_seed)
+    for group in np.lexsort([random.random(len(sizes)), [own[0] for own in members], -sizes]):
+        own = members[group]
+        folds[group] = fold = np.lexsort([rows, shares[own] ** 2 @ held[own]])[0]
+        np.add.at(held[:, fold], own, 1)
+        rows[fold] += len(own)
+    return folds[groups]
+
+
+# src/quora_han/tables/dataset.py ==================================================================
+# A run's rows in one order, each with its fold.
+
+Table = tuple[list[str], Sequence[Sequence]]  # A header, and the columns.
+EXTRA_ROW, TEST_ROW = -1, -2
+TABLE_SUFFIXES = (".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz")
+
+
+@dataclass
+class Questions:
+    ids: list[str]
+    texts: list[str]
+    targets: np.ndarray = field(default_factory=lambda: np.empty(0))
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None  # Rows with one value share a fold.
+
+    def take(self, rows: np.ndarray) -> "Questions":
+        ids, texts = ([column[row] for row in rows.tolist()] for column in (self.ids, self.texts))
+        optional = (None if part is None else part[rows] for part in (self.weights, self.groups))
+        return Questions(ids, texts, self.targets[rows], *optional)
+
+
+def plain_submission(task: Task, ids: list[str], chances: np.ndarray, decided: np.ndarray) -> Table:
+    if task.metric not in ("auc", "log_loss"):
+        return ["qid", "prediction"], [ids, task.predictions(decided).tolist()]
+    names = task.columns("probability") if task.outputs > 1 else ["prediction"]
+    return ["qid", *names], [ids, *chances.T.tolist()]
+
+
+@dataclass
+class Dataset:
+    """Training rows, then extra rows, then test rows."""
+
+    task: Task
+    train_ids: list[str]
+    test_ids: list[str]
+    texts: list[str]
+    targets: np.ndarray  # Zero for test rows.
+    folds: np.ndarray  # The fold that scores each row, or EXTRA_ROW, or TEST_ROW.
+    weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Test rows have none.
+    chosen: Json = field(default_factory=dict)  # The settings that followed from the tables.
+    submission: Callable[[Task, list[str], np.ndarray, np.ndarray], Table] = plain_submission
+
+    def scored(self) -> tuple[np.ndarray, np.ndarray]:
+        """The training rows' targets and folds."""
+        return self.targets[: len(self.train_ids)], self.folds[: len(self.train_ids)]
+
+    def size(self) -> int:
+        """In rows of one output, by what it costs to score and write the results."""
+        return len(self.texts) * (self.task.outputs + 7) // 8
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(self.targets.tobytes() + self.folds.tobytes())
+        for strings in (self.train_ids, self.test_ids, self.texts):
+            digest.update("\0".join(strings).encode(errors="replace"))
+        digest.update(self.weights.tobytes() if (self.weights != 1).any() else b"")
+        return digest.hexdigest()
+
+
+def find_table(folder: Path, stem: str) -> Path | None:
+    """The folder's table called `stem`, plain or compressed, in any letter case."""
+    files = sorted(path for path in folder.glob("*") if path.is_file() or path.is_symlink())
+    by_name = {path.name.lower(): path for path in files}
+    names = (stem.lower() + suffix for suffix in TABLE_SUFFIXES)
+    return next((by_name[name] for name in names if name in by_name), None)
+
+
+def column_key(name: str) -> str:
+    """One key for `question_text` and ` Question Text`."""
+    return "_".join(name.casefold().split())
+
+
+def training_part(rows: Questions, task: Task, settings: RunSettings, source: Path) -> Questions:
+    """The rows that `train_rows` keeps, after a check that they suit the folds."""
+    task.check(rows.targets, settings.folds, source)
+    if not 0 < settings.train_rows < len(rows.ids):
+        return rows
+    return rows.take(np.sort(kept_rows(task.strata(rows.targets), settings, task.outputs == 1)))
+
+
+def dataset_of(
+    task: Task, settings: RunSettings, train: Questions, test: Questions, *extras: Questions
+) -> Dataset:
+    labelled, blank = (train, *extras), np.zeros((len(test.ids), task.outputs), np.int8)
+    texts = [text for part in (*labelled, test) for text in part.texts]
+    targets = np.concatenate([*(part.targets for part in labelled), blank])
+    weights = [np.ones(len(p.ids)) if p.weights is None else p.weights for p in labelled]
+    folds = np.full(len(texts), EXTRA_ROW, np.int16)
+    folds[len(texts) - len(test.ids) :] = TEST_ROW
+    folds[: len(train.ids)] = split_rows(task.strata(train.targets), train.groups, settings)
+    share = f" ({train.targets.mean():.1%} positive)" * (task.outputs == 1)
+    counts = len(train.ids), share, np.sum(folds == EXTRA_ROW), len(test.ids)
+    log.info("rows: %d training%s, %d extra, %d test", *counts)
+    return Dataset(task, train.ids, test.ids, texts, targets, folds, np.concatenate(weights))
+
+
+# src/quora_han/tasks/labels.py ====================================================================
+# The label column's spellings, turned into 0 and 1.
+
+MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
+WHOLE_NUMBER_LABEL = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]0*)?(?:e\+?0+)?")
+
+
+def label_key(spelling: str) -> str:
+    """One key for all spellings of a label: 1, 1.0, 1,00 and TRUE are the same."""
+    key = spelling.strip().casefold()
+    if number := WHOLE_NUMBER_LABEL.fullmatch(key):
+        return str(int(number[1]))
+    return {"true": "1", "false": "0"}.get(key, key)
+
+
+def binary_labels(
+    spellings: list[str], place: Place, negative_label: str, positive_label: str
+) -> np.ndarray:
+    keys = {spelling: label_key(spelling) for spelling in dict.fromkeys(spellings)}
+    counts, positive = Counter(map(keys.__getitem__, spellings)), label_key(positive_label)
+    others = [key for key, _ in counts.most_common() if key != positive]
+    negative = next((key for key in others if key == label_key(negative_label)), [*others, ""][0])
+    # Without a positive row, only a lone label that can be the opposite class is believable.
+    is_lone_negative = len(others) == 1 and (positive != "1" or negative in ("0", "-1"))
+    if wrong := [s for s, key in keys.items() if key != positive and key in MISSING_LABELS]:
+        cause = f"the label is missing (found {wrong[0]!r}). Fill it in, or remove the row."
+    elif positive not in counts and not is_lone_negative:
+        wrong, found = list(keys), ", ".join(map(brief_repr, list(keys)[:5]))
+        cause = f"no label equals the setting positive_label ({positive_label!r}); found {found}. "
+        cause += "Set positive_label to the one to be found."
+    elif wrong := [s for s, key in keys.items() if key not in (positive, negative)]:
+        cause = f"a third label, {brief_repr(wrong[0])}, beside {positive_label!r} and "
+        cause += f"{brief_repr(negative)}. Correct it, or remove the row."
+    else:
+        return np.array([keys[spelling] == positive for spelling in spellings], np.int8)
+    raise InputError(f"{place(spellings.index(wrong[0]))}: {cause}")
+
+
+# src/quora_han/tasks/thresholds.py ================================================================
+# Where to cut one output's probabilities, so that `probability >= threshold` serves best.
+
+SMOOTHING_WIDTH = 0.25  # In log-odds.
+SMOOTHING_BINS = 2000
+
+
+def chosen_threshold(
+    labels: np.ndarray, probabilities: np.ndarray, rule: float | str, metric: str
+) -> float:
+    if not isinstance(rule, str):
+        return rule
+    if not labels.any():
+        return 0.5
+    search = smooth_threshold if rule == "smooth" else best_threshold
+    return search(labels, probabilities, rule if ":" in rule else metric)
+
+
+def best_cut(aim: str, hits: np.ndarray, flagged: np.ndarray, labels: np.ndarray) -> int:
+    """Of rising cuts, the one that serves `aim`: a metric, or a promise such as recall:0.9."""
+    positives, rows, (name, _, least) = labels.sum(), len(labels), aim.partition(":")
+    gain = hits / (flagged + positives)  # Half of F1, which also serves metrics that need no cut.
+    if name == "macro_f1":
+        gain += (rows - positives - flagged + hits) / (2 * rows - positives - flagged)
+    elif name == "accuracy":
+        gain = 2 * hits - flagged
+    elif name == "recall":
+        gain = np.where(hits / positives >= float(least), hits / flagged, -1)
+    elif name == "precision":  # Where no cut keeps the promise, the nearest wins.
+        gain = hits / flagged + np.where(hits / flagged >= float(least), hits, 0)
+    return int(np.argmax(gain))
+
+
+def best_threshold(labels: np.ndarray, probabilities: np.ndarray, aim: str = "f1") -> float:
+    cuts, ranks = np.unique(probabilities, return_inverse=True)
+    hits, flagged = (np.bincount(ranks, part)[::-1].cumsum()[::-1] for part in (labels, None))
+    return float(cuts[best_cut(aim, hits, flagged, labels)])
+
+
+def smooth_threshold(labels: np.ndarray, probabilities: np.ndarray, aim: str = "f1") -> float:
+    """The same, when a row near the threshold counts partly on each side. Luck moves it less."""
+    odds = logit(np.clip(probabilities, 1e-7, 1 - 1e-7))
+    width = min(SMOOTHING_WIDTH, odds.std() / 4)  # A timid model's rows all lie within one width.
+    if width < 1e-9:
+        return best_threshold(labels, probabilities, aim)
+    rows, edges = np.histogram(odds, SMOOTHING_BINS)
+    positives = np.histogram(odds[labels == 1], SMOOTHING_BINS, (edges[0], edges[-1]))[0]
+    cuts = (edges[1:] + edges[:-1]) / 2
+    kernel = expit(np.arange(SMOOTHING_BINS - 1, -SMOOTHING_BINS, -1) * (cuts[1] - cuts[0]) / width)
+    hits, flagged = (np.convolve(counts, kernel, "valid") for counts in (positives, rows))
+    return float(expit(cuts[best_cut(aim, hits, flagged, labels)]))
+
+
+# src/quora_han/tasks/binary.py ====================================================================
+# Outputs that are each a yes or a no, and the task with just one of them.
+
+class YesOrNo(Task):
+    link = "sigmoid"
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        return expit(logits.astype(float, copy=False))
+
+    def logits(self, probabilities: np.ndarray) -> np.ndarray:
+        return logit(np.clip(probabilities, 1e-7, 1 - 1e-7))
+
+    def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
+        return np.where(targets, weight, 1.0) * (np.logaddexp(0, logits) - targets * logits)
+
+    def slope(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
+        return np.where(targets, weight, 1.0) * (expit(logits) - targets)
+
+    def decide(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray:
+        return probabilities >= decision
+
+
+class Binary(YesOrNo):
+    """`classes` are the negative, then the positive."""
+
+    name, outputs = "binary", 1
+
+    def encode(self, columns: list[list[str]], place: Place) -> np.ndarray:
+        return binary_labels(columns[0], place, *self.classes)[:, None]
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        return targets[:, 0]
+
+    def check(self, targets: np.ndarray, folds: int, source: Path) -> None:
+        positives = int(targets.sum())
+        count, kind = min((positives, "positive"), (len(targets) - positives, "negative"))
+        if count == 0:
+            raise InputError(
+                f"{source}: one class only, as no row is {kind}. Add rows of both classes, "
+                "or check the settings label_column and positive_label."
+            )
+        if count < folds:
+            raise InputError(
+                f"{source}: fewer {kind} rows ({count}) than folds ({folds}). "
+                "Add rows, or lower the setting folds."
+            )
+
+    def fit_decision(self, targets: np.ndarray, probabilities: np.ndarray) -> Decision:
+        rule = self.threshold, self.metric
+        return np.array([chosen_threshold(targets[:, 0], probabilities[:, 0], *rule)])
+
+    def reported(self) -> list[str]:
+        return list(dict.fromkeys([*super().reported(), "f1"]))
+
+    def plain(self, values: np.ndarray) -> np.ndarray:
+        return values[..., 0]
+
+    def by_class(self, values: np.ndarray) -> np.ndarray:
+        return np.concatenate([1 - values, values], axis=-1)
+
+    def columns(self, stem: str) -> list[str]:
+        return [stem]
+
+    def predictions(self, decided: np.ndarray) -> np.ndarray:
+        return decided[:, 0].astype(int)
+
+    def first_logits(self, targets: np.ndarray) -> np.ndarray:
+        return np.zeros(1)  # One rate is soon found, and the write-up's model starts here.
+
+
+# src/quora_han/kaggle/quora.py ====================================================================
+# The Quora contest's tables. They are regular, and need none of the allowances of `tables/`.
+
+def read_quora(folder: Path, settings: Settings) -> Dataset:
+    task = Binary(("0", "1"), settings.metric.replace("auto", "f1"), settings.threshold)
+    path, (ids, texts, labels) = quora_columns(folder, "train", "target")
+    targets = task.encode([labels], lambda row: f"{path}, row {row + 1}")
+    train = training_part(Questions(ids, texts, targets), task, settings, path)
+    test_ids, test_texts = quora_columns(folder, "test")[1]
+    return dataset_of(task, settings, train, Questions(test_ids, test_texts))
+
+
+def quora_columns(folder: Path, stem: str, *more: str) -> tuple[Path, list[list[str]]]:
+    path = find_table(folder, stem) or folder / f"{stem}.csv"
+    try:
+        separator = "\t" if ".tsv" in path.name else ","
+        table = pd.read_csv(path, sep=separator, dtype=object, na_filter=False)
+        ids = (table := table.rename(columns=column_key))["qid"]
+        if ids.empty or not ids.is_unique or not all(ids):
+            raise ValueError("no rows, or a missing or repeated id")
+        return path, [table[name].tolist() for name in ("qid", "question_text", *more)]
+    except (KeyError, ValueError, zipfile.BadZipFile) as error:
+        cause = f"no column {error}" if isinstance(error, KeyError) else str(error).strip()
+        remedy = "This kernel reads Quora's plain CSV. For other tables, bundle with --competition."
+        raise InputError(f"{path}: {cause}. {remedy}") from None
 
 
 # src/quora_han/learners/neural/devices.py =========================================================
@@ -2258,7 +2671,10 @@ def ready_ahead(make: Callable, groups: Iterable, path: str) -> Iterator:
 # Traced graphs. Tracing takes seconds, so a process keeps them from one job to the next.
 
 UNTRACED_KEYS = ("name", "seed", "seeds", "epochs", "batch_size", "learning_rate", "schedule")
-LINK_LOSSES = {"sigmoid": tf.nn.weighted_cross_entropy_with_logits}
+LINK_LOSSES = {
+    "sigmoid": tf.nn.weighted_cross_entropy_with_logits,
+    "softmax": lambda targets, logits, weight: -targets * tf.nn.log_softmax(logits),
+}
 BUILD_LOCK = threading.RLock()
 FIRST_LOSS_SCALE, LOSS_SCALE_GROWTH = 2.0**15, 2 ** (1 / 2000)
 
@@ -2325,7 +2741,7 @@ class Trainer:
         self.loss_sum, self.loss_scale = tf.Variable(0.0), tf.Variable(FIRST_LOSS_SCALE)
         state = (*self.optimizer.variables, self.loss_sum, self.loss_scale)
         self.blank = [(variable, variable.numpy()) for variable in state]
-        feed = self.feed(example, np.zeros((1, blueprint.task.outputs)))
+        feed = self.feed(example, np.zeros((1, blueprint.task.outputs)), 1)
         self.packer = Packer(feed, blueprint.dim, blueprint.path)
         self.traced_step = traced(self.update, blueprint.path, self.packer.signature)
 
@@ -2335,12 +2751,16 @@ class Trainer:
         for variable, value in self.blank:
             variable.assign(value)
 
-    def feed(self, batch: Batch, targets: np.ndarray) -> Feed:
-        step = [np.array([0, 1 / targets.size]), targets.astype(np.float32)]
+    def feed(self, batch: Batch, targets: np.ndarray, row_weights: ArrayLike) -> Feed:
+        # The gradient of a mean would send the count of rows to the card, so the weights carry it.
+        shares = np.broadcast_to(np.divide(row_weights, len(targets)), targets.shape)
+        step = [np.zeros(1), targets.astype(np.float32), shares]
         return {"step": step} | self.network.feed(batch, True)
 
-    def pack(self, batch: Batch, targets: np.ndarray, seed: Sequence[int]) -> Parcel:
-        return self.packer.pack(batch.vectors, self.feed(batch, targets), seed)
+    def pack(
+        self, batch: Batch, targets: np.ndarray, seed: Sequence[int], row_weights: ArrayLike = 1
+    ) -> Parcel:
+        return self.packer.pack(batch.vectors, self.feed(batch, targets, row_weights), seed)
 
     def step(self, parcel: Parcel, learning_rate: float) -> None:
         parcel[1][0] = learning_rate  # It follows the deadline, so it cannot be packed ahead.
@@ -2348,14 +2768,16 @@ class Trainer:
             self.traced_step(tuple(map(tf.constant, parcel)))
 
     def loss(self, vectors: Tensor, feed: Feed, seed: Tensor) -> Tensor:
-        (numbers, targets), blueprint = feed["step"], self.blueprint
+        (_, targets, shares), blueprint = feed["step"], self.blueprint
         logits = self.network(vectors, feed, seed=seed)[0]
         if "loss" in blueprint.added:
-            loss = tf.reduce_mean(blueprint.added["loss"](targets, logits))
-        else:  # The gradient of a mean would send the count of rows to the card.
+            losses = blueprint.added["loss"](targets, logits)
+            losses = losses[:, None] if losses.shape.rank == 1 else losses
+            shares /= blueprint.task.outputs
+        else:
             link_loss, weight = LINK_LOSSES[blueprint.task.link], blueprint.member.positive_weight
-            loss = tf.reduce_sum(link_loss(targets, logits, weight)) * numbers[1]
-        return sum(self.network.losses, loss)
+            losses = link_loss(targets, logits, weight)
+        return sum(self.network.losses, tf.reduce_sum(losses * shares))
 
     def update(self, parcel: tuple) -> None:
         vectors, feed, seed = self.packer.unpack(parcel)
@@ -2459,11 +2881,13 @@ def fit_network(learner: Learner, features: Embedded, fitting: Fitting, path: st
     fitted = Fitted({}, device="CPU" if path == "packed" else f"GPU ({path})")
     with borrowed_trainer(Blueprint(member, task, features.vectors.shape[1], path)) as trainer:
         trainer.start(random)
+        trainer.network.classification.bias.assign(np.float32(task.first_logits(targets)))
         noise_key = int(random.integers(2**40))
 
         def pack(numbered: tuple[int, np.ndarray]) -> Parcel:
             step, group = numbered
-            return trainer.pack(make(rows[group]), targets[group], (noise_key, step))
+            batch, weights = make(rows[group]), fitting.row_weights[group]
+            return trainer.pack(batch, targets[group], (noise_key, step), weights)
 
         # Batches are random: sorting the rows by length would cost accuracy.
         epochs = (np.array_split(random.permutation(len(rows)), epoch_steps) for _ in count())
@@ -2623,89 +3047,69 @@ def open_shared(folder: Path) -> Any:
     return pickle.loads((folder / "shell").read_bytes(), buffers=buffers)
 
 
-# src/quora_han/tables/dataset.py ==================================================================
-# A run's rows in one order, each with its fold.
+# src/quora_han/tasks/metrics.py ===================================================================
+# The metrics. Each is a function of how often every row counts, so that resampling is cheap.
 
-EXTRA_ROW, TEST_ROW = -1, -2
-TABLE_SUFFIXES = (".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz")
+class Answers(NamedTuple):
+    targets: np.ndarray
+    probabilities: np.ndarray
+    decided: np.ndarray
 
-
-@dataclass
-class Questions:
-    ids: list[str]
-    texts: list[str]
-    targets: np.ndarray = field(default_factory=lambda: np.empty(0))
-
-    def take(self, rows: np.ndarray) -> "Questions":
-        ids, texts = ([column[row] for row in rows.tolist()] for column in (self.ids, self.texts))
-        return Questions(ids, texts, self.targets[rows])
+    def take(self, rows: np.ndarray) -> "Answers":
+        return Answers(*(part[rows] for part in self))
 
 
-@dataclass
-class Dataset:
-    """Training rows, then extra rows, then test rows."""
-
-    task: Task
-    train_ids: list[str]
-    test_ids: list[str]
-    texts: list[str]
-    targets: np.ndarray  # Zero for test rows.
-    folds: np.ndarray  # The fold that scores each row, or EXTRA_ROW, or TEST_ROW.
-
-    def scored(self) -> tuple[np.ndarray, np.ndarray]:
-        """The training rows' targets and folds."""
-        return self.targets[: len(self.train_ids)], self.folds[: len(self.train_ids)]
-
-    def digest(self) -> str:
-        digest = hashlib.sha256(self.targets.tobytes() + self.folds.tobytes())
-        for strings in (self.train_ids, self.test_ids, self.texts):
-            digest.update("\0".join(strings).encode(errors="replace"))
-        return digest.hexdigest()
+def score_of(task: Task, answers: Answers, metric: str = "") -> float:
+    return float(scorer(task, answers, metric or task.metric)(np.ones(len(answers.targets))))
 
 
-def find_table(folder: Path, stem: str) -> Path | None:
-    """The folder's table called `stem`, plain or compressed, in any letter case."""
-    files = sorted(path for path in folder.glob("*") if path.is_file() or path.is_symlink())
-    by_name = {path.name.lower(): path for path in files}
-    names = (stem.lower() + suffix for suffix in TABLE_SUFFIXES)
-    return next((by_name[name] for name in names if name in by_name), None)
+def better_sign(task: Task) -> int:
+    return -1 if task.metric == "log_loss" else 1
 
 
-def column_key(name: str) -> str:
-    """One key for `question_text` and ` Question Text`."""
-    return "_".join(name.casefold().split())
+def scorer(task: Task, answers: Answers, metric: str) -> Callable[[np.ndarray], float]:
+    targets, probabilities, decided = answers
+    if metric == "auc":
+        ranks = [np.unique(column, return_inverse=True)[1] for column in probabilities.T]
+        return partial(mean_auc, targets.T, ranks)
+    if metric == "accuracy":
+        return partial(weighted_mean, (targets == decided).all(axis=1))
+    if metric == "log_loss":
+        losses = task.loss(targets, task.logits(probabilities), 1)
+        return partial(weighted_mean, losses.sum(axis=1) if task.exclusive else losses.mean(axis=1))
+    if metric == "macro_f1":
+        targets, decided = task.by_class(targets), task.by_class(decided)
+    hits = 1.0 * targets * decided
+    of_what = 1.0 * {"precision": decided, "recall": targets}.get(metric, (targets + decided) / 2)
+    if metric != "macro_f1":
+        hits, of_what = hits.sum(axis=1, keepdims=True), of_what.sum(axis=1, keepdims=True)
+
+    def mean_ratio(counts: np.ndarray) -> float:
+        ratios = counts @ hits / np.maximum(totals := counts @ of_what, 0.5)
+        # As in scikit-learn, a class that never occurs is left out, and such a label scores 0.
+        return ratios.sum() / (max(np.count_nonzero(totals), 1) if task.exclusive else len(ratios))
+
+    return mean_ratio
 
 
-def training_part(rows: Questions, task: Task, settings: RunSettings, source: Path) -> Questions:
-    """The rows that `train_rows` keeps, after a check that they suit the folds."""
-    task.check(rows.targets, settings.folds, source)
-    strata, size, total = task.strata(rows.targets), settings.train_rows, len(rows.ids)
-    if not 0 < size < total:
-        return rows
-    if size * (rarest := np.bincount(strata).min()) // total < settings.folds:
-        raise InputError(
-            f"train_rows={size} leaves too few rows of one class for {settings.folds} folds. "
-            f"Raise it to {-(-settings.folds * total // rarest)} or more."
-        )
-    size = min(size, total - len(set(strata.tolist())))  # The split leaves a row of each class.
-    options = {"train_size": size, "stratify": strata, "random_state": settings.fold_seed}
-    return rows.take(np.sort(train_test_split(np.arange(total), **options)[0]))
+def weighted_mean(values: np.ndarray, counts: np.ndarray) -> float:
+    return counts @ values / counts.sum()
 
 
-def dataset_of(
-    task: Task, settings: RunSettings, train: Questions, test: Questions, *extras: Questions
-) -> Dataset:
-    texts = [text for part in (train, *extras, test) for text in part.texts]
-    blank = np.zeros((len(test.ids), task.outputs), np.int8)
-    targets = np.concatenate([*(part.targets for part in (train, *extras)), blank])
-    folds, strata = np.full(len(texts), EXTRA_ROW, np.int16), task.strata(train.targets)
-    folds[len(texts) - len(test.ids) :] = TEST_ROW
-    splitter = StratifiedKFold(settings.folds, shuffle=True, random_state=settings.fold_seed)
-    for fold, (_, held_out) in enumerate(splitter.split(strata, strata)):
-        folds[held_out] = fold
-    counts = len(train.ids), 100 * train.targets.mean(), np.sum(folds == EXTRA_ROW), len(test.ids)
-    log.info("rows: %d training (%.1f%% positive), %d extra, %d test", *counts)
-    return Dataset(task, train.ids, test.ids, texts, targets, folds)
+def mean_auc(outputs: np.ndarray, ranks: list[np.ndarray], counts: np.ndarray) -> float:
+    areas = []
+    for labels, rank in zip(outputs, ranks, strict=True):
+        yes, no = (np.bincount(rank, counts * side) for side in (labels, 1 - labels))
+        if pairs := yes.sum() * no.sum():
+            areas.append(yes @ (no.cumsum() - no / 2) / pairs)
+    return float(np.mean(areas or 0.5))
+
+
+def average_precision(targets: np.ndarray, probabilities: np.ndarray) -> float:
+    """Over all outputs pooled."""
+    ranks = np.unique(-probabilities.ravel(), return_inverse=True)[1]
+    hits, rows = np.bincount(ranks, targets.ravel()), np.bincount(ranks)
+    return float((hits * hits.cumsum() / rows.cumsum()).sum() / max(hits.sum(), 1))
 
 
 # src/quora_han/jobs/runner.py =====================================================================
@@ -2724,7 +3128,7 @@ def run_job(job: Job, scratch: Path, report: Callable[[float], None] = lambda _:
 
 
 def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) -> JobResult:
-    learner, (targets, folds) = job.learner, open_shared(scratch / "rows")
+    learner, (targets, weights, folds) = job.learner, open_shared(scratch / "rows")
     train = np.flatnonzero((folds != job.fold) & (folds != TEST_ROW))
     held_out, test = np.flatnonzero(folds == job.fold), np.flatnonzero(folds == TEST_ROW)
     steps, watched = learner.steps(len(train)), held_out[:: math.ceil(len(held_out) / CURVE_ROWS)]
@@ -2737,10 +3141,12 @@ def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) ->
             return {}
         check_finite((logits := predictor.logits(features, watched)).sum(), "a prediction")
         losses = learner.task.loss(targets[watched], logits, learner.member.positive_weight)
-        precision = learner.task.average_precision(targets[watched], logits)
-        return {"held_out_loss": float(losses.mean()), "held_out_average_precision": precision}
+        precision = average_precision(targets[watched], learner.task.probabilities(logits))
+        loss = float(losses.sum()) / len(watched)
+        return {"held_out_loss": loss, "held_out_average_precision": precision}
 
-    fitting = Fitting(train, targets[train], (job.seed, job.fold), pace, curve_point, job.needed)
+    lesson = train, targets[train], weights[train, None] / (weights[train].mean() or 1)
+    fitting = Fitting(*lesson, (job.seed, job.fold), pace, curve_point, job.needed)
     fitted = learner.fit(features, fitting)
     predict = partial(learner.load(fitted.weights).logits, features)
     cost = Cost(steps, pace.step_seconds() * steps, 0)
@@ -2914,136 +3320,6 @@ def local_workers(
             return
 
 
-# src/quora_han/tasks/labels.py ====================================================================
-# The label column's spellings, turned into 0 and 1.
-
-MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
-WHOLE_NUMBER_LABEL = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]0*)?(?:e\+?0+)?")
-
-
-def label_key(spelling: str) -> str:
-    """One key for all spellings of a label: 1, 1.0, 1,00 and TRUE are the same."""
-    key = spelling.strip().casefold()
-    if number := WHOLE_NUMBER_LABEL.fullmatch(key):
-        return str(int(number[1]))
-    return {"true": "1", "false": "0"}.get(key, key)
-
-
-def binary_labels(spellings: list[str], place: Place, positive_label: str) -> np.ndarray:
-    keys = {spelling: label_key(spelling) for spelling in dict.fromkeys(spellings)}
-    counts, positive = Counter(map(keys.__getitem__, spellings)), label_key(positive_label)
-    others = [key for key, _ in counts.most_common() if key != positive]
-    negative = "0" if "0" in others else next(iter(others), "")
-    # Without a positive row, only a lone label that can be the opposite class is believable.
-    is_lone_negative = len(others) == 1 and (positive != "1" or negative in ("0", "-1"))
-    if wrong := [s for s, key in keys.items() if key != positive and key in MISSING_LABELS]:
-        cause = f"the label is missing (found {wrong[0]!r}). Fill it in, or remove the row."
-    elif positive not in counts and not is_lone_negative:
-        wrong, found = list(keys), ", ".join(map(brief_repr, list(keys)[:5]))
-        cause = f"no label equals the setting positive_label ({positive_label!r}); found {found}. "
-        cause += "Set positive_label to the one that means insincere."
-    elif wrong := [s for s, key in keys.items() if key not in (positive, negative)]:
-        cause = f"a third label, {brief_repr(wrong[0])}, beside {positive_label!r} and "
-        cause += f"{brief_repr(negative)}. Correct it, or remove the row."
-    else:
-        return np.array([keys[spelling] == positive for spelling in spellings], np.int8)
-    raise InputError(f"{place(spellings.index(wrong[0]))}: {cause}")
-
-
-# src/quora_han/tasks/binary.py ====================================================================
-# Two classes: one logit, and the threshold with the best F1.
-
-SMOOTHING_WIDTH = 0.25  # In log-odds.
-SMOOTHING_BINS = 2000
-
-
-@dataclass(frozen=True)
-class Binary(Task):
-    positive_label: str = "1"
-    threshold: float | str = "auto"
-    outputs, metric, link = 1, "f1", "sigmoid"
-
-    def encode(self, spellings: list[str], place: Place) -> np.ndarray:
-        return binary_labels(spellings, place, self.positive_label)[:, None]
-
-    def strata(self, targets: np.ndarray) -> np.ndarray:
-        return targets[:, 0]
-
-    def check(self, targets: np.ndarray, folds: int, source: Path) -> None:
-        positives = int(targets.sum())
-        count, kind = min((positives, "positive"), (len(targets) - positives, "negative"))
-        if count == 0:
-            raise InputError(
-                f"{source}: one class only, as no row is {kind}. Add rows of both classes, "
-                "or check the settings label_column and positive_label."
-            )
-        if count < folds:
-            raise InputError(
-                f"{source}: fewer {kind} rows ({count}) than folds ({folds}). "
-                "Add rows, or lower the setting folds."
-            )
-
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return expit(logits.astype(float, copy=False))
-
-    def logits(self, probabilities: np.ndarray) -> np.ndarray:
-        return logit(np.clip(probabilities, 1e-7, 1 - 1e-7))
-
-    def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
-        return np.where(targets, weight, 1.0) * (np.logaddexp(0, logits) - targets * logits)
-
-    def slope(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
-        return np.where(targets, weight, 1.0) * (expit(logits) - targets)
-
-    def fit_decision(self, targets: np.ndarray, probabilities: np.ndarray) -> Decision:
-        if not isinstance(self.threshold, str):
-            return np.full(self.outputs, self.threshold)
-        search = smooth_threshold if self.threshold == "smooth" else best_threshold
-        return np.array(list(map(search, targets.T, probabilities.T)))
-
-    def decide(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray:
-        return probabilities >= decision
-
-    def score(self, targets: np.ndarray, decided: np.ndarray, counts: ArrayLike = 1) -> float:
-        """F1, with each row counted `counts` times."""
-        hits, marked = (targets * decided).sum(axis=1), (targets + decided).sum(axis=1)
-        return float(2 * (hits * counts).sum() / max((marked * counts).sum(), 1))
-
-    def average_precision(self, targets: np.ndarray, scores: np.ndarray) -> float:
-        return float(average_precision_score(targets.ravel(), scores.ravel()))
-
-    def plain(self, values: np.ndarray) -> np.ndarray:
-        return values[..., 0]
-
-    def columns(self, stem: str) -> list[str]:
-        return [stem]
-
-
-def task_for(settings: RunSettings) -> Task:
-    return Binary(settings.positive_label, settings.threshold)
-
-
-def best_threshold(labels: np.ndarray, probabilities: np.ndarray) -> float:
-    """The probability at which `probabilities >= threshold` has the highest F1."""
-    precision, recall, thresholds = precision_recall_curve(labels, probabilities)
-    f1 = 2 * precision * recall / np.maximum(precision + recall, 1e-300)
-    return float(thresholds[np.argmax(f1[:-1])])
-
-
-def smooth_threshold(labels: np.ndarray, probabilities: np.ndarray) -> float:
-    """The same, when a row near the threshold counts partly on each side. Luck moves it less."""
-    odds = Binary().logits(probabilities)
-    width = min(SMOOTHING_WIDTH, odds.std() / 4)  # A timid model's rows all lie within one width.
-    if width < 1e-9:
-        return best_threshold(labels, probabilities)
-    rows, edges = np.histogram(odds, SMOOTHING_BINS)
-    positives = np.histogram(odds[labels == 1], SMOOTHING_BINS, (edges[0], edges[-1]))[0]
-    cuts = (edges[1:] + edges[:-1]) / 2
-    kernel = expit(np.arange(SMOOTHING_BINS - 1, -SMOOTHING_BINS, -1) * (cuts[1] - cuts[0]) / width)
-    hits, flagged = (np.convolve(counts, kernel, "valid") for counts in (positives, rows))
-    return float(expit(cuts[np.argmax(hits / (flagged + positives.sum()))]))
-
-
 # src/quora_han/vectors/sources.py =================================================================
 # Which of the vector sets at hand a member uses.
 
@@ -3084,18 +3360,26 @@ class VectorShelf:
     def missing(self, name: str) -> InputError:
         cause = f"only {', '.join(self.sets)} at hand" if self.sets else "embeddings.zip is missing"
         return InputError(
-            f"{self.folder or 'vectors'}: no {name} vectors ({cause}). Put the competition's "
-            "embeddings.zip in the input folder, or pass a store made by `quora-han embed` with "
-            "--vectors."
+            f"{self.folder or 'vectors'}: no {name} vectors ({cause}). Fetch GloVe with "
+            "`quora-han embed glove`, pass a vector file or store with --vectors, put the "
+            "competition's embeddings.zip in the input folder, or do without: --preset tfidf."
         )
 
 
 # src/quora_han/kaggle/competition.py ==============================================================
-# The contest, and its files as Kaggle mounts them.
+# A competition's files as Kaggle mounts them.
 
-COMPETITION = "quora-insincere-questions-classification"
+QUORA = "quora-insincere-questions-classification"
 SMOKE_MARKER = "SMOKE_TEST.txt"
 MOUNT_LISTING_LIMIT = 60
+
+
+def table_reader(competition: str, settings: Settings) -> str:
+    """Quora's own columns need only a few lines, which keeps its kernel short."""
+    keys = [key for key in RUN_WIDE_KEYS if key.endswith(("_column", "_label", "encoding"))]
+    is_plain = all(getattr(settings, key) == getattr(RunSettings, key) for key in keys)
+    is_quora = competition == QUORA and is_plain and settings.task in ("auto", "binary")
+    return QUORA_TABLES if is_quora else ANY_TABLES
 
 
 def missing_mount(root: Path, cause: str) -> InputError:
@@ -3108,12 +3392,14 @@ def missing_mount(root: Path, cause: str) -> InputError:
     )
 
 
-def read_mounts(root: Path, settings: Settings) -> tuple[Dataset, VectorShelf]:
+def read_mounts(
+    root: Path, settings: Settings, competition: str = QUORA
+) -> tuple[Dataset, VectorShelf]:
     """Find the competition and any attached vector stores, in each of Kaggle's layouts."""
-    places = (root / COMPETITION, root / "competitions" / COMPETITION, root)
+    places = (root / competition, root / "competitions" / competition, root)
     folder = next((place for place in places if find_table(place, "train")), root)
-    if not ((train := find_table(folder, "train")) and (test := find_table(folder, "test"))):
-        raise missing_mount(root, f"Found no train.csv and test.csv of {COMPETITION}.")
+    if not (find_table(folder, "train") and find_table(folder, "test")):
+        raise missing_mount(root, f"Found no train.csv and test.csv of {competition}.")
     # One mount can show up in two layouts, through a link.
     mounts = {path.resolve() for pattern in ("*", "datasets/*/*") for path in root.glob(pattern)}
     stores = sorted(filter(is_store, mounts))
@@ -3122,28 +3408,7 @@ def read_mounts(root: Path, settings: Settings) -> tuple[Dataset, VectorShelf]:
     members = settings.named_members()
     if not shelf.sets and any(learner_class(member).uses_vectors for member in members.values()):
         raise missing_mount(root, f"Found neither embeddings.zip in {folder} nor a vector store.")
-    task = task_for(settings)
-    rows = training_part(read_mounted_table(train, settings, task), task, settings, train)
-    return dataset_of(task, settings, rows, read_mounted_table(test, settings, None)), shelf
-
-
-def read_mounted_table(path: Path, settings: Settings, task: Task | None) -> Questions:
-    """Kaggle's own files are regular, so they need none of the allowances of `tables/rows.py`."""
-    options = {"sep": "\t" if ".tsv" in path.name else ",", "encoding": settings.encoding}
-    try:
-        table = pd.read_csv(path, dtype=object, na_filter=False, **options)
-        table.columns = table.columns.map(column_key)
-        texts = table[column_key(settings.text_column)].tolist()
-        ids = table[column_key(settings.id_column)] if settings.id_column else table.index.map(str)
-        labels = table[column_key(settings.label_column)].tolist() if task else []
-        if ids.empty or not ids.is_unique or not all(ids):
-            raise ValueError("no rows, or a missing or repeated id")
-    except (KeyError, ValueError, zipfile.BadZipFile) as error:
-        cause = f"no column {error}" if isinstance(error, KeyError) else str(error).strip()
-        remedy = "The kernel reads plain CSV with the header first. Check the column settings."
-        raise InputError(f"{path}: {cause}. {remedy}") from None
-    targets = task.encode(labels, lambda row: f"{path}, row {row + 1}") if task else np.empty(0)
-    return Questions(ids.tolist(), texts, targets)
+    return find_part(table_reader(competition, settings))(folder, settings), shelf
 
 
 # src/quora_han/jobs/plan.py =======================================================================
@@ -3260,6 +3525,17 @@ def describe_cuts(models: list[PlannedModel]) -> list[str]:
 CONFIG_VERSION = 2
 SMALL_ROWS, LARGE_ROWS = 24_000, 1_000_000
 ROWS_FOR_A_SEED, MOST_SEEDS = 125_000, 8
+SHORT_TEXT_TOKENS, MOST_BATCH_TOKENS, ROWS_FOR_A_CLASS = 40, 16_000, 1200
+
+
+class DataShape(NamedTuple):
+    """What `auto` follows."""
+
+    rows: int  # That a fold trains on.
+    outputs: int = 1
+    tokens: float = 15  # In a text, on average.
+    max_words: int = 40
+    max_sentences: int = 12
 
 
 def combine_settings(preset: str, *layers: Json) -> Settings:
@@ -3289,18 +3565,28 @@ def checked_layer(layer: Json) -> Json:
     return checked
 
 
-def resolve_member(name: str, asked: Settings, rows: int, vectors: dict[str, float]) -> Member:
-    """The member that trains on `rows` rows, with these weights for its vector sets.
+def resolve_member(name: str, asked: Settings, data: DataShape, vectors: Json) -> Member:
+    """The member that trains on such data, with these weights for its vector sets.
 
     `auto` moves with the logarithm of the rows, from what we measured to be best at `SMALL_ROWS`
-    to the contest winners' range at `LARGE_ROWS`. Seeds grow so as to fill the two hours.
+    to the contest winners' range at `LARGE_ROWS`. A long text teaches as much as several, and a
+    class with few rows needs more passes. Seeds grow so as to fill the two hours.
     """
-    size = min(max(math.log(rows / SMALL_ROWS) / math.log(LARGE_ROWS / SMALL_ROWS), -1), 1)
+
+    def size(rows: float) -> float:
+        return min(max(math.log(rows / SMALL_ROWS) / math.log(LARGE_ROWS / SMALL_ROWS), -1), 1)
+
+    lessons = data.rows * max(1, data.tokens / SHORT_TEXT_TOKENS)
+    scarcity = math.log(min(max(ROWS_FOR_A_CLASS * (data.outputs - 1) / data.rows, 1), 20))
+    widest = max(math.log2(MOST_BATCH_TOKENS / data.tokens), 0)
     automatic = {
-        "epochs": round(4 - 4 * min(size, 0)),
-        "batch_size": 2 ** round(7 + 2 * size),
-        "spatial_dropout": round(0.2 - 0.1 * max(size, 0), 2),
-        "seeds": min(max(rows // ROWS_FOR_A_SEED, 1), MOST_SEEDS),
+        "epochs": round(4 - 4 * min(size(lessons), 0) + 4 * scarcity),
+        "batch_size": 2 ** round(min(7 + 2 * size(data.rows), widest)),
+        "spatial_dropout": round(0.2 - 0.1 * max(size(data.rows), 0), 2),
+        "seeds": min(max(data.rows // ROWS_FOR_A_SEED, 1), MOST_SEEDS),
+        "linear_c": round(2 * math.exp(scarcity), 1),
+        "max_words": data.max_words,
+        "max_sentences": data.max_sentences,
     }
     values = asked.flat() | {"name": name}
     values |= {key: value for key, value in automatic.items() if values[key] == "auto"}
@@ -3412,7 +3698,7 @@ class Blend:
 
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
         """(rows, outputs, members) -> (rows, outputs)."""
-        if len(self.weights) == 1:
+        if (self.weights, self.bias) == ([1], 0):
             return probabilities[..., 0]
         logits = self.task.logits(probabilities)
         return self.task.probabilities((logits * self.weights).sum(axis=-1) + self.bias)
@@ -3421,14 +3707,15 @@ class Blend:
 def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Blend:
     """Logistic regression on the members' logits, with no weight below zero."""
     members = probabilities.shape[-1]
-    if members == 1:
+    if members == 1 and task.metric != "log_loss":  # Only log loss gains from calibrating.
         return Blend([1.0], 0.0, task)
-    logits = task.logits(probabilities).reshape(-1, members)
+    logits, stress = task.logits(probabilities).reshape(-1, members), metric_stress(task, targets)
 
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         blended = (logits @ values[:-1] + values[-1]).reshape(targets.shape)
-        spread, errors = values[:-1] - values[:-1].mean(), task.slope(targets, blended, 1).ravel()
-        loss = task.loss(targets, blended, 1).sum() + BLEND_PULL * spread @ spread
+        spread = values[:-1] - values[:-1].mean()
+        errors = (stress * task.slope(targets, blended, 1)).ravel()
+        loss = (stress * task.loss(targets, blended, 1)).sum() + BLEND_PULL * spread @ spread
         gradient = np.append(errors @ logits + 2 * BLEND_PULL * spread, errors.sum())
         return loss / len(targets), gradient / len(targets)
 
@@ -3438,17 +3725,26 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
     return Blend(fitted.x[:-1].tolist(), float(fitted.x[-1]), task)
 
 
+def metric_stress(task: Task, targets: np.ndarray) -> np.ndarray:
+    """A metric that is a mean over the classes cares as much for a rare one. So does its blend."""
+    if task.metric not in ("macro_f1", "auc") or task.outputs == 1:
+        return np.ones(1)
+    rarity = 1 / (targets.sum(axis=0) + 10)
+    stress = (targets @ rarity)[:, None] if task.exclusive else rarity
+    return stress / stress.mean()
+
+
 def cross_fit(
     task: Task, targets: np.ndarray, probabilities: np.ndarray, folds: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's blended probabilities and its decision, both learned from the other folds."""
-    blended, decisions = np.empty(targets.shape), np.empty(targets.shape)
+) -> tuple[Answers, list[Decision]]:
+    """Each fold's answers, from a blend and a decision that the other folds chose."""
+    blended, decided, decisions = np.empty(targets.shape), np.empty(targets.shape, bool), []
     for fold in np.unique(folds):
         own, others = folds == fold, folds != fold
         scores = fit_blend(task, targets[others], probabilities[others])(probabilities)
-        blended[own] = scores[own]
-        decisions[own] = task.fit_decision(targets[others], scores[others])
-    return blended, decisions
+        decisions.append(task.fit_decision(targets[others], scores[others]))
+        blended[own], decided[own] = scores[own], task.decide(scores[own], decisions[-1])
+    return Answers(targets, blended, decided), decisions
 
 
 # src/quora_han/runs/results.py ====================================================================
@@ -3499,35 +3795,48 @@ class Outcome:
     def write_submission(self, decision: Decision | None = None) -> None:
         if decision is None:
             decision = self.task.fit_decision(self.targets, self.blend(self.oof))
-        decided = self.task.decide(self.test, decision).astype(int)
-        self.write_table("submission.csv", self.rows.test_ids, prediction=decided)
+        if ids := self.rows.test_ids:
+            decided = self.task.decide(self.test, decision)
+            header, columns = self.rows.submission(self.task, ids, self.test, decided)
+            write_rows(self.folder.path / "submission.csv", header, zip(*columns, strict=True))
 
     def score(self) -> Json:
-        task, targets, precision = self.task, self.targets, self.task.average_precision
-        self.probabilities, decisions = cross_fit(task, targets, self.oof, self.folds)
+        task, targets = self.task, self.targets
+        honest, decisions = cross_fit(task, targets, self.oof, self.folds)
+        self.probabilities = honest.probabilities
         self.decision = task.fit_decision(targets, self.probabilities)
-        decided, honest = (task.decide(self.probabilities, d) for d in (self.decision, decisions))
-        metrics: Json = {
-            "threshold": task.plain(self.decision).tolist(),
-            f"oof_{task.metric}": task.score(targets, decided),
-            f"cross_fold_{task.metric}": task.score(targets, honest),
-            "oof_average_precision": precision(targets, self.probabilities),
-            "oof_positive_share": float(decided.mean()),
+        tuned = honest._replace(decided=task.decide(self.probabilities, self.decision))
+
+        def threshold(decision: Decision) -> object:
+            return task.plain(decision).tolist() if decision.size else None
+
+        def scores(prefix: str, answers: Answers) -> Json:
+            return {prefix + name: score_of(task, answers, name) for name in task.reported()}
+
+        metrics: Json = {"task": task.name, "metric": task.metric, "classes": list(task.classes)}
+        metrics |= {"score": score_of(task, honest), "threshold": threshold(self.decision)}
+        metrics |= scores("oof_", tuned) | scores("cross_fold_", honest)
+        metrics |= {
+            "oof_average_precision": average_precision(targets, self.probabilities),
+            "oof_positive_share": float(tuned.decided.mean()),
             "rows": {"train": len(targets), "test": len(self.test)},
             "blend": {"weights": self.blend.weights, "bias": self.blend.bias},
         } | {"folds": [], "members": [], "jobs": self.jobs}
-        for fold in np.unique(self.folds).tolist():
-            own = self.folds == fold
-            entry = {"fold": fold, "threshold": task.plain(decisions[own][0]).tolist()}
-            entry |= {"rows": int(own.sum()), task.metric: task.score(targets[own], honest[own])}
-            entry["average_precision"] = precision(targets[own], self.probabilities[own])
-            metrics["folds"].append(entry)
+        for fold, decision in enumerate(decisions):
+            own = honest.take(self.folds == fold)
+            entry = {"fold": fold, "threshold": threshold(decision), "rows": len(own.targets)}
+            entry["average_precision"] = average_precision(own.targets, own.probabilities)
+            metrics["folds"].append(entry | scores("", own))
         for column, (name, models) in enumerate(self.members.items()):
-            entry = {"name": name, "average_precision": precision(targets, self.oof[..., column])}
-            metrics["members"].append(entry | {"seeds": [model.seed for model in models]})
+            entry = {"name": name, "seeds": [model.seed for model in models]}
+            entry["average_precision"] = average_precision(targets, self.oof[..., column])
+            metrics["members"].append(entry)
         if len(self.test):
             metrics["test_positive_share"] = share = task.decide(self.test, self.decision).mean()
             warn_of_shift(metrics["oof_positive_share"], share, len(self.test))
+        name, _, least = str(task.threshold).partition(":")
+        if least and (reached := metrics[f"oof_{name}"]) < float(least):
+            log.warning(f"threshold={task.threshold} is out of reach: the {name} is {reached:.3f}")
         return metrics
 
     def write_tables(self) -> None:
@@ -3570,14 +3879,22 @@ def warn_of_shift(oof_share: float, test_share: float, test_rows: int) -> None:
 
 
 def run_summary(path: Path, metrics: Json, settings: Settings) -> str:
-    metric, tuned = task_for(settings).metric, isinstance(settings.threshold, str)
-    keys = (f"cross_fold_{metric}", f"oof_{metric}", "oof_average_precision", "threshold")
-    lines = [(key, " ".join(map("{:.4f}".format, np.ravel(metrics[key])))) for key in keys]
-    lines[1] = (keys[1], lines[1][1] + "  (threshold tuned on these rows)" * tuned)
+    metric = metrics.get("metric", "f1")
+    keys = [key for key in metrics if key.startswith("cross_fold_")]
+    lines = [(key, f"{metrics[key]:.4f}") for key in keys]
+    if metrics["threshold"] is not None and metric not in ("auc", "log_loss"):
+        remark = "  (threshold tuned on these rows)" * isinstance(settings.threshold, str)
+        lines.append((f"oof_{metric}", f"{metrics[f'oof_{metric}']:.4f}{remark}"))
+    lines.append(("oof_average_precision", f"{metrics['oof_average_precision']:.4f}"))
+    lines += [("threshold", value_range(cut)) for cut in [metrics["threshold"]] if cut is not None]
     lines += [("cut for time", cut) for cut in metrics["cuts"]]
     lines += [("dropped", failure) for failure in metrics["failures"]] + [("run folder", str(path))]
     lines += [("submission", str(path / "submission.csv"))] * bool(metrics["rows"]["test"])
     return "\n".join(f"{name:<23}{value}" for name, value in lines)
+
+
+def value_range(values: float | list[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{end:.4f}" for end in (np.min(values), np.max(values))))
 
 
 # src/quora_han/jobs/dispatch.py ===================================================================
@@ -3813,10 +4130,30 @@ class Scheduler:
         )
 
 
+# src/quora_han/text/shape.py ======================================================================
+# How long the texts are, and the length limits that suit them.
+
+MEASURED_TEXTS = 2000
+TOLERATED_CUT = 0.005  # Of the average text, so that one huge text moves no limit.
+
+
+def shape_of(texts: Sequence[str], rules: TextRules, rows: int, outputs: int) -> DataShape:
+    """Each limit doubles until it cuts hardly anything."""
+    corpus = build_corpus(texts[:: len(texts) // MEASURED_TEXTS + 1], rules)
+    words, sentences = np.diff(corpus.sentence_offsets), np.diff(corpus.document_offsets)
+    tokens, (max_words, max_sentences) = np.diff(corpus.token_offsets()), SHORTEST_AUTO
+    sizes = np.repeat(tokens, sentences)
+    while (np.maximum(words - max_words, 0) / sizes).sum() > TOLERATED_CUT * len(corpus):
+        max_words *= 2
+    while np.maximum(1 - max_sentences / sentences, 0).mean() > TOLERATED_CUT:
+        max_sentences *= 2
+    return DataShape(rows, outputs, float(tokens.mean()), max_words, max_sentences)
+
+
 # src/quora_han/training/prepare.py ================================================================
 # Turns settings and a dataset into learners, and the features that their jobs read.
 
-LISTED_UNKNOWN_WORDS = 40
+LISTED_UNKNOWN_WORDS, WORRYING_CUT = 40, 0.05
 
 
 class Preparation:
@@ -3824,10 +4161,13 @@ class Preparation:
         self.dataset, self.shelf, self.events = dataset, shelf, settings.tensorboard
         self.learners: dict[str, Learner] = {}
         rows = int(np.count_nonzero((dataset.folds > 0) | (dataset.folds == EXTRA_ROW)))
+        train, outputs = dataset.texts[: len(dataset.train_ids)], dataset.task.outputs
+        shape = cache(lambda rules: shape_of(train, rules, rows, outputs))
         for name, asked in settings.named_members().items():
             kind = learner_class(asked)
             vectors = shelf.weights_for(asked) if kind.uses_vectors else {}
-            self.learners[name] = kind(resolve_member(name, asked, rows, vectors), dataset.task)
+            member = resolve_member(name, asked, shape(TextRules.of(asked)), vectors)
+            self.learners[name] = kind(member, dataset.task)
         self.members = [learner.member for learner in self.learners.values()]
         self.texts = Texts(dataset.texts, self.members, shelf.open)
         self.jobs: dict[str, Job] = {}  # Each member's first.
@@ -3835,15 +4175,20 @@ class Preparation:
         self.coverage: Json = {}  # Of the first member with vectors.
 
     def tokenise(self) -> None:
-        corpora = list(map(self.texts.corpus, dict.fromkeys(map(TextRules.of, self.members))))
-        for corpus in corpora:
+        corpora = {rules: self.texts.corpus(rules) for rules in map(TextRules.of, self.members)}
+        for rules, corpus in corpora.items():
             size = f"{len(corpus.tokens)} tokens, {len(corpus.vocabulary) - 1} distinct"
-            log.info(f"text: {size}; {corpus.cut_share():.2%} cut off by the length limits")
-        offsets = [corpora[0].token_offsets(), corpora[0].document_offsets]
+            limits = f"max_words={rules.max_words}, max_sentences={rules.max_sentences}"
+            log.info(f"text: {size}; {corpus.cut_share():.2%} cut off by {limits}")
+            if corpus.cut_share() > WORRYING_CUT:
+                log.warning("much of the text is cut off. Raise max_words and max_sentences")
+        first = next(iter(corpora.values()))
+        offsets = [first.token_offsets(), first.document_offsets]
         self.lengths = np.diff(offsets).T[: len(self.dataset.train_ids)].astype(np.int32)
 
     def make_jobs(self, scratch: Path) -> None:
-        share_with_workers((self.dataset.targets, self.dataset.folds), scratch / "rows")
+        rows = self.dataset
+        share_with_workers((rows.targets, rows.weights, rows.folds), scratch / "rows")
         prepared = {name: learner.prepare(self.texts) for name, learner in self.learners.items()}
         for name, learner in self.learners.items():
             first = next(other for other in prepared if prepared[other] is prepared[name])
@@ -3913,7 +4258,9 @@ class Training:
         remove_all([self.folder.scratch])
         try:
             with stage("read", self.costs):
-                prepared = Preparation(self.settings, *self.read())
+                dataset, shelf = self.read()
+                self.settings = self.settings.with_shared(dataset.chosen)
+                prepared = Preparation(self.settings, dataset, shelf)
             with stage("tokenise", self.costs):
                 prepared.tokenise()
             with stage("vectors", self.costs):
@@ -3939,7 +4286,7 @@ class Training:
     def cross_validate(self, prepared: Preparation, plan: list, resumed: bool) -> list:
         folder, rows, folds = self.folder, prepared.dataset, self.settings.folds
         seconds, learners = self.settings.time_budget, [prepared.learners[m.member] for m in plan]
-        budget = Budget(seconds, self.started, len(rows.texts)) if seconds else None
+        budget = Budget(seconds, self.started, rows.size()) if seconds else None
         with self.open_workers(folder.scratch, learners * folds) as workers:
             scheduler = Scheduler(plan, prepared.jobs, folds, workers, folder, budget, resumed)
             return scheduler.run(lambda m: Outcome(folder, m, rows).write_submission(), self.show)
@@ -3954,23 +4301,25 @@ def runs_as_script() -> bool:
     return script == runs_as_script.__code__.co_filename and Path(str(script)).is_file()
 
 
-def kernel_training(settings: Settings, started: float) -> Training:
+def kernel_training(settings: Settings, started: float, competition: str) -> Training:
     out, root = Path("run"), Path(os.environ.get("KAGGLE_INPUT_DIR") or "/kaggle/input")
     if any(out.glob("[!.]*")) and not (out / "run.json").exists():
         raise InputError(f"{out}: holds files that are not a run's. Move them away.")
     workers = partial(local_workers, workers=None, set_up=tuple if runs_as_script() else None)
-    read = partial(read_mounts, root, settings)
+    read = partial(read_mounts, root, settings, competition)
     return Training(RunFolder(out), settings, read, workers, started)
 
 
-def make_submission(settings: Settings, started: float) -> None:
-    metrics = kernel_training(settings, started).run()
+def make_submission(settings: Settings, started: float, competition: str) -> None:
+    metrics = kernel_training(settings, started, competition).run()
     with atomic_path(Path("submission.csv")) as copy:
         shutil.copyfile("run/submission.csv", copy)
     print(run_summary(Path("run"), metrics, settings))
 
 
-def run_kernel(work: Callable, preset: str, overrides: Json, loaded_at: float) -> None:
+def run_kernel(
+    work: Callable, competition: str, preset: str, overrides: Json, loaded_at: float
+) -> None:
     """Write submission.csv and run/ into the current folder, or exit with a non-zero code."""
     watchdog, code, started = Watchdog(), 0, process_start() if runs_as_script() else loaded_at
     try:
@@ -3979,7 +4328,7 @@ def run_kernel(work: Callable, preset: str, overrides: Json, loaded_at: float) -
             watchdog.arm(started, settings.time_budget)
         else:
             log.info("Running in one process, because workers cannot import a notebook cell.")
-        work(settings, started)
+        work(settings, started, competition)
     except (InputError, RunError, OSError) as error:
         log.error("%s", error)
         if Path("submission.csv").exists():
@@ -3990,4 +4339,4 @@ def run_kernel(work: Callable, preset: str, overrides: Json, loaded_at: float) -
 
 
 if __name__ == "__main__":
-    run_kernel(make_submission, KERNEL_PRESET, KERNEL_SETTINGS, KERNEL_LOADED_AT)
+    run_kernel(make_submission, COMPETITION, KERNEL_PRESET, KERNEL_SETTINGS, KERNEL_LOADED_AT)

@@ -15,7 +15,7 @@ import quora_han
 from quora_han.base.process import own_process
 from quora_han.locations import SAMPLE
 from quora_han.settings.catalog import ADDED_PARTS, LEARNERS
-from quora_han.settings.combine import resolve_member
+from quora_han.settings.combine import DataShape, resolve_member
 from quora_han.settings.rules import SETTING_RULES
 
 own_process()  # So that results here equal those of the command, bit for bit.
@@ -33,7 +33,27 @@ def tiny_settings(**overrides):
 
 
 def tiny_member(**overrides):
-    return resolve_member("tiny", tiny_settings(**overrides), 300, {})
+    return resolve_member("tiny", tiny_settings(**overrides), DataShape(300), {})
+
+
+def write_task(folder, task):
+    """The sample's questions as another competition, with other columns and labels."""
+    train, test = (pd.read_csv(SAMPLE / f"{name}.csv") for name in ("train", "test"))
+    opening = train.question_text.str.split().str[0]
+    labels = {
+        "binary": {"verdict": train.target.map({0: "fine", 1: "rude"})},
+        "multiclass": {"opening": opening.where(opening.isin(["Why", "What", "How"]), "other")},
+        "multilabel": {"rude": train.target, "why": opening == "Why", "how": opening == "How"},
+    }[task]
+    folder.mkdir(parents=True)
+    (folder / "embeddings.zip").symlink_to(SAMPLE / "embeddings.zip")
+    train = pd.DataFrame({"id": train.index, "body": train.question_text, "lang": "en"} | labels)
+    test = pd.DataFrame({"id": test.index + 1000, "body": test.question_text, "lang": "en"})
+    example = {name: 0 if task == "multilabel" else train[name].min() for name in labels}
+    sample = test[["id"]].assign(**example)
+    for name, table in {"train": train, "test": test, "sample_submission": sample}.items():
+        table.to_csv(folder / f"{name}.csv", index=False)
+    return folder
 
 
 def read_result_table(path):

@@ -214,11 +214,20 @@ class FakeKaggle:
     def CreateCodeSubmission(self, request):
         if request["fileName"] not in self.sessions[request["kernelVersion"] - 1].files:
             return 400
+        return self.add_submission(request["fileName"], request)
+
+    def StartSubmissionUpload(self, request):
+        return self.StartBlobUpload({"name": request["fileName"]})
+
+    def CreateSubmission(self, request):
+        return self.add_submission(self.blob_names[request["blobFileTokens"]], request)
+
+    def add_submission(self, name, request):
         ref = 1000 + len(self.submissions)
         self.submissions.append(
             {
                 "ref": ref,
-                "fileName": request["fileName"],
+                "fileName": name,
                 "date": "2026-01-01T00:00:00Z",
                 "description": request["submissionDescription"],
                 "status": "COMPLETE",

@@ -11,6 +11,7 @@ from sklearn.metrics import f1_score
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils import estimator_checks
 
 from quora_han import HANClassifier, InputError
 from quora_han.locations import SAMPLE
@@ -57,8 +58,8 @@ def test_it_works_in_a_pipeline_under_cross_validation(capsys):
 @pytest.mark.parametrize(
     ("parameters", "texts", "labels", "message"),
     [
-        ({}, ["a", "b", "c"], [0, 1, 2], "exactly two labels"),
-        ({}, ["a", "b"], [0, np.nan], "exactly two labels"),
+        ({}, ["a", "b", "c"], [0.5, 1.5, 2.5], "continuous"),
+        ({}, ["a", "b"], [0, np.nan], "NaN"),
         ({}, ["a", "b"], [0, 1, 1], "one for each"),
         ({}, ["a", None], [0, 1], "not a string"),
         ({}, ["a", "b"], [0, 1], "than folds"),
@@ -69,6 +70,55 @@ def test_it_works_in_a_pipeline_under_cross_validation(capsys):
 def test_bad_input_is_refused(parameters, texts, labels, message):
     with pytest.raises(InputError, match=message):
         linear(**parameters).fit(texts, labels)
+
+
+class OverNumbers(HANClassifier):
+    """scikit-learn's checks feed rows of numbers, which this spells out as words."""
+
+    def fit(self, X, y, sample_weight=None):
+        return super().fit(spelled(X), y, sample_weight)
+
+    def _probabilities(self, X):
+        return super()._probabilities(spelled(X))
+
+
+def spelled(X):
+    rows = np.asarray(X, float)
+    return [
+        " ".join(f"c{at}v{2 * value:.0f}".replace("-", "m") for at, value in enumerate(row))
+        for row in rows
+    ]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("estimator_cloneable", "estimator_repr", "no_attributes_set_in_init", "valid_tag_types"),
+        *("parameters_default_constructible", "get_params_invariance", "set_params", "mixin_order"),
+        *("do_not_raise_errors_in_init_or_set_params", "estimators_fit_returns_self"),
+        *("estimators_overwrite_params", "dont_overwrite_parameters", "dict_unchanged"),
+        *("estimators_unfitted", "estimators_pickle", "fit_idempotent", "fit_check_is_fitted"),
+        *("fit_score_takes_y", "pipeline_consistency", "requires_y_none", "supervised_y_2d"),
+        *("supervised_y_no_nan", "classifiers_classes", "classifiers_one_label"),
+        *("classifiers_regression_target", "classifier_data_not_an_array"),
+        *("methods_sample_order_invariance", "methods_subset_invariance"),
+        *("sample_weights_list", "sample_weights_not_an_array", "sample_weights_pandas_series"),
+        *("sample_weights_shape", "sample_weights_not_overwritten"),
+        "classifiers_multilabel_representation_invariance",
+        "classifiers_multilabel_output_format_predict",
+        "classifiers_multilabel_output_format_predict_proba",
+    ],
+)
+def test_scikit_learns_checks_hold(name):
+    """All but those of a numeric X: its width, dtype, sparseness and NaN."""
+    getattr(estimator_checks, f"check_{name}")("HANClassifier", OverNumbers("tfidf", folds=2))
+
+
+def test_many_classes_keep_their_own_values():
+    classes = TEXTS.str.split().str[0].map({"Why": 10, "How": 2}).fillna(-1).astype(int)
+    fitted = linear().fit(TEXTS, classes)
+    assert fitted.classes_.tolist() == [-1, 2, 10] and fitted.score(TEXTS, classes) > 0.95
+    assert fitted.predict_proba(TEXTS).sum(axis=1) == pytest.approx(1)
 
 
 def test_it_must_be_fitted_first():

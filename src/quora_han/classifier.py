@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags
+from sklearn.utils import Tags, assert_all_finite
+from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from quora_han.base.errors import InputError
@@ -21,13 +23,14 @@ from quora_han.base.logs import log, log_only_to, tell_user
 from quora_han.learners.learner import learner_class
 from quora_han.locations import SAMPLE, input_or_sample
 from quora_han.runs.folder import RunFolder
-from quora_han.runs.model import SavedModel
+from quora_han.runs.model import SavedModel, as_decision
 from quora_han.settings.config import load_settings
 from quora_han.settings.rules import SETTING_RULES
 from quora_han.settings.settings import Settings
 from quora_han.tables.dataset import Dataset, Questions, dataset_of, training_part
-from quora_han.tables.questions import checked_texts
-from quora_han.tasks.binary import task_for
+from quora_han.tables.questions import checked_texts, checked_weights
+from quora_han.tasks.choice import named_task
+from quora_han.tasks.task import Task
 from quora_han.training.local import workers_for
 from quora_han.training.progress import WatchedTraining
 from quora_han.vectors.building import StoreShelf
@@ -41,10 +44,11 @@ KEPT_FILES = ("run.json", "metrics.json", "config.toml", "models/*/*.npz")
 class HANClassifier(ClassifierMixin, BaseEstimator):
     """Trains a model on each of `folds` folds, and predicts with their mean.
 
-    `predict` cuts at the threshold with the best out-of-fold F1 for `pos_label`, which by default
-    is the greater of the two labels. `vectors` names stores or vector files; without it they come
-    from input/, or else from the sample. A setting left as None keeps the preset's value, and
-    `settings` is a dict of any others.
+    With two classes, `predict` cuts at the threshold with the best out-of-fold F1 for `pos_label`,
+    which by default is the greater. With more the likeliest wins, and several labels each have a
+    threshold. `vectors` names stores or vector files; without it they come from input/, or else
+    from the sample. A setting left as None keeps the preset's value, and `settings` is a dict of
+    any others.
 
     Fitting sets `classes_`, `threshold_` and `metrics_`. A pickle holds the weights, and finds the
     vectors where they were, or at `vectors`.
@@ -89,16 +93,19 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
         self.workers = workers
         self.verbose = verbose
 
-    def fit(self, X: Iterable[str], y: ArrayLike) -> "HANClassifier":
-        settings, texts, labels = self._chosen_settings(), column_of_texts(X), column_or_1d(y)
-        if len(texts) != len(labels):
-            raise InputError(
-                f"X has {len(texts)} texts and y {len(labels)} labels. Give one for each."
-            )
-        classes, positive = two_classes(labels, self.pos_label)
-        task, stores = task_for(settings), self._stores()
-        targets = (labels == classes[positive]).astype(np.int8)[:, None]
-        rows = Questions([str(row) for row in range(len(texts))], texts, targets)
+    def fit(
+        self,
+        X: Iterable[str],
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> "HANClassifier":
+        """`y` has a class for each text, or a column of 0 and 1 for each label."""
+        settings, texts, stores = self._chosen_settings(), column_of_texts(X), self._stores()
+        classes, positive, kind, targets = encoded_labels(y, self.pos_label)
+        names = [str(name) for name in (classes if positive else classes[::-1])]
+        task = named_task(kind, tuple(names), settings)
+        rows = labelled_rows(texts, targets, sample_weight, groups)
         rows = training_part(rows, task, settings, Path("y"))
         folder = None if stores else input_or_sample()
         members = settings.named_members().values()
@@ -121,16 +128,22 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Iterable[str]) -> np.ndarray:
         """A column for each of `classes_`."""
+        task, probabilities = self._probabilities(X)
+        return self._by_class(task, probabilities)
+
+    def predict(self, X: Iterable[str]) -> np.ndarray:
+        task, probabilities = self._probabilities(X)
+        decided = self._by_class(task, task.decide(probabilities, as_decision(self.threshold_)))
+        return self.classes_[decided.argmax(axis=1)] if task.exclusive else decided.astype(int)
+
+    def _probabilities(self, X: Iterable[str]) -> tuple[Task, np.ndarray]:
         check_is_fitted(self)
         with self._logging():
             model = SavedModel(self.files_, Path("HANClassifier"), self._stores())
-            positive = model.predict_proba(column_of_texts(X))
-        columns = [1 - positive, positive]
-        return np.stack(columns if self.positive_column_ else columns[::-1], axis=1)
+            return model.task, model.probabilities(column_of_texts(X))
 
-    def predict(self, X: Iterable[str]) -> np.ndarray:
-        reached = self.predict_proba(X)[:, self.positive_column_] >= self.threshold_
-        return self.classes_[np.where(reached, self.positive_column_, 1 - self.positive_column_)]
+    def _by_class(self, task: Task, values: np.ndarray) -> np.ndarray:
+        return task.by_class(values)[:, :: 1 if self.positive_column_ else -1]
 
     def _chosen_settings(self) -> Settings:
         given = {key: value for key, value in self.get_params().items() if value is not None}
@@ -150,7 +163,7 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.string, tags.input_tags.two_d_array = True, False
-        tags.classifier_tags.multi_class = False
+        tags.classifier_tags.multi_label = True
         return tags
 
 
@@ -160,13 +173,48 @@ def column_of_texts(texts: Any) -> list[str]:
     return checked_texts(np.ravel(texts) if is_column else texts)
 
 
-def two_classes(labels: np.ndarray, pos_label: object) -> tuple[np.ndarray, int]:
-    """The classes in order, and the place of the positive one."""
-    classes = np.unique(labels)
-    if len(classes) != 2 or (classes != classes).any():  # NaN differs from itself.
-        raise InputError(
-            f"y must hold exactly two labels, not {classes[:5].tolist()}. Relabel or drop rows."
-        )
+def labelled_rows(
+    texts: list[str], targets: np.ndarray, weights: ArrayLike | None, groups: ArrayLike | None
+) -> Questions:
+    rows = Questions([str(row) for row in range(len(texts))], texts, targets)
+    if weights is not None:
+        rows.weights = checked_weights(column_or_1d(weights), "sample_weight[{}]".format)
+    if groups is not None:
+        rows.groups = column_or_1d(groups).astype(str)
+    for name, given in {"y": targets, "sample_weight": rows.weights, "groups": rows.groups}.items():
+        if given is not None and len(given) != len(texts):
+            raise InputError(
+                f"X has {len(texts)} texts and {name} {len(given)} values. Give one for each."
+            )
+    return rows
+
+
+def encoded_labels(y: Any, pos_label: object) -> tuple[np.ndarray, int, str, np.ndarray]:
+    """The classes in order, the positive one's place among two, the task, and its targets."""
+    try:
+        if y is None:
+            raise ValueError("HANClassifier requires y to be passed, but the target y is None")
+        # A column of Python objects, as pandas gives, is judged by its values.
+        y = y if issparse(y) else np.asarray(y)
+        assert_all_finite(y, input_name="y")
+        kind = type_of_target(y.tolist() if y.dtype == object else y, "y", raise_unknown=True)
+        if kind == "multilabel-indicator":
+            targets = (y.toarray() if issparse(y) else y) == 1
+            return np.arange(targets.shape[1]), 1, "multilabel", targets.astype(np.int8)
+        classes, numbers = np.unique(column_or_1d(y, warn=True), return_inverse=True)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"y must hold classes: {error}") from None
+    if len(classes) < 2:
+        raise InputError(f"y holds one class or none: {classes.tolist()}. Add rows of another.")
+    if len(classes) > 2:
+        if kind == "continuous":
+            raise InputError("Unknown label type: continuous. y must hold classes.")
+        if pos_label is not None:
+            raise InputError(
+                f"pos_label is for two labels, and y has {len(classes)}. Leave it out."
+            )
+        return classes, 1, "multiclass", np.eye(len(classes), dtype=np.int8)[numbers]
     if pos_label is not None and pos_label not in classes.tolist():
         raise InputError(f"pos_label={pos_label!r} is not in y. Choose from {classes.tolist()}.")
-    return classes, 1 if pos_label is None else classes.tolist().index(pos_label)
+    positive = 1 if pos_label is None else classes.tolist().index(pos_label)
+    return classes, positive, "binary", (numbers == positive).astype(np.int8)[:, None]

@@ -4,15 +4,20 @@ from click.testing import CliRunner
 from conftest import tiny_settings
 
 import quora_han
-from quora_han.analysis.comparison import decisions, paired_interval
 from quora_han.cli.experiment import compare
 from quora_han.locations import SAMPLE
 from quora_han.runs.blend import blend_runs
 from quora_han.tasks.binary import Binary
+from quora_han.tasks.intervals import score_interval
+from quora_han.tasks.metrics import Answers, score_of
+
+
+def answers_of(labels, decided):
+    return Answers(np.c_[labels], np.c_[decided] * 1.0, np.c_[decided])
 
 
 def f1_of(labels, decided):
-    return Binary().score(np.c_[labels], np.c_[decided])
+    return score_of(Binary(), answers_of(labels, decided))
 
 
 def linear_run(out, **overrides):
@@ -34,14 +39,12 @@ def test_the_interval_matches_resampling_the_rows():
         for rows in random.integers(2000, size=(3000, 2000))
     ]
     expected = np.quantile(differences, [0.025, 0.975])
-    assert paired_interval(
-        Binary(), *(np.c_[part] for part in (labels, first, second))
-    ) == pytest.approx(expected, abs=0.002)
+    found = score_interval(Binary(), answers_of(labels, second), answers_of(labels, first))
+    assert found == pytest.approx(expected, abs=0.002)
 
 
 def test_the_paired_decisions_are_those_of_cross_fold_f1(tiny_run):
-    table = decisions(tiny_run)
-    assert f1_of(table["target"], table["predicted"]) == tiny_run.metrics["cross_fold_f1"]
+    assert score_of(Binary(), tiny_run.answers()) == tiny_run.metrics["cross_fold_f1"]
 
 
 def test_it_shows_only_the_settings_that_differ_and_a_verdict(baseline, tmp_path):

@@ -20,6 +20,7 @@ from quora_han.cli import training
 from quora_han.locations import SAMPLE
 from quora_han.runs.blend import blend_runs
 from quora_han.tasks.binary import Binary
+from quora_han.tasks.metrics import Answers
 
 WEIGHT = 'title="sentence attention"'
 LINEAR_ARGUMENTS = ["--sample", *TINY_ARGUMENTS, "--set=model=linear", "--workers=1"]
@@ -111,8 +112,9 @@ def test_a_curve_stays_small_and_marks_the_exact_threshold():
 
 def test_bands_hold_every_row_once():
     sizes, labels = np.array([1] * 90 + [2] * 8 + [30, 70]), np.arange(100) % 2
-    bands = score_by_size(Binary(), sizes, np.c_[labels], np.c_[(labels == 1) & (sizes == 1)])
-    assert [(band.name, band.rows, band.f1) for band in bands] == [
+    said = np.c_[(labels == 1) & (sizes == 1)]
+    bands = score_by_size(Binary(), sizes, Answers(np.c_[labels], said, said))
+    assert [(band.name, band.rows, band.score) for band in bands] == [
         ("1", 90, 1),
         ("2", 8, 0),
         ("3–30", 1, 0),

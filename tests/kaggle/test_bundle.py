@@ -164,7 +164,7 @@ def test_settings_read_back_exactly_whatever_their_order(tmp_path):
 
 def test_the_default_kernel_is_short_opens_with_its_contents_and_has_the_model_early():
     lines = build_script(PACKAGE, new_recipe(None, {})).splitlines()
-    assert len(lines) <= 4000
+    assert len(lines) <= 4500
     assert next(at for at, line in enumerate(lines) if "(keras.layers.Layer)" in line) < 400
     listed = dict(re.findall(r"(?m)^# +(\d+)  (.+)", "\n".join(lines[:40])))
     assert {lines[int(at) - 1].split()[1]: title for at, title in listed.items()} == {

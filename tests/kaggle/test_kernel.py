@@ -96,7 +96,7 @@ def test_a_failed_kernel_exits_non_zero_and_disowns_an_old_submission(
     monkeypatch.setenv("KAGGLE_INPUT_DIR", str(tmp_path / "absent"))
     Path("submission.csv").write_text("old")
     with pytest.raises(SystemExit, match="2"):
-        run_kernel(make_submission, "han", {}, 0.0)
+        run_kernel(make_submission, COMPETITION, "han", {}, 0.0)
     shown = capsys.readouterr().err
     assert "absent:\n  nothing" in shown
     assert "from an earlier run" in shown

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from conftest import write_task
 from fake_kaggle import COMPETITION, DROP, SUBMISSION, FakeKaggle, Session, write_files, zipped
 
 from quora_han.base.errors import RunError
@@ -107,6 +108,63 @@ def test_round_trip_from_download_to_score(fake, kaggle):
     assert (OUTPUT / "run/metrics.json").is_file()
     assert not fake.submissions
     assert kaggle("submit").out == "Public score: 0.68123\nPrivate score: 0.69456\n"
+
+
+# Other competitions
+
+
+def serve_task(fake, folder, task):
+    fake.competition_files = {
+        p.name: p.read_bytes() for p in write_task(folder, task).glob("*.csv")
+    }
+
+
+@slow
+def test_another_competition_is_remembered_and_gets_the_uploaded_store(fake, kaggle, tmp_path):
+    serve_task(fake, tmp_path / "files", "multiclass")
+    fake.executes_kernels = True
+    kaggle("download", "--competition", "openings")
+    small = ["--preset", "han", *(f"--set={pair}" for pair in ("folds=2", "epochs=1", "units=4"))]
+    assert "embed glove" in kaggle(*PUSH, *small, code=2).err and not fake.sessions
+    build_store(locate_vector_file(tmp_path / "files/embeddings.zip"), Path("store"))
+    kaggle(*UPLOAD)
+    pushed = kaggle(*PUSH, *small)
+
+    [sent] = fake.requests["SaveKernel"]
+    assert (sent["competitionDataSources"], sent["datasetDataSources"]) == (["openings"], [DATASET])
+    assert "eligible" not in pushed.err and "sample_submission.csv" in pushed.err
+    assert (OUTPUT / "submission.csv").read_text().startswith("id,opening\n1000,")
+    assert "ran on openings" in kaggle("submit", "--competition", "other", code=2).err
+    assert "Public score" in kaggle("submit").out
+    assert fake.requests["CreateCodeSubmission"][0]["competitionName"] == "openings"
+
+
+@slow
+def test_a_linear_kernel_for_another_competition_needs_no_vectors(fake, kaggle, tmp_path):
+    serve_task(fake, tmp_path / "files", "multilabel")
+    fake.executes_kernels = True
+    kaggle(*PUSH, "--competition", "moods", "--preset", "tfidf")
+    assert (OUTPUT / "submission.csv").read_text().startswith("id,rude,why,how\n")
+    assert json.loads(Path("kernel-metadata.json").read_text())["competition_sources"] == ["moods"]
+
+
+def test_a_runs_file_is_uploaded_once(fake, kaggle):
+    write_files(Path("run"), {"submission.csv": b"id,target\n1,0\n", "metrics.json": b"{}"})
+    assert "only a kernel's output" in kaggle("submit", "--run", "run", code=2).err
+    assert "Public score" in kaggle("submit", "--run", "run", "--competition", "tweets").out
+    assert "already submitted" in kaggle("submit", "--run", "run").err
+    [sent] = fake.requests["CreateSubmission"]
+    assert sent["competitionName"] == "tweets"
+    assert fake.blobs[sent["blobFileTokens"]] == b"id,target\n1,0\n"
+
+
+def test_a_download_never_mixes_two_competitions(fake, kaggle):
+    kaggle("download", "--competition", "first")
+    assert "already holds" in kaggle("download").err
+    for slug in ("second", COMPETITION):
+        assert "--force" in kaggle("download", "--competition", slug, code=2).err
+    assert "not a competition's slug" in kaggle("download", "--competition=-p", code=2).err
+    assert fake.requests["DownloadDataFiles"] == [{"competitionName": "first"}]
 
 
 # Download

@@ -14,7 +14,7 @@ from quora_han.learners.neural.backend import tf
 from quora_han.learners.neural.engine import Blueprint, Reader, Trainer
 from quora_han.learners.neural.recurrent import LENGTH_GROUPS, padded_order
 from quora_han.locations import SAMPLE
-from quora_han.settings.combine import resolve_member
+from quora_han.settings.combine import DataShape, resolve_member
 from quora_han.tasks.binary import Binary
 from quora_han.text.corpus import build_corpus
 from quora_han.text.rules import TextRules
@@ -29,7 +29,7 @@ def card(monkeypatch):
 
 @pytest.mark.parametrize("preset", ["standard", pytest.param("bilstm", marks=pytest.mark.slow)])
 def test_a_step_uses_cudnn_and_nothing_comes_back_from_the_card(preset):
-    member = resolve_member("", quora_han.load_settings(preset, units=4), 10**6, {})
+    member = resolve_member("", quora_han.load_settings(preset, units=4), DataShape(10**6), {})
     assert count_copies(step_graph(Blueprint(member, Binary(), 6, "mixed"))) == (0, 3)
 
 

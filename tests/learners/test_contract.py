@@ -1,20 +1,16 @@
 """What every learner owes, the example plug-in included."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import EXAMPLE, read_result_table, tiny_settings
+from conftest import EXAMPLE, read_result_table, tiny_settings, write_task
+from sklearn.metrics import roc_auc_score
 
 import quora_han
 from quora_han.locations import SAMPLE
-from quora_han.runs.blend import blend_runs
-from quora_han.runs.predict import predict_file
 from quora_han.settings.catalog import LEARNERS
-from quora_han.tasks.binary import Binary
-from quora_han.tuning.study import tune_settings
 
 TRAIN, TEST = (pd.read_csv(SAMPLE / f"{name}.csv") for name in ("train", "test"))
 TEXTS = TEST.question_text.tolist()
@@ -60,47 +56,29 @@ def test_fits_in_threads_do_not_spoil_each_other(tmp_path, model):
         assert (run.path / "train.log").read_text().count("plan: ") == 1
 
 
-@dataclass(frozen=True)
-class TwoLabels(Binary):
-    """A task with two outputs: the label, and its opposite."""
-
-    outputs = 2
-
-    def encode(self, spellings, place):
-        labels = super().encode(spellings, place)
-        return np.hstack([labels, 1 - labels])
-
-    def check(self, targets, folds, source):
-        super().check(targets[:, :1], folds, source)
-
-    def plain(self, values):
-        return values
-
-    def columns(self, stem):
-        return [f"{stem}:insincere", f"{stem}:sincere"]
+@each_model
+@pytest.mark.parametrize("task", ["multiclass", "multilabel"])
+def test_it_learns_every_task(tmp_path, model, task):
+    settings = tiny_settings(model=model, epochs=12, learning_rate=0.01)
+    run = quora_han.train(write_task(tmp_path / "input", task), tmp_path / "run", settings)
+    assert run.metrics["task"] == task and run.metrics["score"] > 0.7
+    written = run.table("test.csv").iloc[:, 1:]
+    np.testing.assert_allclose(run.predict_proba(TEXTS), written, atol=1e-5)
 
 
-@pytest.mark.slow
-def test_nothing_outside_the_task_assumes_one_output_or_one_threshold(tmp_path, monkeypatch):
-    monkeypatch.setattr("quora_han.tasks.binary.Binary", TwoLabels)
-    members = [{"model": model} for model in LEARNERS]
-    run = quora_han.train(
-        SAMPLE, tmp_path / "run", tiny_settings(epochs=6, learning_rate=0.01, members=members)
+@each_model
+def test_it_follows_the_weights_of_the_rows(tmp_path, model):
+    """Every text stands twice, and the copy with the wrong label weighs nothing."""
+    right = TRAIN.assign(weight=2)
+    wrong = TRAIN.assign(qid=TRAIN.qid + "x", target=1 - TRAIN.target, weight=0)
+    pd.concat([right, wrong]).assign(pair=lambda t: t.qid.str[:20]).to_csv(tmp_path / "rows.csv")
+    settings = tiny_settings(
+        model=model, epochs=8, learning_rate=0.01, weight_column="weight", group_column="pair"
     )
-    assert not run.metrics["failures"] and len(set(run.threshold)) == 2
-    assert min(member["average_precision"] for member in run.metrics["members"]) > 0.8
-    np.testing.assert_allclose(
-        run.predict_proba(TEXTS), run.table("test.csv").iloc[:, 1:], atol=1e-5
-    )
-    predict_file(run, SAMPLE / "test.csv", tmp_path / "out.csv", {})
-    submission = run.table("submission.csv")
-    assert pd.read_csv(tmp_path / "out.csv", dtype={"qid": str})[list(submission)].equals(
-        submission
-    )
-
-    linear = quora_han.train(SAMPLE, tmp_path / "linear", tiny_settings(model="linear"))
-    blend = blend_runs([run, linear], tmp_path / "blend")
-    assert "95% interval" in repr(quora_han.compare(linear, blend))
-    assert quora_han.explain(run, TEXTS[0]).threshold in run.threshold
-    assert quora_han.write_report(run).exists()
-    assert "2 complete" in tune_settings(SAMPLE, tmp_path / "study", linear.settings, 2)
+    vectors = [SAMPLE / "embeddings.zip"]
+    scored = quora_han.train(
+        tmp_path / "rows.csv", tmp_path / "run", settings, vectors=vectors
+    ).oof()
+    first, second = scored[: len(TRAIN)], scored[len(TRAIN) :]
+    assert first.fold.tolist() == second.fold.tolist()
+    assert roc_auc_score(first.target, first.probability) > 0.8

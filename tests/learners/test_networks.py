@@ -268,3 +268,14 @@ def test_fine_tuning_moves_only_the_chosen_words():
     batch = batch_of([[[1, 2, 3, 5]]])
     tuned = correction(batch.vectors, correction.indices(batch), training=False)
     assert (np.abs(tuned - batch.vectors).sum(axis=1) > 0).tolist() == [False, True, False, True]
+
+
+@pytest.mark.parametrize(("repeats", "masks"), [(2, 5), (20, 2)])
+def test_only_long_texts_share_their_dropout_masks_and_so_their_rows(repeats, masks):
+    batch = batch_of([[[1, 2, 3, 4 + number]] * repeats for number in range(5)])
+    network = network_for(small(spatial_dropout=0.2, cnn="document"), "packed")
+    feed = network.feed(batch, training=True)
+    (rows, owners), (read, _, slots, *_) = feed["channels"], feed["word_states"]
+    assert rows[read[slots]].tolist() == batch.words.tolist()
+    assert owners[read[slots]].tolist() == np.repeat(np.arange(5) % masks, 4 * repeats).tolist()
+    assert len(rows) == (11 if masks == 2 else len(batch.words))

@@ -5,7 +5,7 @@ import pytest
 from conftest import ROOT
 
 from quora_han import InputError, Settings, load_settings
-from quora_han.settings.combine import config_text, resolve_member
+from quora_han.settings.combine import DataShape, config_text, resolve_member
 from quora_han.settings.config import parse_overrides
 from quora_han.settings.presets import PRESETS
 from quora_han.settings.rules import SETTING_RULES
@@ -126,13 +126,23 @@ def test_every_number_has_limits(key, value):
 
 def test_presets_reach_the_winners_range_at_full_size():
     def member(preset, rows, **overrides):
-        return resolve_member("", load_settings(preset, **overrides), rows, {})
+        return resolve_member("", load_settings(preset, **overrides), DataShape(rows), {})
 
     full = member("standard", 1_306_122 * 4 // 5)
     assert full.batch_size == 512 and 3 <= full.epochs <= 5
     assert member("standard", 24_000).batch_size == 128
     assert member("standard", 10**6, epochs=9).epochs == 9
     assert member("han", 10**6).flat().items() < load_settings("han").flat().items()
+
+
+def test_auto_follows_the_classes_and_the_length_of_the_texts():
+    def member(*shape):
+        return resolve_member("", load_settings("standard"), DataShape(*shape), {})
+
+    assert member(8000, 77).epochs == 15 and member(8000, 3).epochs == member(8000).epochs == 5
+    assert member(8000, 77).linear_c == 4
+    assert member(4800, 1, 280).epochs == 4 < member(4800).epochs
+    assert member(10**6, 1, 2000).batch_size == 8
 
 
 def test_every_preset_but_han_smooths_its_threshold_and_a_version_1_file_does_not(tmp_path):

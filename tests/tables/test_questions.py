@@ -13,8 +13,14 @@ from hypothesis import strategies as st
 from quora_han.base.errors import InputError
 from quora_han.settings.settings import RunSettings
 from quora_han.tables.dataset import find_table
-from quora_han.tables.questions import MAX_QUESTION_CHARS, iter_questions, read_ids, read_questions
-from quora_han.tasks.binary import Binary, task_for
+from quora_han.tables.questions import (
+    MAX_QUESTION_CHARS,
+    iter_questions,
+    read_ids,
+    read_labelled,
+    read_questions,
+)
+from quora_han.tasks.binary import Binary
 
 HEADER = "qid,question_text,target\n"
 IDS = ["000123", "1e10", "NA", "d", "e"]
@@ -44,7 +50,9 @@ def zipped(members):
 def read(folder, content, name="train.csv", labelled=True, **columns):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     settings = RunSettings(**columns)
-    return read_questions(folder / name, settings, task_for(settings) if labelled else None)
+    if labelled:
+        return read_labelled(folder / name, settings, Binary(("0", settings.positive_label)))[0]
+    return read_questions(folder / name, settings)
 
 
 def assert_clean(questions):
@@ -241,7 +249,7 @@ def test_an_endless_row_is_refused_in_bounded_memory(tmp_path, piece):
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match="line 2: the row passes the limit"):
-            read_questions(path, RunSettings(), Binary())
+            read_labelled(path, RunSettings(), Binary())
         assert tracemalloc.get_traced_memory()[1] < 30_000_000
     finally:
         tracemalloc.stop()

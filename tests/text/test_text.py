@@ -3,10 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quora_han import load_settings
 from quora_han.text import corpus as corpus_module
 from quora_han.text.corpus import build_corpus
 from quora_han.text.rules import TextRules
 from quora_han.text.sentences import split_sentences
+from quora_han.text.shape import shape_of
 
 PLAIN = TextRules(punctuation=False, normalize=False, max_words=40, max_sentences=12)
 RICH = TextRules(punctuation=True, normalize=True, max_words=40, max_sentences=12)
@@ -97,3 +99,13 @@ def test_a_huge_question_is_cut_and_leaves_its_neighbours_alone(unit):
     first, huge, last = documents_of(corpus)
     assert (first, last) == ([["Short", "one", "?"]], [["Another"]])
     assert len(huge) <= 12 and max(map(len, huge)) <= 40
+
+
+def test_auto_limits_follow_most_texts_and_not_one_outlier():
+    def limits(texts):
+        return shape_of(texts, TextRules.of(load_settings("standard")), 1, 1)[3:]
+
+    short, long = ["Why is it so?"] * 500, ("word " * 70 + ". ") * 30
+    assert limits(short) == limits([*short, long]) == (40, 12)
+    assert limits(short + [long] * 100) == (80, 48)
+    assert limits(["word " * 5000 + "a. " * 1000] * 3) == (640, 192)

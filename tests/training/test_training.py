@@ -16,7 +16,7 @@ from quora_han.base.locks import folder_lock
 from quora_han.learners.neural import fit
 from quora_han.locations import SAMPLE
 from quora_han.runs.results import warn_of_shift
-from quora_han.tasks.binary import best_threshold
+from quora_han.tasks.thresholds import best_threshold
 
 TRAIN, TEST = (
     pd.read_csv(SAMPLE / f"{name}.csv", dtype={"qid": str}) for name in ("train", "test")

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from quora_han import InputError, Settings
-from quora_han.settings.combine import resolve_member
+from quora_han.settings.combine import DataShape, resolve_member
 from quora_han.vectors.any_file import AnyVectorFile
 from quora_han.vectors.files import VectorFile, vector_files_in
 from quora_han.vectors.lookup import VectorRecipe, WordVectors, spellings, vocabulary_vectors
@@ -33,7 +33,7 @@ def folder(tmp_path):
 
 def looked_up(folder, **overrides):
     shelf, asked = VectorShelf({}, folder), Settings(**overrides)
-    recipe = VectorRecipe.of(resolve_member("m", asked, 100, shelf.weights_for(asked)))
+    recipe = VectorRecipe.of(resolve_member("m", asked, DataShape(100), shelf.weights_for(asked)))
     tokens = spellings(VOCABULARY, recipe.case_fallback)
     sets = {name: WordVectors(shelf.open(name), tokens) for name in recipe.names}
     return *vocabulary_vectors(VOCABULARY, recipe, list(sets.values())), sets

@@ -9,10 +9,11 @@ import pandas as pd
 from quora_han.base.errors import InputError
 from quora_han.base.files import Json
 from quora_han.base.logs import printable
+from quora_han.runs.results import value_range
 from quora_han.runs.run import Run, as_run
-from quora_han.tasks.task import Task
+from quora_han.tasks.intervals import score_interval
+from quora_han.tasks.metrics import better_sign, score_of
 
-RESAMPLES = 10_000
 INTERVAL_NOTE = (
     "The difference is in {score}, from the first run. Its interval is a paired bootstrap "
     "over the rows. It leaves out the luck of training: change seed to see that."
@@ -32,7 +33,7 @@ class Comparison:
         columns = {}
         for name, row in self.scores.iterrows():
             scores = row.iloc[: row.index.get_loc("seconds")].items()
-            cells = {key: " ".join(map("{:.4f}".format, np.ravel(value))) for key, value in scores}
+            cells = {key: value_range(value) for key, value in scores if value is not None}
             cells["seconds"] = f"{row['seconds']:,.0f}"
             if row["verdict"] != "baseline":
                 cells["difference"] = f"{row['difference']:+z.4f}"
@@ -53,61 +54,43 @@ def compare(*runs: Run | Path | str) -> Comparison:
     opened = [as_run(run) for run in runs]
     if len(opened) < 2:
         raise InputError("Name two or more runs to compare. The first is the baseline.")
-    tables = [decisions(run) for run in opened]
-    first, task = tables[0], opened[0].task
-    labels, said = task.columns("target"), task.columns("predicted")
-    key = f"cross_fold_{task.metric}"
-    scores = (key, f"oof_{task.metric}", "oof_average_precision", "threshold")
+    task, tables = opened[0].task, [run.oof() for run in opened]
+    keys, key = ["qid", *task.columns("target")], f"cross_fold_{task.metric}"
+    orders = [table["qid"].argsort().to_numpy() for table in tables]
+    labelled = tables[0][keys].to_numpy()[orders[0]]
+    baseline = opened[0].answers().take(orders[0])
     rows: list[Json] = []
-    for run, table in zip(opened, tables, strict=True):
-        if not table.reindex(columns=labels).equals(first[labels]):
+    for run, table, order in zip(opened, tables, orders, strict=True):
+        is_alike = np.array_equal(table.reindex(columns=keys).to_numpy()[order], labelled)
+        if not is_alike or run.task.name != task.name:
             raise InputError(
                 f"{run.path} and {opened[0].path} scored different rows or labels, so they cannot "
                 "be paired. Train both on the same train.csv, with the same train_rows (and, if "
                 "that is set, the same fold_seed)."
             )
-        low, high = paired_interval(
-            task, *(part.to_numpy() for part in (first[labels], first[said], table[said]))
-        )
-        verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
+        answers = run.answers().take(order)
+        low, high = score_interval(task, answers, baseline) if rows else (0.0, 0.0)
+        least, most = sorted(better_sign(task) * end for end in (low, high))
+        verdict = "better" if least > 0 else "worse" if most < 0 else "within noise"
+        tuned = answers._replace(decided=run.task.decide(answers.probabilities, run.decision))
         rows.append(
-            {score: run.metrics[score] for score in scores}
+            {key: score_of(task, answers), f"oof_{task.metric}": score_of(task, tuned)}
+            | {name: run.metrics[name] for name in ("oof_average_precision", "threshold")}
             | {"seconds": sum(cost["seconds"] for cost in run.metrics["stages"].values())}
-            | {"difference": run.metrics[key] - opened[0].metrics[key]}
+            | {"difference": score_of(task, answers) - score_of(task, baseline)}
             | {"low": low, "high": high, "verdict": verdict if rows else "baseline"}
         )
     names = column_names(opened)
     settings = pd.DataFrame([described(run) for run in opened], names).T.fillna("-")
     notes = [INTERVAL_NOTE.format(score=key)]
-    if not all(table["fold"].equals(first["fold"]) for table in tables):
+    if any(run.task.metric != task.metric for run in opened):
+        notes.append(f"All are scored by {task.metric}, though not all were trained for it.")
+    folds = [table["fold"].to_numpy()[order] for table, order in zip(tables, orders, strict=True)]
+    if (folds[0] != folds).any():
         notes.append("The runs have different folds, which adds noise.")
     elif len({run.record["data_digest"] for run in opened} - {""}) > 1:
         notes.append("The runs differ in their texts, extra rows or test files.")
     return Comparison(settings[settings.nunique(axis=1) > 1], pd.DataFrame(rows, names), notes)
-
-
-def decisions(run: Run) -> pd.DataFrame:
-    """The rows by id, each decided as the other folds chose, as in the cross-fold score."""
-    table, task = run.oof().set_index("qid").sort_index(), run.task
-    by_fold = np.array([np.ravel(fold["threshold"]) for fold in run.metrics["folds"]])
-    decided = task.decide(table[task.columns("probability")].to_numpy(), by_fold[table["fold"]])
-    return table.assign(**dict(zip(task.columns("predicted"), decided.T, strict=True)))
-
-
-def paired_interval(
-    task: Task, targets: np.ndarray, first: np.ndarray, second: np.ndarray
-) -> tuple[float, float]:
-    """The 95% bootstrap interval of the second decisions' score less the first's.
-
-    Rows come in few kinds, so a resample is one multinomial draw however many rows there are.
-    """
-    kinds = pd.DataFrame(np.hstack([targets, first, second])).value_counts().sort_index()
-    labels, *decided = np.split(kinds.index.to_frame().to_numpy(), 3, axis=1)
-    random, shares = np.random.default_rng(0), kinds.to_numpy() / len(targets)
-    draws = (random.multinomial(len(targets), shares) for _ in range(RESAMPLES))
-    before, after = np.transpose([[task.score(labels, d, draw) for d in decided] for draw in draws])
-    low, high = np.quantile(after - before, [0.025, 0.975])
-    return float(low), float(high)
 
 
 def described(run: Run) -> dict[str, str]:
@@ -115,6 +98,7 @@ def described(run: Run) -> dict[str, str]:
     members = run.settings.named_members()
     flat = (run.settings if len(members) > 1 else next(iter(members.values()))).flat()
     values = flat | {"vectors": tuple(run.record["vectors"]), "name": ""}
+    values |= {"task": run.task.name, "metric": run.task.metric}
     values["cut for time"] = "yes" if run.metrics["cuts"] else "no"
     if len(members) > 1:
         values["members"] = tuple(run.members)

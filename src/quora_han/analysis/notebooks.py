@@ -8,14 +8,13 @@ import pandas as pd
 
 from quora_han.base.process import own_process
 from quora_han.locations import SAMPLE, SAMPLE_NOTICE, input_or_sample
+from quora_han.settings.combine import resolve_member
 from quora_han.settings.config import load_settings
 from quora_han.settings.settings import Settings
-from quora_han.tables.dataset import find_table
-from quora_han.tables.inputs import missing_input
-from quora_han.tables.questions import read_questions
-from quora_han.tasks.binary import task_for
+from quora_han.tables.inputs import InputTables
 from quora_han.text.corpus import build_corpus
 from quora_han.text.rules import TextRules
+from quora_han.text.shape import shape_of
 
 
 def start_notebook() -> Path:
@@ -34,12 +33,11 @@ def start_notebook() -> Path:
 
 def question_table(folder: Path | str, settings: Settings | None = None) -> pd.DataFrame:
     """The training rows: qid, text, target, and the tokens and sentences that a model reads."""
-    settings, path = settings or load_settings(), find_table(Path(folder), "train")
-    if path is None:
-        raise missing_input(Path(folder), ["train.csv"])
-    task = task_for(settings)
-    questions = read_questions(path, settings, task)
-    corpus = build_corpus(questions.texts, TextRules.of(settings))
+    settings = settings or load_settings()
+    tables = InputTables(Path(folder), settings)
+    questions, task = tables.labelled(tables.train)
+    shape = shape_of(questions.texts, TextRules.of(settings), len(questions.ids), task.outputs)
+    corpus = build_corpus(questions.texts, TextRules.of(resolve_member("", settings, shape, {})))
     return pd.DataFrame(
         {"qid": questions.ids, "text": questions.texts}
         | dict(zip(task.columns("target"), questions.targets.T, strict=True))

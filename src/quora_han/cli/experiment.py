@@ -17,6 +17,7 @@ from quora_han.cli.options import (
     chosen_settings,
     chosen_workers,
     plugin_option,
+    reading_option,
     training_options,
     vectors_option,
 )
@@ -36,18 +37,26 @@ def check_page_path(path: Path | None, run: Path) -> None:
 @click.argument("run", type=PATH)
 @click.argument("text")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of colours.")
+@click.option(
+    "--class", "class_name", metavar="NAME", help="Default: the positive or predicted one."
+)
 @click.option("--html", type=FILE, help="Also write the heat map as a page.")
 @vectors_option
 @plugin_option()
 def explain(
-    run: Path, text: str, as_json: bool, html: Path | None, vectors: tuple[Path, ...]
+    run: Path,
+    text: str,
+    as_json: bool,
+    class_name: str | None,
+    html: Path | None,
+    vectors: tuple[Path, ...],
 ) -> None:
     """Show a question's attention, and each word's effect."""
     from quora_han.analysis.explain.explanation import write_heat_map
     from quora_han.analysis.explain.terminal import print_explanation
 
     check_page_path(html, run)
-    explanation = quora_han.explain(quora_han.load_run(run, vectors), text)
+    explanation = quora_han.explain(quora_han.load_run(run, vectors), text, class_name)
     if html:
         write_heat_map(explanation, html)
         log.info("wrote %s", html)
@@ -66,6 +75,23 @@ def report(run: Path, out: Path | None, vectors: tuple[Path, ...]) -> None:
     """Write one page of a run's scores, curves and mistakes."""
     check_page_path(out, run)
     click.echo(quora_han.write_report(quora_han.load_run(run, vectors), out))
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.argument("file", type=FILE)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@vectors_option
+@reading_option
+@plugin_option()
+def evaluate(
+    run: Path, file: Path, as_json: bool, vectors: tuple[Path, ...], pairs: tuple[str, ...]
+) -> None:
+    """Score a run on a labelled table, with an interval."""
+    from quora_han.analysis.evaluation import evaluate_file, evaluation_summary
+
+    result = evaluate_file(quora_han.load_run(run, vectors), file, parse_overrides(pairs))
+    click.echo(json.dumps(result, indent=1) if as_json else evaluation_summary(result))
 
 
 @click.command()

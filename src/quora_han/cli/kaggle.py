@@ -11,6 +11,7 @@ from quora_han.cli.options import FILE, Decorator, plugin_option
 from quora_han.settings.config import load_settings, parse_overrides
 
 if TYPE_CHECKING:
+    from quora_han.kaggle.bundle.metadata import Competition
     from quora_han.kaggle.bundle.recipe import Recipe
 
 
@@ -21,6 +22,9 @@ owner_option = click.option(
     "--owner",
     metavar="NAME",
     help="Your Kaggle username. Default: the one last bundled, or else your Kaggle login.",
+)
+competition_option = click.option(
+    "--competition", "slug", metavar="SLUG", help="Default: the one last named, or else Quora's."
 )
 version_option = click.option(
     "--version",
@@ -61,8 +65,22 @@ def recipe_options(command: Callable) -> Callable:
     return command
 
 
-def chosen_recipe(
+def chosen_competition(slug: str | None) -> "Competition":
+    from quora_han.kaggle.bundle.metadata import Competition
+    from quora_han.kaggle.service.ledger import remembered_competition
+
+    return remembered_competition() if slug is None else Competition(slug)
+
+
+def chosen_recipe(keep_last: bool, competition: "Competition", **choices: Any) -> "Recipe":
+    from quora_han.kaggle.bundle.recipe import for_competition
+
+    return for_competition(asked_recipe(keep_last, competition, **choices), competition)
+
+
+def asked_recipe(
     keep_last: bool,
+    competition: "Competition",
     preset: str | None,
     config: Path | None,
     from_run: Path | None,
@@ -77,7 +95,7 @@ def chosen_recipe(
     overrides = parse_overrides(pairs)
     if from_run:
         run = quora_han.load_run(from_run)
-        warn_of_other_vectors(run.record["vectors"])
+        warn_of_other_vectors(run.record["vectors"] if competition.is_quora else ())
         return tested_recipe(run.settings, overrides, plugins)
     if config:
         return tested_recipe(load_settings(preset or "standard", config), overrides, plugins)
@@ -88,19 +106,29 @@ def chosen_recipe(
 
 @click.command()
 @click.option("--owner", metavar="NAME", help="Your Kaggle username. Default: as last bundled.")
+@competition_option
 @recipe_options
 @click.option("--check", is_flag=True, help="Write nothing, and fail if the files are stale.")
-def bundle(owner: str | None, check: bool, **choices: Any) -> None:
+def bundle(owner: str | None, slug: str | None, check: bool, **choices: Any) -> None:
     """Write kernel/kernel.py and kernel-metadata.json from the source."""
     from quora_han.kaggle.bundle.metadata import KERNEL_FILE, METADATA_FILE
-    from quora_han.kaggle.bundle.project import check_bundle, last_name, write_bundle
+    from quora_han.kaggle.bundle.project import (
+        bundled_competition,
+        check_bundle,
+        last_name,
+        write_bundle,
+    )
+    from quora_han.kaggle.service.ledger import remember_competition
+    from quora_han.kaggle.service.push import usual_datasets
 
-    name, recipe = last_name(owner), chosen_recipe(check, **choices)
+    competition = bundled_competition() if check and not slug else chosen_competition(slug)
+    name, recipe = last_name(owner), chosen_recipe(check, competition, **choices)
     if check:
-        check_bundle(name, recipe)
+        check_bundle(name, recipe, usual_datasets(recipe))
         click.echo(f"{KERNEL_FILE} and {METADATA_FILE} are up to date.")
     else:
-        write_bundle(Path(), name, recipe)
+        write_bundle(Path(), name, recipe, usual_datasets(recipe))
+        remember_competition(competition)
         click.echo(f"Wrote {KERNEL_FILE} and {METADATA_FILE} for {name.ref}: {recipe}")
 
 
@@ -114,11 +142,14 @@ def kaggle() -> None:
     "--input", "folder", type=FOLDER, default="input", show_default=True, help="Where they go."
 )
 @click.option("--force", is_flag=True, help="Download again, and replace existing files.")
-def download(folder: Path, force: bool) -> None:
+@competition_option
+def download(folder: Path, force: bool, slug: str | None) -> None:
     """Fetch and unpack the competition's files."""
     from quora_han.kaggle.service.download import download_competition
+    from quora_han.kaggle.service.ledger import remember_competition
 
-    download_competition(folder, force=force)
+    download_competition(folder, competition := chosen_competition(slug), force=force)
+    remember_competition(competition)
     click.echo(folder)
 
 
@@ -139,6 +170,7 @@ def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
 
 @kaggle.command()
 @owner_option
+@competition_option
 @recipe_options
 @click.option(
     "--smoke", is_flag=True, help="Train on a few thousand rows, to prove the set-up in minutes."
@@ -149,7 +181,7 @@ def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
     metavar="STORE",
     type=FOLDER,
     multiple=True,
-    help="Attach this store, uploading it if needed. May bar the version from scoring. Repeats.",
+    help="Attach this store, uploading it if needed. Quora may refuse to score that. Repeats.",
 )
 @click.option("--resume", is_flag=True, help="Push nothing: follow an earlier version again.")
 @version_option
@@ -159,11 +191,12 @@ def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
     type=FOLDER,
     default="input",
     show_default=True,
-    help="The submission's ids are checked against test.csv here, if there is one.",
+    help="The submission is checked against the competition's files here, if there are any.",
 )
 @timeout_option(6 * HOUR, "the kernel, queue included")
 def push(
     owner: str | None,
+    slug: str | None,
     smoke: bool,
     stores: tuple[Path, ...],
     resume: bool,
@@ -176,7 +209,7 @@ def push(
 
     Unless given settings, it keeps the settings last bundled. It submits nothing.
     """
-    if resume and (owner or smoke or stores or any(choices.values())):
+    if resume and (owner or slug or smoke or stores or any(choices.values())):
         raise click.UsageError("--resume pushes nothing, so it takes no options for a new version.")
     if number and not resume:
         raise click.UsageError("--version goes with --resume. Kaggle numbers new versions itself.")
@@ -188,7 +221,7 @@ def push(
     if resume:
         version = known_version(number)
     else:
-        recipe = chosen_recipe(True, **choices)
+        recipe = chosen_recipe(True, chosen_competition(slug), **choices)
         version = push_project(last_name(owner), recipe, stores, smoke=smoke, timeout=timeout)
     click.echo(follow_version(version, input_dir, timeout))
 
@@ -198,9 +231,21 @@ def push(
 @click.option("--message", "-m", default="", help="A note for Kaggle's list of submissions.")
 @click.option("--again", is_flag=True, help="Spend a submission even if this version has had one.")
 @timeout_option(3 * HOUR, "the score")
-def submit(number: int | None, message: str, again: bool, timeout: int) -> None:
+@competition_option
+@click.option("--run", type=FOLDER, metavar="RUN", help="Upload this run's submission.csv instead.")
+def submit(
+    number: int | None, message: str, again: bool, timeout: int, slug: str | None, run: Path | None
+) -> None:
     """Submit a finished version and print its score. This spends one of the day's submissions."""
+    if run and number:
+        raise click.UsageError("Pass --run or --version, not both.")
     from quora_han.kaggle.service.kernels import known_version
-    from quora_han.kaggle.service.submissions import submit_version
+    from quora_han.kaggle.service.ledger import remember_competition
+    from quora_han.kaggle.service.submissions import file_entry, submit_entry, version_entry
 
-    click.echo(submit_version(known_version(number), message, timeout, again=again))
+    if run:
+        entry = file_entry(run, chosen_competition(slug))
+        remember_competition(entry.competition)
+    else:
+        entry = version_entry(known_version(number, slug))
+    click.echo(submit_entry(entry, message, timeout, again=again))

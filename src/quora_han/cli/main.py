@@ -10,18 +10,30 @@ from quora_han.base.errors import InputError, RunError
 from quora_han.base.logs import printable
 from quora_han.base.process import own_process
 from quora_han.base.watchdog import Watchdog
-from quora_han.cli.experiment import compare, explain, report, tune
+from quora_han.cli.experiment import compare, evaluate, explain, report, tune
 from quora_han.cli.kaggle import bundle, kaggle
 from quora_han.cli.training import blend, embed, predict, train
 
 
 @click.group(
-    commands=[embed, train, predict, explain, report, compare, blend, tune, bundle, kaggle],
+    commands=[
+        embed,
+        train,
+        predict,
+        evaluate,
+        explain,
+        report,
+        compare,
+        blend,
+        tune,
+        bundle,
+        kaggle,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="quora-han")
 def quora_han() -> None:
-    """Train a Hierarchical Attention Network on Quora's insincere questions, and submit it."""
+    """Train a Hierarchical Attention Network on Quora's insincere questions, or any texts."""
 
 
 def exit_code_of(command: click.Command, watchdog: Watchdog) -> int:

@@ -45,13 +45,22 @@ def plugin_option(*, expose: bool = False) -> Decorator:
 vectors_option = click.option(
     "--vectors", type=PATH, multiple=True, metavar="STORE", help="A vector store. Repeats."
 )
+reading_option = click.option(
+    "--set", "pairs", multiple=True, metavar="KEY=VALUE", help="A column or the encoding."
+)
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
 
 
 def training_options(command: Callable) -> Callable:
     """The data, the settings and the workers, for commands that train."""
     options = [
-        click.option("--input", "input_dir", type=PATH, metavar="DIR", help="Holds train.csv."),
+        click.option(
+            "--input",
+            "input_dir",
+            type=PATH,
+            metavar="PATH",
+            help="A folder with train.csv, or one table.",
+        ),
         click.option("--sample", is_flag=True, help="Use the packaged sample in place of --input."),
         vectors_option,
         plugin_option(),

@@ -17,6 +17,7 @@ from quora_han.cli.options import (
     chosen_workers,
     overwrite_option,
     plugin_option,
+    reading_option,
     training_options,
     vectors_option,
 )
@@ -26,15 +27,24 @@ REPORT_SECONDS = 12.0  # Kept back from a time budget.
 
 
 @click.command()
-@click.argument("source", type=FILE)
-@click.option("--out", type=PATH, required=True, metavar="DIR", help="The store to make.")
+@click.argument("source", type=PATH)
+@click.option("--out", type=PATH, metavar="DIR", help="The store to make. GloVe's has a default.")
 @click.option("--member", metavar="NAME", help="The file inside a zip. Default: GloVe.")
-def embed(source: Path, out: Path, member: str | None) -> None:
-    """Turn a vector file, or a zip that holds one, into a vector store."""
-    from quora_han.vectors.building import build_store
+def embed(source: Path, out: Path | None, member: str | None) -> None:
+    """Turn a vector file, or a zip that holds one, into a vector store.
+
+    SOURCE `glove` downloads GloVe 840B (2 GB), unless a file has that name.
+    """
+    from quora_han.vectors.building import GLOVE_STORE, build_store
+    from quora_han.vectors.download import build_glove_store
     from quora_han.vectors.given import locate_vector_file
 
-    click.echo(build_store(locate_vector_file(source, member), out).path)
+    if str(source) == "glove" and not source.is_file():
+        click.echo(build_glove_store(out or GLOVE_STORE, member).path)
+    elif out:
+        click.echo(build_store(locate_vector_file(source, member), out).path)
+    else:
+        raise click.UsageError("Missing option '--out'.")
 
 
 @click.command()
@@ -84,9 +94,7 @@ def train(
 @click.argument("file", type=FILE)
 @click.option("--out", type=FILE, required=True, help="The CSV to write.")
 @vectors_option
-@click.option(
-    "--set", "pairs", multiple=True, metavar="KEY=VALUE", help="A column or the encoding."
-)
+@reading_option
 @plugin_option()
 def predict(
     run: Path, file: Path, out: Path, vectors: tuple[Path, ...], pairs: tuple[str, ...]

@@ -35,7 +35,7 @@ class DataPlugin(distributed.WorkerPlugin):
         self.files = {str(p.relative_to(scratch)): p.read_bytes() for p in scratch.glob("*/*")}
 
     def setup(self, worker: distributed.Worker) -> None:
-        own_process()  # This also undoes Dask's eager trimming of the heap, which halves the speed.
+        own_process()  # This also undoes Dask's eager trimming of the heap, which is slow.
         self.set_up()
         self.folder = Path(worker.local_directory) / self.name
         while self.files:

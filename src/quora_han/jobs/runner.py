@@ -14,6 +14,7 @@ from quora_han.jobs.job import Cost, Job, JobResult, open_shared
 from quora_han.learners.learner import Fitting, Predictor, check_finite
 from quora_han.learners.pace import Pace
 from quora_han.tables.dataset import TEST_ROW
+from quora_han.tasks.metrics import average_precision
 
 CURVE_ROWS = PROBE_ROWS = 2000
 
@@ -28,7 +29,7 @@ def run_job(job: Job, scratch: Path, report: Callable[[float], None] = lambda _:
 
 
 def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) -> JobResult:
-    learner, (targets, folds) = job.learner, open_shared(scratch / "rows")
+    learner, (targets, weights, folds) = job.learner, open_shared(scratch / "rows")
     train = np.flatnonzero((folds != job.fold) & (folds != TEST_ROW))
     held_out, test = np.flatnonzero(folds == job.fold), np.flatnonzero(folds == TEST_ROW)
     steps, watched = learner.steps(len(train)), held_out[:: math.ceil(len(held_out) / CURVE_ROWS)]
@@ -41,10 +42,12 @@ def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) ->
             return {}
         check_finite((logits := predictor.logits(features, watched)).sum(), "a prediction")
         losses = learner.task.loss(targets[watched], logits, learner.member.positive_weight)
-        precision = learner.task.average_precision(targets[watched], logits)
-        return {"held_out_loss": float(losses.mean()), "held_out_average_precision": precision}
+        precision = average_precision(targets[watched], learner.task.probabilities(logits))
+        loss = float(losses.sum()) / len(watched)
+        return {"held_out_loss": loss, "held_out_average_precision": precision}
 
-    fitting = Fitting(train, targets[train], (job.seed, job.fold), pace, curve_point, job.needed)
+    lesson = train, targets[train], weights[train, None] / (weights[train].mean() or 1)
+    fitting = Fitting(*lesson, (job.seed, job.fold), pace, curve_point, job.needed)
     fitted = learner.fit(features, fitting)
     predict = partial(learner.load(fitted.weights).logits, features)
     cost = Cost(steps, pace.step_seconds() * steps, 0)

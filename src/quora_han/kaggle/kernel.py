@@ -27,23 +27,25 @@ def runs_as_script() -> bool:
     return script == runs_as_script.__code__.co_filename and Path(str(script)).is_file()
 
 
-def kernel_training(settings: Settings, started: float) -> Training:
+def kernel_training(settings: Settings, started: float, competition: str) -> Training:
     out, root = Path("run"), Path(os.environ.get("KAGGLE_INPUT_DIR") or "/kaggle/input")
     if any(out.glob("[!.]*")) and not (out / "run.json").exists():
         raise InputError(f"{out}: holds files that are not a run's. Move them away.")
     workers = partial(local_workers, workers=None, set_up=tuple if runs_as_script() else None)
-    read = partial(read_mounts, root, settings)
+    read = partial(read_mounts, root, settings, competition)
     return Training(RunFolder(out), settings, read, workers, started)
 
 
-def make_submission(settings: Settings, started: float) -> None:
-    metrics = kernel_training(settings, started).run()
+def make_submission(settings: Settings, started: float, competition: str) -> None:
+    metrics = kernel_training(settings, started, competition).run()
     with atomic_path(Path("submission.csv")) as copy:
         shutil.copyfile("run/submission.csv", copy)
     print(run_summary(Path("run"), metrics, settings))
 
 
-def run_kernel(work: Callable, preset: str, overrides: Json, loaded_at: float) -> None:
+def run_kernel(
+    work: Callable, competition: str, preset: str, overrides: Json, loaded_at: float
+) -> None:
     """Write submission.csv and run/ into the current folder, or exit with a non-zero code."""
     watchdog, code, started = Watchdog(), 0, process_start() if runs_as_script() else loaded_at
     try:
@@ -52,7 +54,7 @@ def run_kernel(work: Callable, preset: str, overrides: Json, loaded_at: float) -
             watchdog.arm(started, settings.time_budget)
         else:
             log.info("Running in one process, because workers cannot import a notebook cell.")
-        work(settings, started)
+        work(settings, started, competition)
     except (InputError, RunError, OSError) as error:
         log.error("%s", error)
         if Path("submission.csv").exists():

@@ -21,8 +21,8 @@ from quora_han.training.stages import Training
 SMOKE_SETTINGS: Json = {"train_rows": 4000, "folds": 2, "seeds": 1, "epochs": 1}
 
 
-def smoke_test(settings: Settings, started: float) -> None:
-    forecast = Forecast(kernel_training(settings, started))
+def smoke_test(settings: Settings, started: float, competition: str) -> None:
+    forecast = Forecast(kernel_training(settings, started, competition))
     print(report := "\n".join([*forecast.speeds(), forecast.plan()]), flush=True)
     if stranded := forecast.stranded():
         raise RunError(
@@ -32,7 +32,7 @@ def smoke_test(settings: Settings, started: float) -> None:
         )
     write_text(Path(SMOKE_MARKER), f"This is a smoke test. Do not submit it.\n{report}\n")
     members = tuple(replace(member, **SMOKE_SETTINGS) for member in settings.members)
-    make_submission(replace(settings, **SMOKE_SETTINGS, members=members), started)
+    make_submission(replace(settings, **SMOKE_SETTINGS, members=members), started, competition)
 
 
 class Forecast:
@@ -63,7 +63,7 @@ class Forecast:
 
     def plan(self) -> str:
         settings, spent = self.training.settings, time.monotonic() - self.training.started
-        budget = Budget(settings.time_budget, 0, len(self.prepared.dataset.texts))
+        budget = Budget(settings.time_budget, 0, self.prepared.dataset.size())
         costs = {name: result.cost for name, result in self.results.items()}
         lanes = {name: tuple(self.dispatcher.lane(job)) for name, job in self.jobs.items()}
         for lane in set(lanes.values()) if budget.seconds else ():

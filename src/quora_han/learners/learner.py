@@ -37,6 +37,7 @@ class Fitting:
 
     rows: np.ndarray
     targets: np.ndarray  # One for each of `rows`.
+    row_weights: np.ndarray  # Likewise, as a column with a mean of 1.
     seed: tuple[int, int]
     pace: Pace
     curve_point: Callable[[Predictor], dict[str, float]]  # To be recorded, never to steer.

@@ -151,9 +151,10 @@ class LinearLearner(Learner[HashedWords]):
             logits, penalty = operator.logits(weights), weights / self.member.linear_c
             penalty[-task.outputs :] = 0
             # Plain sums, since a threaded dot product would make the result depend on the machine.
-            loss = task.loss(fitting.targets, logits, weight).sum() + (weights * penalty).sum() / 2
-            slope = operator.transposed(task.slope(fitting.targets, logits, weight))
-            return loss, slope.ravel() + penalty
+            loss = (fitting.row_weights * task.loss(fitting.targets, logits, weight)).sum()
+            errors = fitting.row_weights * task.slope(fitting.targets, logits, weight)
+            slope = operator.transposed(errors).ravel() + penalty
+            return loss + (weights * penalty).sum() / 2, slope
 
         def each_step(_: np.ndarray) -> None:
             if not fitting.pace.advance():
@@ -161,6 +162,7 @@ class LinearLearner(Learner[HashedWords]):
 
         fitting.pace.begin()
         start = np.zeros(operator.width * task.outputs)
+        start[-task.outputs :] = task.first_logits(fitting.targets)
         options = {"method": "L-BFGS-B", "options": {"maxcor": 6}, "callback": each_step}
         weights = minimize(objective, start, jac=True, **options).x.astype(np.float32)
         return Fitted(model | {"weights": weights})

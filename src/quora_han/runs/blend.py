@@ -1,5 +1,7 @@
 """One run from several finished runs that share their folds."""
 
+import csv
+import io
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +17,7 @@ from quora_han.runs.results import Outcome
 from quora_han.runs.run import Run
 from quora_han.settings.settings import RUN_WIDE_KEYS, Settings
 from quora_han.tables.dataset import Dataset
-from quora_han.tasks.binary import task_for
+from quora_han.tables.form import submission_form
 from quora_han.tasks.task import Task
 
 
@@ -24,9 +26,13 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
     if len({run.path.resolve() for run in runs} - {out.resolve()}) < max(len(runs), 2):
         raise InputError("Name two or more different runs, and another folder for --out.")
     searches = [run.settings.threshold for run in runs]
-    threshold = "smooth" if "smooth" in searches else "auto"
+    promises = [search for search in searches if ":" in str(search)]
+    threshold = [*promises, "smooth" if "smooth" in searches else "auto"][0]
     flat = replace(runs[0].settings, threshold=threshold, time_budget=0, name="", members=())
-    rows, folder = shared_rows(runs, task_for(flat)), ClaimedFolder(out)
+    task, folder = replace(runs[0].task, threshold=threshold), ClaimedFolder(out)
+    rows = shared_rows(runs, task)
+    if any(run.task.metric != task.metric for run in runs):
+        log.warning("the runs differ in their metrics, and the blend follows %s", task.metric)
     run_wide = {key: getattr(flat, key) for key in RUN_WIDE_KEYS}
     members: dict[str, Settings] = {}
     vectors: Json = {}
@@ -74,13 +80,20 @@ def shared_rows(runs: Sequence[Run], task: Task) -> Dataset:
     first, keys = runs[0], ["qid", "fold", *task.columns("target")]
     table, ids = first.oof()[keys], test_ids(first)
     for run in runs[1:]:
-        if not run.oof()[keys].equals(table) or test_ids(run) != ids:
+        is_alike = run.task.name == task.name and run.oof().reindex(columns=keys).equals(table)
+        if not is_alike or test_ids(run) != ids:
             raise InputError(
                 f"{run.path} and {first.path} differ in their rows or folds. Train both on the "
                 "same files, with the same folds, fold_seed and train_rows."
             )
     targets, folds = table[keys[2:]].to_numpy(), table["fold"].to_numpy()
-    return Dataset(task, table["qid"].tolist(), ids, [], targets, folds)
+    rows = Dataset(task, table["qid"].tolist(), ids, [], targets, folds)
+    if ids:  # The first run's submission stands in for the competition's sample.
+        header, *cells = csv.reader(io.StringIO(first.files["submission.csv"].decode(), newline=""))
+        path, sample = first.path / "submission.csv", (header, list(zip(*cells, strict=True)))
+        form = submission_form(path, sample, task, ids, first.settings.id_column, set())
+        rows.submission = form or rows.submission
+    return rows
 
 
 def merged_name(name: str, record: Json, merged: Json) -> str:

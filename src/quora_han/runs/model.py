@@ -18,9 +18,13 @@ from quora_han.settings.combine import combine_settings
 from quora_han.settings.config import parse_config
 from quora_han.settings.settings import Member, Settings
 from quora_han.tables.questions import checked_texts
-from quora_han.tasks.binary import task_for
 from quora_han.tasks.blend import Blend
+from quora_han.tasks.choice import named_task
 from quora_han.tasks.task import Decision
+
+
+def as_decision(threshold: float | list[float] | None) -> Decision:
+    return np.array([] if threshold is None else threshold, float, ndmin=1)
 
 
 class SavedModel:
@@ -31,11 +35,15 @@ class SavedModel:
         self.record, self.metrics = self.read("run.json"), self.read("metrics.json")
         config = parse_config(origin / "config.toml", io.BytesIO(files["config.toml"]))
         self.settings = combine_settings("han", config)
-        self.task = task_for(self.settings)
         self.members: dict[str, Settings] = {}
         self.learners: dict[str, Learner] = {}
         self.models: dict[str, list[PlannedModel]] = {}
         try:
+            if "task" not in self.metrics:  # Version 1 knew one task, and one metric.
+                self.metrics |= {"task": "binary", "classes": ["0", self.settings.positive_label]}
+                self.metrics |= {"metric": "f1", "score": self.metrics["cross_fold_f1"]}
+            self.classes = list(self.metrics["classes"])
+            self.task = named_task(self.metrics["task"], tuple(self.classes), self.settings)
             self.threshold = self.metrics["threshold"]
             self.blend = Blend(**self.metrics["blend"], task=self.task)
             for entry in self.metrics["members"]:
@@ -54,19 +62,21 @@ class SavedModel:
 
     @property
     def decision(self) -> Decision:
-        return np.array(self.threshold, float, ndmin=1)
+        return as_decision(self.threshold)
 
     def read(self, name: str) -> Json:
         return read_versioned_json(self.origin / name, RUN_VERSION, self.files[name])
 
     def predict_proba(self, texts: Iterable[str], *, fold: int | None = None) -> np.ndarray:
-        """Each text's probability of being positive, from every fold's models or from one's."""
+        """Each text's probability of being positive, or a column for each of `classes`.
+
+        It comes from every fold's models, or from one's.
+        """
         return self.task.plain(self.probabilities(texts, fold))
 
     def predict(self, texts: Iterable[str]) -> np.ndarray:
-        """1 for each text whose probability reaches the run's threshold, else 0."""
-        decided = self.task.decide(self.probabilities(texts), self.decision)
-        return self.task.plain(decided).astype(int)
+        """For each text: 1 or 0 in a binary task, its class, or its labels joined by `|`."""
+        return self.task.predictions(self.task.decide(self.probabilities(texts), self.decision))
 
     def probabilities(self, texts: Iterable[str], fold: int | None = None) -> np.ndarray:
         prepared = self.texts(checked_texts(texts))

@@ -16,8 +16,8 @@ from quora_han.jobs.plan import PlannedModel, describe_cuts
 from quora_han.runs.folder import RunFolder, job_file, opened_job
 from quora_han.settings.settings import Settings
 from quora_han.tables.dataset import Dataset
-from quora_han.tasks.binary import task_for
 from quora_han.tasks.blend import cross_fit, fit_blend
+from quora_han.tasks.metrics import Answers, average_precision, score_of
 from quora_han.tasks.task import Decision
 
 LIBRARIES = ("tensorflow", "keras", "numpy", "pandas", "scipy", "scikit-learn")
@@ -65,35 +65,48 @@ class Outcome:
     def write_submission(self, decision: Decision | None = None) -> None:
         if decision is None:
             decision = self.task.fit_decision(self.targets, self.blend(self.oof))
-        decided = self.task.decide(self.test, decision).astype(int)
-        self.write_table("submission.csv", self.rows.test_ids, prediction=decided)
+        if ids := self.rows.test_ids:
+            decided = self.task.decide(self.test, decision)
+            header, columns = self.rows.submission(self.task, ids, self.test, decided)
+            write_rows(self.folder.path / "submission.csv", header, zip(*columns, strict=True))
 
     def score(self) -> Json:
-        task, targets, precision = self.task, self.targets, self.task.average_precision
-        self.probabilities, decisions = cross_fit(task, targets, self.oof, self.folds)
+        task, targets = self.task, self.targets
+        honest, decisions = cross_fit(task, targets, self.oof, self.folds)
+        self.probabilities = honest.probabilities
         self.decision = task.fit_decision(targets, self.probabilities)
-        decided, honest = (task.decide(self.probabilities, d) for d in (self.decision, decisions))
-        metrics: Json = {
-            "threshold": task.plain(self.decision).tolist(),
-            f"oof_{task.metric}": task.score(targets, decided),
-            f"cross_fold_{task.metric}": task.score(targets, honest),
-            "oof_average_precision": precision(targets, self.probabilities),
-            "oof_positive_share": float(decided.mean()),
+        tuned = honest._replace(decided=task.decide(self.probabilities, self.decision))
+
+        def threshold(decision: Decision) -> object:
+            return task.plain(decision).tolist() if decision.size else None
+
+        def scores(prefix: str, answers: Answers) -> Json:
+            return {prefix + name: score_of(task, answers, name) for name in task.reported()}
+
+        metrics: Json = {"task": task.name, "metric": task.metric, "classes": list(task.classes)}
+        metrics |= {"score": score_of(task, honest), "threshold": threshold(self.decision)}
+        metrics |= scores("oof_", tuned) | scores("cross_fold_", honest)
+        metrics |= {
+            "oof_average_precision": average_precision(targets, self.probabilities),
+            "oof_positive_share": float(tuned.decided.mean()),
             "rows": {"train": len(targets), "test": len(self.test)},
             "blend": {"weights": self.blend.weights, "bias": self.blend.bias},
         } | {"folds": [], "members": [], "jobs": self.jobs}
-        for fold in np.unique(self.folds).tolist():
-            own = self.folds == fold
-            entry = {"fold": fold, "threshold": task.plain(decisions[own][0]).tolist()}
-            entry |= {"rows": int(own.sum()), task.metric: task.score(targets[own], honest[own])}
-            entry["average_precision"] = precision(targets[own], self.probabilities[own])
-            metrics["folds"].append(entry)
+        for fold, decision in enumerate(decisions):
+            own = honest.take(self.folds == fold)
+            entry = {"fold": fold, "threshold": threshold(decision), "rows": len(own.targets)}
+            entry["average_precision"] = average_precision(own.targets, own.probabilities)
+            metrics["folds"].append(entry | scores("", own))
         for column, (name, models) in enumerate(self.members.items()):
-            entry = {"name": name, "average_precision": precision(targets, self.oof[..., column])}
-            metrics["members"].append(entry | {"seeds": [model.seed for model in models]})
+            entry = {"name": name, "seeds": [model.seed for model in models]}
+            entry["average_precision"] = average_precision(targets, self.oof[..., column])
+            metrics["members"].append(entry)
         if len(self.test):
             metrics["test_positive_share"] = share = task.decide(self.test, self.decision).mean()
             warn_of_shift(metrics["oof_positive_share"], share, len(self.test))
+        name, _, least = str(task.threshold).partition(":")
+        if least and (reached := metrics[f"oof_{name}"]) < float(least):
+            log.warning(f"threshold={task.threshold} is out of reach: the {name} is {reached:.3f}")
         return metrics
 
     def write_tables(self) -> None:
@@ -136,11 +149,19 @@ def warn_of_shift(oof_share: float, test_share: float, test_rows: int) -> None:
 
 
 def run_summary(path: Path, metrics: Json, settings: Settings) -> str:
-    metric, tuned = task_for(settings).metric, isinstance(settings.threshold, str)
-    keys = (f"cross_fold_{metric}", f"oof_{metric}", "oof_average_precision", "threshold")
-    lines = [(key, " ".join(map("{:.4f}".format, np.ravel(metrics[key])))) for key in keys]
-    lines[1] = (keys[1], lines[1][1] + "  (threshold tuned on these rows)" * tuned)
+    metric = metrics.get("metric", "f1")
+    keys = [key for key in metrics if key.startswith("cross_fold_")]
+    lines = [(key, f"{metrics[key]:.4f}") for key in keys]
+    if metrics["threshold"] is not None and metric not in ("auc", "log_loss"):
+        remark = "  (threshold tuned on these rows)" * isinstance(settings.threshold, str)
+        lines.append((f"oof_{metric}", f"{metrics[f'oof_{metric}']:.4f}{remark}"))
+    lines.append(("oof_average_precision", f"{metrics['oof_average_precision']:.4f}"))
+    lines += [("threshold", value_range(cut)) for cut in [metrics["threshold"]] if cut is not None]
     lines += [("cut for time", cut) for cut in metrics["cuts"]]
     lines += [("dropped", failure) for failure in metrics["failures"]] + [("run folder", str(path))]
     lines += [("submission", str(path / "submission.csv"))] * bool(metrics["rows"]["test"])
     return "\n".join(f"{name:<23}{value}" for name, value in lines)
+
+
+def value_range(values: float | list[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{end:.4f}" for end in (np.min(values), np.max(values))))

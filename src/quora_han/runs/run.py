@@ -4,12 +4,14 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from quora_han.base.errors import InputError
-from quora_han.runs.model import SavedModel
+from quora_han.runs.model import SavedModel, as_decision
 from quora_han.runs.results import run_summary
 from quora_han.runs.snapshot import Snapshot
+from quora_han.tasks.metrics import Answers
 from quora_han.vectors.given import as_paths
 
 
@@ -38,8 +40,15 @@ class Run(SavedModel):
         return f"Run({str(self.path)!r}, {key}={self.metrics[key]:.4f})"
 
     def oof(self) -> pd.DataFrame:
-        """The out-of-fold table: qid, fold, target, probability."""
+        """The out-of-fold table: qid, fold, and each output's target and probability."""
         return self.table("oof.csv")
+
+    def answers(self) -> Answers:
+        """Every training row, decided as the other folds chose, as it is in the score."""
+        table, task = self.oof(), self.task
+        targets, chances = (table[task.columns(s)].to_numpy() for s in ("target", "probability"))
+        by_fold = np.array([as_decision(fold["threshold"]) for fold in self.metrics["folds"]])
+        return Answers(targets, chances, task.decide(chances, by_fold[table["fold"]]))
 
     def table(self, name: str) -> pd.DataFrame:
         content = io.BytesIO(self.files[name])

@@ -18,6 +18,7 @@ LEARNERS: dict[str, tuple[str, ...]] = {
 VECTOR_CORRECTION = "learners.neural.correction:VectorCorrection"
 TENSORBOARD_EVENTS = "learners.neural.events:tensorboard_events"
 ANY_VECTOR_FILE = "vectors.any_file:AnyVectorFile"
+ANY_TABLES, QUORA_TABLES = "tables.inputs:read_inputs", "kaggle.quora:read_quora"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from typing import NamedTuple
 
 from quora_han.base.errors import InputError
 from quora_han.base.files import Json
@@ -13,6 +14,17 @@ from quora_han.settings.settings import RUN_WIDE_KEYS, Member, Settings
 CONFIG_VERSION = 2
 SMALL_ROWS, LARGE_ROWS = 24_000, 1_000_000
 ROWS_FOR_A_SEED, MOST_SEEDS = 125_000, 8
+SHORT_TEXT_TOKENS, MOST_BATCH_TOKENS, ROWS_FOR_A_CLASS = 40, 16_000, 1200
+
+
+class DataShape(NamedTuple):
+    """What `auto` follows."""
+
+    rows: int  # That a fold trains on.
+    outputs: int = 1
+    tokens: float = 15  # In a text, on average.
+    max_words: int = 40
+    max_sentences: int = 12
 
 
 def combine_settings(preset: str, *layers: Json) -> Settings:
@@ -42,18 +54,28 @@ def checked_layer(layer: Json) -> Json:
     return checked
 
 
-def resolve_member(name: str, asked: Settings, rows: int, vectors: dict[str, float]) -> Member:
-    """The member that trains on `rows` rows, with these weights for its vector sets.
+def resolve_member(name: str, asked: Settings, data: DataShape, vectors: Json) -> Member:
+    """The member that trains on such data, with these weights for its vector sets.
 
     `auto` moves with the logarithm of the rows, from what we measured to be best at `SMALL_ROWS`
-    to the contest winners' range at `LARGE_ROWS`. Seeds grow so as to fill the two hours.
+    to the contest winners' range at `LARGE_ROWS`. A long text teaches as much as several, and a
+    class with few rows needs more passes. Seeds grow so as to fill the two hours.
     """
-    size = min(max(math.log(rows / SMALL_ROWS) / math.log(LARGE_ROWS / SMALL_ROWS), -1), 1)
+
+    def size(rows: float) -> float:
+        return min(max(math.log(rows / SMALL_ROWS) / math.log(LARGE_ROWS / SMALL_ROWS), -1), 1)
+
+    lessons = data.rows * max(1, data.tokens / SHORT_TEXT_TOKENS)
+    scarcity = math.log(min(max(ROWS_FOR_A_CLASS * (data.outputs - 1) / data.rows, 1), 20))
+    widest = max(math.log2(MOST_BATCH_TOKENS / data.tokens), 0)
     automatic = {
-        "epochs": round(4 - 4 * min(size, 0)),
-        "batch_size": 2 ** round(7 + 2 * size),
-        "spatial_dropout": round(0.2 - 0.1 * max(size, 0), 2),
-        "seeds": min(max(rows // ROWS_FOR_A_SEED, 1), MOST_SEEDS),
+        "epochs": round(4 - 4 * min(size(lessons), 0) + 4 * scarcity),
+        "batch_size": 2 ** round(min(7 + 2 * size(data.rows), widest)),
+        "spatial_dropout": round(0.2 - 0.1 * max(size(data.rows), 0), 2),
+        "seeds": min(max(data.rows // ROWS_FOR_A_SEED, 1), MOST_SEEDS),
+        "linear_c": round(2 * math.exp(scarcity), 1),
+        "max_words": data.max_words,
+        "max_sentences": data.max_sentences,
     }
     values = asked.flat() | {"name": name}
     values |= {key: value for key, value in automatic.items() if values[key] == "auto"}

@@ -5,7 +5,6 @@ import re
 import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +21,22 @@ VERSION_1_VALUES = {
     "vector_merge": "mean",
     "loss": "cross_entropy",
     "text_rules": (),
+    "max_words": 40,
+    "max_sentences": 12,
+    "task": "binary",
+    "metric": "f1",
+    "group_column": "",
+    "weight_column": "",
+}
+# The values that version 1 lacks, and what its presets had in their place.
+VERSION_1_STAND_INS = {
+    ("threshold", "smooth"): "auto",
+    ("vector_merge", "scaled"): "mean",
+    ("max_words", "auto"): 40,
+    ("max_sentences", "auto"): 12,
+    ("linear_c", "auto"): 2.0,
+    ("task", "auto"): "binary",
+    ("metric", "auto"): "f1",
 }
 
 
@@ -34,12 +49,8 @@ def load_settings(
 
 def as_version_1(settings: Settings) -> Settings:
     """What the same command meant to the release that began a version 1 run or study."""
-    return replace(
-        settings,
-        threshold="auto" if settings.threshold == "smooth" else settings.threshold,
-        vector_merge="mean" if settings.vector_merge == "scaled" else settings.vector_merge,
-        members=tuple(map(as_version_1, settings.members)),
-    )
+    values = {key: VERSION_1_STAND_INS.get((key, now), now) for key, now in settings.flat().items()}
+    return Settings.from_flat(values | {"members": tuple(map(as_version_1, settings.members))})
 
 
 def read_config(path: Path) -> Json:
@@ -98,7 +109,8 @@ def parse_overrides(pairs: Iterable[str]) -> Json:
         rule = SETTING_RULES.get(key, Rule(str))
         items = filter(None, (item.strip() for item in text.strip("[]").split(",")))
         each = [parse_value(item, rule.kind) for item in items]
-        value = each if rule.each else parse_value(text, rule.kind)
+        is_list = rule.each or (rule.several and text.startswith("[") and text.endswith("]"))
+        value = each if is_list else parse_value(text, rule.kind)
         overrides[key] = checked_value(key, value)
     return overrides
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 BETTER_BASICS = {"punctuation": True, "normalize": True, "threshold": "smooth"}
+BETTER_BASICS |= {"max_words": "auto", "max_sentences": "auto"}
 BETTER_NETWORK = BETTER_BASICS | {
     "case_fallback": True,
     "count_features": True,
@@ -31,7 +32,7 @@ BILSTM = BETTER_NETWORK | {
     "cnn_filters": 128,
     "dropout": 0.0,
 }
-TFIDF = BETTER_BASICS | {"model": "linear", "linear_c": 2.0, "positive_weight": 1.0}
+TFIDF = BETTER_BASICS | {"model": "linear", "linear_c": "auto", "positive_weight": 1.0}
 ENSEMBLE = STANDARD | {
     "vectors": ("auto", "paragram?"),
     "vector_weights": (0.7, 0.3),

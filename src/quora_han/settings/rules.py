@@ -12,6 +12,7 @@ from quora_han.base.errors import InputError
 from quora_han.settings.catalog import ADDED_PARTS
 
 PLUGIN_HINT = "If a plug-in adds it, pass --plugin FILE.py (in Python, `quora_han.load_plugin`)."
+PROMISE = re.compile(r"(precision|recall):(0?\.\d*[1-9]\d*|1(\.0*)?)")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Rule:
     one_of: Collection[str] | None = None
     each: tuple[int, int] | None = None  # For a list: the fewest and the most values.
     words: tuple[str, ...] = ()  # Allowed in place of a number.
+    several: bool = False  # One value, or else a list of them.
 
 
 SETTING_RULES: dict[str, Rule] = {}
@@ -37,6 +39,9 @@ def checked_value(key: str, value: object) -> Any:
     if key not in SETTING_RULES:
         nearest = difflib.get_close_matches(key.lower(), SETTING_RULES, n=1, cutoff=0)[0]
         raise InputError(f"Unknown setting {key!r}. Did you mean {nearest!r}? {PLUGIN_HINT}")
+    if SETTING_RULES[key].several and isinstance(value, list | tuple) and value:
+        names = tuple(dict.fromkeys(checked_item(key, item) for item in value))
+        return names if names[1:] else names[0]
     if not (each := SETTING_RULES[key].each):
         return checked_item(key, value)
     items = value if isinstance(value, list | tuple) else [value]
@@ -49,7 +54,7 @@ def checked_item(key: str, value: Any) -> object:
     rule, added = SETTING_RULES[key], ADDED_PARTS.get(key, {})
     if hasattr(value, "item"):  # A numpy scalar, as grids and searches produce.
         value = value.item()
-    if value in (*rule.words, *added):
+    if value in (*rule.words, *added) or (key == "threshold" and PROMISE.fullmatch(str(value))):
         return value
     if key == "positive_label" and isinstance(value, int):
         value = str(value).lower()

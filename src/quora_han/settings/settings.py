@@ -10,6 +10,9 @@ from quora_han.settings.catalog import ADDED_PARTS, LEARNERS, AddedPart
 from quora_han.settings.rules import SETTING_RULES, checked_value, setting
 
 MAX_MEMBERS = 200
+TASK_NAMES = ("auto", "binary", "multiclass", "multilabel")
+METRIC_NAMES = ("auto", "f1", "macro_f1", "accuracy", "auc", "log_loss")
+THRESHOLD_RULES = ("auto", "smooth", "precision:0.9", "recall:0.9")
 
 
 @dataclass(frozen=True)
@@ -19,14 +22,22 @@ class RunSettings:
     folds: int = setting(5, within=(2, 100))
     fold_seed: int = setting(0, within=(0, 2**32 - 1))
     train_rows: int = setting(0, within=(0, 10**9))
-    threshold: float | str = setting("auto", float, within=(0, 1), words=("auto", "smooth"))
+    threshold: float | str = setting("auto", float, within=(0, 1), words=THRESHOLD_RULES)
     time_budget: float = setting(0.0, within=(0, 10**7))
     id_column: str = setting("qid")
-    text_column: str = setting("question_text")
-    label_column: str = setting("target")
+    text_column: str | tuple[str, ...] = setting("question_text", several=True)
+    label_column: str | tuple[str, ...] = setting("target", several=True)
     positive_label: str = setting("1")
     encoding: str = setting("utf-8")
     tensorboard: bool = setting(False)
+    task: str = setting("auto", one_of=TASK_NAMES, new=True)
+    metric: str = setting("auto", one_of=METRIC_NAMES, new=True)
+    group_column: str = setting("", new=True)
+    weight_column: str = setting("", new=True)
+
+
+def column_names(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
@@ -39,8 +50,8 @@ class MemberSettings:
     seeds: int | str = setting(1, within=(1, 1000), words=("auto",))
 
     # Text
-    max_words: int = setting(40, within=(1, 2000))
-    max_sentences: int = setting(12, within=(1, 1000))
+    max_words: int | str = setting(40, within=(1, 2000), words=("auto",))
+    max_sentences: int | str = setting(12, within=(1, 1000), words=("auto",))
     punctuation: bool = setting(False)
     normalize: bool = setting(False)
     case_fallback: bool = setting(False)
@@ -75,7 +86,7 @@ class MemberSettings:
     momentum: float = setting(0.9, within=(0, 0.999))
     loss: str = setting("cross_entropy", one_of=("cross_entropy",), new=True)
     positive_weight: float = setting(2.0, within=(0.001, 1000))
-    linear_c: float = setting(4.0, within=(1e-6, 1e6))
+    linear_c: float | str = setting(4.0, within=(1e-6, 1e6), words=("auto",))
     mixed_precision: bool = setting(True)
 
     added: tuple[tuple[str, Any], ...] = field(default=(), kw_only=True)  # Plug-ins' settings.
@@ -119,6 +130,10 @@ class Settings(MemberSettings, RunSettings):
         if len(set(names)) < len(names):
             raise InputError("Two members have the same name. Give each its own, or none.")
 
+    def with_shared(self, values: Json) -> "Settings":
+        """With these values in the run and in every member."""
+        return replace(self, members=tuple(m.with_shared(values) for m in self.members), **values)
+
     def named_members(self) -> dict[str, "Settings"]:
         """The run's members by name. A run that lists none is its own only member."""
         members = self.members or (self,)
@@ -139,6 +154,7 @@ class Member(MemberSettings):
     spatial_dropout: float = setting(0.0)
     epochs: int = setting(5)
     batch_size: int = setting(128)
+    linear_c: float = setting(4.0)
 
 
 SETTING_RULES.update({f.name: f.metadata["rule"] for f in fields(Settings) if f.metadata})

@@ -1,17 +1,19 @@
 """A run's rows in one order, each with its fold."""
 
 import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from sklearn.model_selection import StratifiedKFold, train_test_split
 
-from quora_han.base.errors import InputError
+from quora_han.base.files import Json
 from quora_han.base.logs import log
 from quora_han.settings.settings import RunSettings
+from quora_han.tables.folds import kept_rows, split_rows
 from quora_han.tasks.task import Task
 
+Table = tuple[list[str], Sequence[Sequence]]  # A header, and the columns.
 EXTRA_ROW, TEST_ROW = -1, -2
 TABLE_SUFFIXES = (".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz")
 
@@ -21,10 +23,20 @@ class Questions:
     ids: list[str]
     texts: list[str]
     targets: np.ndarray = field(default_factory=lambda: np.empty(0))
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None  # Rows with one value share a fold.
 
     def take(self, rows: np.ndarray) -> "Questions":
         ids, texts = ([column[row] for row in rows.tolist()] for column in (self.ids, self.texts))
-        return Questions(ids, texts, self.targets[rows])
+        optional = (None if part is None else part[rows] for part in (self.weights, self.groups))
+        return Questions(ids, texts, self.targets[rows], *optional)
+
+
+def plain_submission(task: Task, ids: list[str], chances: np.ndarray, decided: np.ndarray) -> Table:
+    if task.metric not in ("auc", "log_loss"):
+        return ["qid", "prediction"], [ids, task.predictions(decided).tolist()]
+    names = task.columns("probability") if task.outputs > 1 else ["prediction"]
+    return ["qid", *names], [ids, *chances.T.tolist()]
 
 
 @dataclass
@@ -37,15 +49,23 @@ class Dataset:
     texts: list[str]
     targets: np.ndarray  # Zero for test rows.
     folds: np.ndarray  # The fold that scores each row, or EXTRA_ROW, or TEST_ROW.
+    weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Test rows have none.
+    chosen: Json = field(default_factory=dict)  # The settings that followed from the tables.
+    submission: Callable[[Task, list[str], np.ndarray, np.ndarray], Table] = plain_submission
 
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
         """The training rows' targets and folds."""
         return self.targets[: len(self.train_ids)], self.folds[: len(self.train_ids)]
 
+    def size(self) -> int:
+        """In rows of one output, by what it costs to score and write the results."""
+        return len(self.texts) * (self.task.outputs + 7) // 8
+
     def digest(self) -> str:
         digest = hashlib.sha256(self.targets.tobytes() + self.folds.tobytes())
         for strings in (self.train_ids, self.test_ids, self.texts):
             digest.update("\0".join(strings).encode(errors="replace"))
+        digest.update(self.weights.tobytes() if (self.weights != 1).any() else b"")
         return digest.hexdigest()
 
 
@@ -65,30 +85,22 @@ def column_key(name: str) -> str:
 def training_part(rows: Questions, task: Task, settings: RunSettings, source: Path) -> Questions:
     """The rows that `train_rows` keeps, after a check that they suit the folds."""
     task.check(rows.targets, settings.folds, source)
-    strata, size, total = task.strata(rows.targets), settings.train_rows, len(rows.ids)
-    if not 0 < size < total:
+    if not 0 < settings.train_rows < len(rows.ids):
         return rows
-    if size * (rarest := np.bincount(strata).min()) // total < settings.folds:
-        raise InputError(
-            f"train_rows={size} leaves too few rows of one class for {settings.folds} folds. "
-            f"Raise it to {-(-settings.folds * total // rarest)} or more."
-        )
-    size = min(size, total - len(set(strata.tolist())))  # The split leaves a row of each class.
-    options = {"train_size": size, "stratify": strata, "random_state": settings.fold_seed}
-    return rows.take(np.sort(train_test_split(np.arange(total), **options)[0]))
+    return rows.take(np.sort(kept_rows(task.strata(rows.targets), settings, task.outputs == 1)))
 
 
 def dataset_of(
     task: Task, settings: RunSettings, train: Questions, test: Questions, *extras: Questions
 ) -> Dataset:
-    texts = [text for part in (train, *extras, test) for text in part.texts]
-    blank = np.zeros((len(test.ids), task.outputs), np.int8)
-    targets = np.concatenate([*(part.targets for part in (train, *extras)), blank])
-    folds, strata = np.full(len(texts), EXTRA_ROW, np.int16), task.strata(train.targets)
+    labelled, blank = (train, *extras), np.zeros((len(test.ids), task.outputs), np.int8)
+    texts = [text for part in (*labelled, test) for text in part.texts]
+    targets = np.concatenate([*(part.targets for part in labelled), blank])
+    weights = [np.ones(len(p.ids)) if p.weights is None else p.weights for p in labelled]
+    folds = np.full(len(texts), EXTRA_ROW, np.int16)
     folds[len(texts) - len(test.ids) :] = TEST_ROW
-    splitter = StratifiedKFold(settings.folds, shuffle=True, random_state=settings.fold_seed)
-    for fold, (_, held_out) in enumerate(splitter.split(strata, strata)):
-        folds[held_out] = fold
-    counts = len(train.ids), 100 * train.targets.mean(), np.sum(folds == EXTRA_ROW), len(test.ids)
-    log.info("rows: %d training (%.1f%% positive), %d extra, %d test", *counts)
-    return Dataset(task, train.ids, test.ids, texts, targets, folds)
+    folds[: len(train.ids)] = split_rows(task.strata(train.targets), train.groups, settings)
+    share = f" ({train.targets.mean():.1%} positive)" * (task.outputs == 1)
+    counts = len(train.ids), share, np.sum(folds == EXTRA_ROW), len(test.ids)
+    log.info("rows: %d training%s, %d extra, %d test", *counts)
+    return Dataset(task, train.ids, test.ids, texts, targets, folds, np.concatenate(weights))

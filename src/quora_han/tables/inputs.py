@@ -1,5 +1,6 @@
-"""Reads an input folder, and checks everything that can be checked before training."""
+"""Reads an input folder or one table, and checks everything that can be checked before training."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,57 +8,102 @@ import numpy as np
 from quora_han.base.errors import InputError
 from quora_han.base.logs import log
 from quora_han.settings.settings import RunSettings
-from quora_han.tables.dataset import Dataset, Questions, dataset_of, find_table, training_part
-from quora_han.tables.questions import read_ids, read_questions
-from quora_han.tasks.binary import task_for
+from quora_han.tables.columns import COLUMN_KEYS, Glance, log_columns, named_columns, with_columns
+from quora_han.tables.dataset import (
+    Dataset,
+    Questions,
+    column_key,
+    dataset_of,
+    find_table,
+    training_part,
+)
+from quora_han.tables.form import submission_form
+from quora_han.tables.questions import read_labelled, read_questions
+from quora_han.tables.rows import read_columns
+from quora_han.tasks.classes import some_of
+from quora_han.tasks.task import Task
 
 
 def missing_input(folder: Path, names: list[str]) -> InputError:
     return InputError(
         f"{folder}: missing {', '.join(names)}. Put the competition's files there; "
-        "`quora-han kaggle download` fetches them."
+        "`quora-han kaggle download` fetches them. To train on one table, name it with --input."
     )
 
 
+class InputTables:
+    """The tables at a path, and the settings that read them."""
+
+    def __init__(self, source: Path, asked: RunSettings, require_test: bool = False) -> None:
+        train = source if source.is_file() else find_table(source, "train")
+        test, sample = find_table(source, "test"), find_table(source, "sample_submission")
+        if train is None or (require_test and test is None):
+            needed = {"train.csv": train, "test.csv": test or not require_test}
+            raise missing_input(source, [name for name, found in needed.items() if not found])
+        self.train = Glance(train, named_columns(asked), asked.encoding)
+        likely = [*self.train.names, *named_columns(asked)]
+        self.test = Glance(test, likely, asked.encoding) if test else None
+        self.sample = Glance(sample, likely, asked.encoding) if sample and test else None
+        self.asked, self.settings = asked, with_columns(asked, self.train, self.test, self.sample)
+
+    def labelled(self, table: Glance, task: Task | None = None) -> tuple[Questions, Task]:
+        """An id that was inferred from the test file need not be in this one."""
+        name = self.settings.id_column
+        is_absent = name != self.asked.id_column and name not in table
+        settings = replace(self.settings, id_column="") if is_absent else self.settings
+        return read_labelled(table.path, settings, task)
+
+
 def read_inputs(
-    folder: Path, settings: RunSettings, extra_train: Path | None = None, require_test: bool = False
+    source: Path, asked: RunSettings, extra_train: Path | None = None, require_test: bool = False
 ) -> Dataset:
-    train_path, test_path = find_table(folder, "train"), find_table(folder, "test")
-    if train_path is None or (require_test and test_path is None):
-        needed = {"train.csv": train_path, "test.csv": test_path or not require_test}
-        raise missing_input(folder, [name for name, found in needed.items() if not found])
-    task, extras, test = task_for(settings), [], Questions([], [])
-    train = training_part(read_questions(train_path, settings, task), task, settings, train_path)
+    tables = InputTables(source, asked, require_test)
+    settings, extras, test = tables.settings, [], Questions([], [])
+    train, task = tables.labelled(tables.train)
+    log_choices(settings, task)
+    train = training_part(train, task, settings, tables.train.path)
     if extra_train:
-        extras.append(without_repeats(read_questions(extra_train, settings, task), train))
-    if test_path:
-        test = read_questions(test_path, settings)
-        check_test_ids(folder, train, test, settings)
-    return dataset_of(task, settings, train, test, *extras)
+        extra = Glance(extra_train, named_columns(settings), settings.encoding)
+        extras.append(without_leaks(tables.labelled(extra, task)[0], train))
+    if tables.test:
+        test = read_questions(tables.test.path, settings)
+        shared = set(test.ids).intersection(train.ids) if settings.id_column else None
+        if shared and settings.id_column in tables.train:
+            log.warning("%d test ids also appear in training, such as %r", len(shared), min(shared))
+    rows = dataset_of(task, settings, train, test, *extras)
+    rows.chosen = {key: getattr(settings, key) for key in COLUMN_KEYS}
+    if (sample := tables.sample) and tables.test:
+        content = (
+            sample.header.names,
+            read_columns(sample.path, sample.header, asked.encoding, None),
+        )
+        copied = set(map(column_key, tables.test.names))
+        form = submission_form(sample.path, content, task, test.ids, settings.id_column, copied)
+        rows.submission = form or rows.submission
+    return rows
 
 
-def without_repeats(extra: Questions, train: Questions) -> Questions:
-    """Drop extra rows that repeat a training question, whose label would leak into the score."""
+def log_choices(settings: RunSettings, task: Task) -> None:
+    log_columns(settings, COLUMN_KEYS)
+    classes = f"{len(task.classes)} classes ({some_of(task.classes, 5)})"
+    classes = f"the positive class is {task.classes[1]!r}" if task.outputs == 1 else classes
+    log.info("task: %s, scored by %s; %s", task.name, task.metric, classes)
+
+
+def without_leaks(extra: Questions, train: Questions) -> Questions:
+    """Drop extra rows that repeat a training question or join its group, as they would leak."""
 
     def plain(text: str) -> str:
         return " ".join(text.casefold().split())
 
     seen = set(map(plain, train.texts))
-    kept = np.flatnonzero([plain(text) not in seen for text in extra.texts])
-    if dropped := len(extra.ids) - len(kept):
+    kept = np.array([plain(text) not in seen for text in extra.texts])
+    if dropped := np.count_nonzero(~kept):
         log.warning("dropped %d extra rows that repeat a training question", dropped)
-    return extra.take(kept)
-
-
-def check_test_ids(folder: Path, train: Questions, test: Questions, settings: RunSettings) -> None:
-    if not settings.id_column:
-        return
-    ids = set(test.ids)
-    if shared := ids.intersection(train.ids):
-        log.warning("%d test ids also appear in training, such as %r", len(shared), min(shared))
-    sample = find_table(folder, "sample_submission")
-    if sample and (unmatched := ids.symmetric_difference(read_ids(sample, settings))):
-        raise InputError(
-            f"{sample} and the test file differ in {len(unmatched)} ids, such as "
-            f"{min(unmatched)!r}. Download both again, or remove {sample.name}."
-        )
+    if extra.groups is not None and train.groups is not None:
+        groups = set(train.groups)
+        apart = np.array([group not in groups for group in extra.groups])
+        if dropped := np.count_nonzero(kept & ~apart):
+            log.warning("dropped %d extra rows that share a group with training rows", dropped)
+        kept &= apart
+    return extra.take(np.flatnonzero(kept))

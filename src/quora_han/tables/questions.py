@@ -1,36 +1,33 @@
 """Questions as users give them: in a file saved by any program, or as strings."""
 
+import math
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from quora_han.base.errors import InputError, brief_repr
 from quora_han.base.logs import log
-from quora_han.settings.settings import RunSettings
+from quora_han.settings.settings import RunSettings, column_names
 from quora_han.tables.dataset import Questions
 from quora_han.tables.rows import read_table
-from quora_han.tasks.task import Task
+from quora_han.tasks.choice import task_of_labels
+from quora_han.tasks.task import Place, Task
 
 MAX_QUESTION_CHARS = 1_000_000
 
 
 def identified_rows(
-    path: Path, settings: RunSettings, wanted: dict[str, str]
+    path: Path, settings: RunSettings, *keys: str
 ) -> Iterator[tuple[int, str, Sequence[str]]]:
-    """Yield (line, id, values). The values start with those of `wanted`, text first."""
-    has_text = "text_column" in wanted
-    if settings.id_column:
-        wanted = wanted | {"id_column": settings.id_column}
+    """Yield (line, id, values). The values start with the columns that the settings `keys` name."""
+    keys += ("id_column",) * bool(settings.id_column)
+    wanted = [(key, name) for key in keys for name in column_names(getattr(settings, key))]
     first_lines: dict[str, int] = {}
     for number, (line, values) in enumerate(read_table(path, wanted, settings.encoding)):
-        if has_text and len(values[0]) > MAX_QUESTION_CHARS:
-            raise InputError(
-                f"{path}, line {line}: the question has {len(values[0]):,} characters, past the "
-                f"limit of {MAX_QUESTION_CHARS:,}. Shorten it, or remove the row."
-            )
         if not settings.id_column:
             yield line, str(number), values
             continue
@@ -45,35 +42,79 @@ def identified_rows(
         yield line, question_id, values
 
 
-def read_questions(path: Path, settings: RunSettings, task: Task | None = None) -> Questions:
-    """With a `task`, the labels are read too."""
-    wanted = {"text_column": settings.text_column}
-    if task:
-        wanted["label_column"] = settings.label_column
-    ids, texts, spellings, lines = [], [], [], array("q")
-    for line, question_id, values in identified_rows(path, settings, wanted):
-        ids.append(question_id)
-        texts.append(values[0])
-        if task:
-            spellings.append(values[1])
-            lines.append(line)
-    if not any(map(str.strip, texts)):
+def text_rows(
+    path: Path, settings: RunSettings, *keys: str
+) -> Iterator[tuple[int, str, str, Sequence[str]]]:
+    """Yield (line, id, text, other values). Several texts are joined by a blank line."""
+    parts = len(column_names(settings.text_column))
+    for line, question_id, values in identified_rows(path, settings, "text_column", *keys):
+        text = values[0] if parts == 1 else "\n\n".join(filter(None, values[:parts]))
+        if len(text) > MAX_QUESTION_CHARS:
+            raise InputError(
+                f"{path}, line {line}: the question has {len(text):,} characters, past the "
+                f"limit of {MAX_QUESTION_CHARS:,}. Shorten it, or remove the row."
+            )
+        yield line, question_id, text, values[parts:]
+
+
+def read_with(path: Path, settings: RunSettings, *keys: str) -> tuple[Questions, list[list], Place]:
+    """The questions, the columns that the settings `keys` name, and a way to name a row."""
+    rows, lines, cells = Questions([], []), array("q"), list[str]()
+    for line, question_id, text, values in text_rows(path, settings, *keys):
+        rows.ids.append(question_id)
+        rows.texts.append(text)
+        lines.append(line)
+        cells += values
+    if not any(map(str.strip, rows.texts)):
         log.warning("%s: every question is empty. Check the setting text_column.", path)
-    if not task:
-        return Questions(ids, texts)
-    return Questions(ids, texts, task.encode(spellings, lambda row: f"{path}, line {lines[row]}"))
+    width = len(cells) // len(lines)
+    columns = [cells[at::width] for at in range(width - bool(settings.id_column))]
+    return rows, columns, lambda row: f"{path}, line {lines[row]}"
+
+
+def read_questions(path: Path, settings: RunSettings) -> Questions:
+    return read_with(path, settings)[0]
+
+
+def read_labelled(
+    path: Path, settings: RunSettings, task: Task | None = None
+) -> tuple[Questions, Task]:
+    """Without a `task`, the labels decide it."""
+    optional = [key for key in ("group_column", "weight_column") if getattr(settings, key)]
+    rows, columns, place = read_with(path, settings, "label_column", *optional)
+    if settings.weight_column:
+        rows.weights = checked_weights(columns.pop(), place)
+    if settings.group_column:  # A row without a value is a group by itself.
+        values = enumerate(map(str.strip, columns.pop()))
+        rows.groups = np.array([value or place(row) for row, value in values], object)
+    task = task or task_of_labels(columns, place, settings)
+    rows.targets = task.encode(columns, place)
+    return rows, task
+
+
+def checked_weights(values: Sequence | np.ndarray, place: Place) -> np.ndarray:
+    plain = pd.Series(values).astype(str).str.replace(",", ".")  # A spreadsheet's decimal comma.
+    weights = pd.to_numeric(plain, errors="coerce").to_numpy(float)
+    if len(wrong := np.flatnonzero(~((weights >= 0) & (weights < math.inf)))):
+        raise InputError(
+            f"{place(wrong[0])}: the weight is {brief_repr(str(values[wrong[0]]))}. "
+            "Give a number of 0 or more."
+        )
+    if not weights.any():
+        raise InputError(f"{place(0)}: every weight is zero. Give some rows a weight above it.")
+    return weights
 
 
 def iter_questions(path: Path, settings: RunSettings, chunk_rows: int) -> Iterator[Questions]:
     """Stream a file without its labels. A fault is raised when its chunk is reached."""
-    rows = identified_rows(path, settings, {"text_column": settings.text_column})
+    rows = text_rows(path, settings)
     while chunk := list(islice(rows, chunk_rows)):
-        yield Questions([row[1] for row in chunk], [row[2][0] for row in chunk])
+        yield Questions([row[1] for row in chunk], [row[2] for row in chunk])
 
 
 def read_ids(path: Path, settings: RunSettings) -> list[str]:
     """The ids of a file that need hold no questions, such as sample_submission.csv."""
-    return [question_id for _, question_id, _ in identified_rows(path, settings, {})]
+    return [question_id for _, question_id, _ in identified_rows(path, settings)]
 
 
 def checked_texts(texts: Iterable[str]) -> list[str]:

@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec, module_from_spec
 from itertools import islice
@@ -14,6 +15,7 @@ from quora_han.base.errors import InputError, brief_repr
 from quora_han.base.streams import is_zip_name, open_input_bytes, source_label, zip_members
 from quora_han.tables.dataset import column_key
 
+Wanted = Sequence[tuple[str, str]]  # Each is a setting, and a column that it names.
 MAX_ROW_CHARS = 4_000_000
 HEADER_SEARCH_LINES = 100
 TABLE_SEPARATORS = ",;\t|"
@@ -31,7 +33,7 @@ def own_csv_parser() -> ModuleType:
     return parser
 
 
-csv = own_csv_parser()
+wide_csv = own_csv_parser()
 
 
 @dataclass(frozen=True)
@@ -86,24 +88,30 @@ def overlong_row(label: str, line: int) -> InputError:
     )
 
 
-def find_header(lines: Iterator[str], wanted: dict[str, str], label: str) -> TableHeader:
-    """Consume lines up to the first that names every wanted column, under any separator."""
-    keys = {column_key(name) for name in wanted.values()}
-    nearest, nearest_score = None, (-1, False)
+def nearest_header(lines: Iterator[str], likely: Iterable[str], label: str) -> TableHeader:
+    """Consume lines up to the first that has every likely name, or give the one with the most."""
+    keys, nearest, nearest_score = set(map(column_key, likely)), None, (-1, False, 0, 0)
     for number, line in enumerate(islice(lines, HEADER_SEARCH_LINES), 1):
-        for separator in TABLE_SEPARATORS if line.strip() else "":
-            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        for separator in TABLE_SEPARATORS if line.strip() and not line.startswith("sep=") else "":
+            names = next(wide_csv.reader([line], delimiter=separator, skipinitialspace=True))
             padded = 0 < line.count(separator) == line.count(separator + " ")
             header = TableHeader(number, separator, names, padded)
-            score = (len(keys.intersection(map(column_key, names))), len(names) > 1)
-            if score[0] == len(keys):
+            matches = len(keys.intersection(map(column_key, names)))
+            score = (matches, len(names) > 1, -number, len(names))
+            if matches == len(keys):
                 return header
             if score > nearest_score:
                 nearest, nearest_score = header, score
     if nearest is None:
         raise InputError(f"{label}, line 1: no header and no rows. Check that the file is whole.")
+    return nearest
+
+
+def find_header(lines: Iterator[str], wanted: Wanted, label: str) -> TableHeader:
+    nearest = nearest_header(lines, [name for _, name in wanted], label)
     present = set(map(column_key, nearest.names))
-    missing = {key: name for key, name in wanted.items() if column_key(name) not in present}
+    if not (missing := {key: name for key, name in wanted if column_key(name) not in present}):
+        return nearest
     remedy = f"Correct the header, or name the right column in the setting {' and '.join(missing)}."
     if "id_column" in missing:
         remedy += ' An empty id_column (--set id_column="") numbers the rows from 0.'
@@ -128,7 +136,7 @@ def rows_below(
     header: TableHeader, positions: list[int], lines: Iterator[str], label: str
 ) -> Iterator[tuple[int, Sequence[str]]]:
     """The values at `positions` of each row that holds anything and is as wide as the header."""
-    start, row_chars, width = header.line + 1, 0, len(header.names)
+    start, row_chars, width, is_empty = header.line + 1, 0, len(header.names), True
     pick = (
         itemgetter(*positions) if len(positions) > 1 else lambda row: [row[at] for at in positions]
     )
@@ -145,7 +153,7 @@ def rows_below(
                 raise overlong_row(label, start)
             yield line
 
-    reader = csv.reader(
+    reader = wide_csv.reader(
         metered_lines(), delimiter=header.separator, skipinitialspace=header.padded, strict=True
     )
     try:
@@ -159,19 +167,23 @@ def rows_below(
                         "line break in double quotes."
                     )
                 if row not in repeats:
+                    is_empty = False
                     yield start, pick(row)
             start, row_chars = header.line + reader.line_num + 1, 0
-    except csv.Error as error:
+    except wide_csv.Error as error:
         raise InputError(
             f"{label}, line {start}: a quote in this row is unclosed or misplaced ({error} on "
             f'line {header.line + reader.line_num}). Close it, and write a quote inside it as "".'
         ) from None
+    if is_empty:
+        raise InputError(
+            f"{label}, line {header.line}: no rows below the header. Check that the file is whole."
+        )
 
 
-def read_table(
-    path: Path, wanted: dict[str, str], encoding: str
-) -> Iterator[tuple[int, Sequence[str]]]:
-    """Yield (line, values) for each row. `wanted` maps a setting to the column that it names."""
+@contextmanager
+def opened_table(path: Path, encoding: str) -> Iterator[tuple[Iterator[str], str]]:
+    """The file's lines, and its name for messages."""
     member = table_member(path)
     label = source_label(path, member)
     with open_input_bytes(path, member) as stream:
@@ -182,15 +194,25 @@ def read_table(
                 f"{label}: the `encoding` setting {encoding!r} is not a text encoding. "
                 "Try utf-8, cp1252 or utf-16."
             ) from None
-        lines = table_lines(text, label)
+        yield table_lines(text, label), label
+
+
+def read_table(path: Path, wanted: Wanted, encoding: str) -> Iterator[tuple[int, Sequence[str]]]:
+    """Yield (line, values) for each row."""
+    with opened_table(path, encoding) as (lines, label):
         header = find_header(lines, wanted, label)
-        positions = [column_position(header, name, label) for name in wanted.values()]
-        rows = rows_below(header, positions, lines, label)
-        first = next(rows, None)
-        if first is None:
-            raise InputError(
-                f"{label}, line {header.line}: no rows below the header. "
-                "Check that the file is whole."
-            )
-        yield first
-        yield from rows
+        positions = [column_position(header, name, label) for _, name in wanted]
+        yield from rows_below(header, positions, lines, label)
+
+
+def read_header(path: Path, likely: Iterable[str], encoding: str) -> TableHeader:
+    with opened_table(path, encoding) as (lines, label):
+        return nearest_header(lines, likely, label)
+
+
+def read_columns(path: Path, header: TableHeader, encoding: str, most: int | None) -> list[tuple]:
+    """Every column's first values."""
+    with opened_table(path, encoding) as (lines, label):
+        positions, below = list(range(len(header.names))), islice(lines, header.line, None)
+        rows = islice(rows_below(header, positions, below, label), most)
+        return list(zip(*(values for _, values in rows), strict=True))

@@ -6,7 +6,8 @@ import numpy as np
 from scipy.optimize import minimize
 
 from quora_han.tasks.binary import Binary
-from quora_han.tasks.task import Task
+from quora_han.tasks.metrics import Answers
+from quora_han.tasks.task import Decision, Task
 
 BLEND_PULL = 30.0  # Toward equal weights. It decides on small data, and fades on large.
 
@@ -21,7 +22,7 @@ class Blend:
 
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
         """(rows, outputs, members) -> (rows, outputs)."""
-        if len(self.weights) == 1:
+        if (self.weights, self.bias) == ([1], 0):
             return probabilities[..., 0]
         logits = self.task.logits(probabilities)
         return self.task.probabilities((logits * self.weights).sum(axis=-1) + self.bias)
@@ -30,14 +31,15 @@ class Blend:
 def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Blend:
     """Logistic regression on the members' logits, with no weight below zero."""
     members = probabilities.shape[-1]
-    if members == 1:
+    if members == 1 and task.metric != "log_loss":  # Only log loss gains from calibrating.
         return Blend([1.0], 0.0, task)
-    logits = task.logits(probabilities).reshape(-1, members)
+    logits, stress = task.logits(probabilities).reshape(-1, members), metric_stress(task, targets)
 
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         blended = (logits @ values[:-1] + values[-1]).reshape(targets.shape)
-        spread, errors = values[:-1] - values[:-1].mean(), task.slope(targets, blended, 1).ravel()
-        loss = task.loss(targets, blended, 1).sum() + BLEND_PULL * spread @ spread
+        spread = values[:-1] - values[:-1].mean()
+        errors = (stress * task.slope(targets, blended, 1)).ravel()
+        loss = (stress * task.loss(targets, blended, 1)).sum() + BLEND_PULL * spread @ spread
         gradient = np.append(errors @ logits + 2 * BLEND_PULL * spread, errors.sum())
         return loss / len(targets), gradient / len(targets)
 
@@ -47,14 +49,23 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
     return Blend(fitted.x[:-1].tolist(), float(fitted.x[-1]), task)
 
 
+def metric_stress(task: Task, targets: np.ndarray) -> np.ndarray:
+    """A metric that is a mean over the classes cares as much for a rare one. So does its blend."""
+    if task.metric not in ("macro_f1", "auc") or task.outputs == 1:
+        return np.ones(1)
+    rarity = 1 / (targets.sum(axis=0) + 10)
+    stress = (targets @ rarity)[:, None] if task.exclusive else rarity
+    return stress / stress.mean()
+
+
 def cross_fit(
     task: Task, targets: np.ndarray, probabilities: np.ndarray, folds: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's blended probabilities and its decision, both learned from the other folds."""
-    blended, decisions = np.empty(targets.shape), np.empty(targets.shape)
+) -> tuple[Answers, list[Decision]]:
+    """Each fold's answers, from a blend and a decision that the other folds chose."""
+    blended, decided, decisions = np.empty(targets.shape), np.empty(targets.shape, bool), []
     for fold in np.unique(folds):
         own, others = folds == fold, folds != fold
         scores = fit_blend(task, targets[others], probabilities[others])(probabilities)
-        blended[own] = scores[own]
-        decisions[own] = task.fit_decision(targets[others], scores[others])
-    return blended, decisions
+        decisions.append(task.fit_decision(targets[others], scores[others]))
+        blended[own], decided[own] = scores[own], task.decide(scores[own], decisions[-1])
+    return Answers(targets, blended, decided), decisions

@@ -20,11 +20,13 @@ def label_key(spelling: str) -> str:
     return {"true": "1", "false": "0"}.get(key, key)
 
 
-def binary_labels(spellings: list[str], place: Place, positive_label: str) -> np.ndarray:
+def binary_labels(
+    spellings: list[str], place: Place, negative_label: str, positive_label: str
+) -> np.ndarray:
     keys = {spelling: label_key(spelling) for spelling in dict.fromkeys(spellings)}
     counts, positive = Counter(map(keys.__getitem__, spellings)), label_key(positive_label)
     others = [key for key, _ in counts.most_common() if key != positive]
-    negative = "0" if "0" in others else next(iter(others), "")
+    negative = next((key for key in others if key == label_key(negative_label)), [*others, ""][0])
     # Without a positive row, only a lone label that can be the opposite class is believable.
     is_lone_negative = len(others) == 1 and (positive != "1" or negative in ("0", "-1"))
     if wrong := [s for s, key in keys.items() if key != positive and key in MISSING_LABELS]:
@@ -32,7 +34,7 @@ def binary_labels(spellings: list[str], place: Place, positive_label: str) -> np
     elif positive not in counts and not is_lone_negative:
         wrong, found = list(keys), ", ".join(map(brief_repr, list(keys)[:5]))
         cause = f"no label equals the setting positive_label ({positive_label!r}); found {found}. "
-        cause += "Set positive_label to the one that means insincere."
+        cause += "Set positive_label to the one to be found."
     elif wrong := [s for s, key in keys.items() if key not in (positive, negative)]:
         cause = f"a third label, {brief_repr(wrong[0])}, beside {positive_label!r} and "
         cause += f"{brief_repr(negative)}. Correct it, or remove the row."

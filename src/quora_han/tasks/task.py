@@ -1,31 +1,73 @@
 """What a run predicts. Targets, logits and probabilities are arrays of (rows, outputs)."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-Decision: TypeAlias = np.ndarray  # A threshold for each output.
+Decision: TypeAlias = np.ndarray  # A threshold for each output, or none where the likeliest wins.
 Place = Callable[[int], str]  # Names a row in a message.
 
 
-class Task(Protocol):
-    outputs: int
-    metric: str  # The name of `score`.
-    link: str  # How logits become probabilities, for learners that bring their own loss.
+@dataclass(frozen=True)
+class Task(ABC):
+    classes: tuple[str, ...] = ("0", "1")  # As the training table spells them.
+    metric: str = "f1"
+    threshold: float | str = "auto"
+    name: ClassVar[str]
+    link: ClassVar[str]  # How logits become probabilities, for learners that bring their own loss.
+    exclusive: ClassVar[bool] = True  # A row has exactly one class.
 
-    def encode(self, spellings: list[str], place: Place) -> np.ndarray: ...
+    @abstractmethod
+    def encode(self, columns: list[list[str]], place: Place) -> np.ndarray: ...
+    @abstractmethod
     def strata(self, targets: np.ndarray) -> np.ndarray: ...  # What folds must share evenly.
+    @abstractmethod
     def check(self, targets: np.ndarray, folds: int, source: Path) -> None: ...
+    @abstractmethod
     def probabilities(self, logits: np.ndarray) -> np.ndarray: ...
+    @abstractmethod
     def logits(self, probabilities: np.ndarray) -> np.ndarray: ...
+    @abstractmethod
     def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray: ...
+    @abstractmethod
     def slope(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray: ...
+    @abstractmethod
     def fit_decision(self, targets: np.ndarray, probabilities: np.ndarray) -> Decision: ...
+    @abstractmethod
     def decide(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray: ...
-    def score(self, targets: np.ndarray, decided: np.ndarray, counts: ArrayLike = 1) -> float: ...
-    def average_precision(self, targets: np.ndarray, scores: np.ndarray) -> float: ...
-    def plain(self, values: np.ndarray) -> np.ndarray: ...  # In the shape that users see.
-    def columns(self, stem: str) -> list[str]: ...  # A table's name for each output.
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def reported(self) -> list[str]:
+        """The metric, then what else a run should state."""
+        promise = ["precision", "recall"] * (":" in str(self.threshold))
+        return [self.metric, *promise]
+
+    def plain(self, values: np.ndarray) -> np.ndarray:
+        """In the shape that users see."""
+        return values
+
+    def by_class(self, values: np.ndarray) -> np.ndarray:
+        """With a column for each of `classes`."""
+        return values
+
+    def columns(self, stem: str) -> list[str]:
+        return [f"{stem}:{name}" for name in self.classes]
+
+    def class_names(self, decided: np.ndarray, mark: str = "|") -> list[str]:
+        names = np.array(self.classes, object)
+        return [mark.join(names[row]) for row in self.by_class(decided).astype(bool)]
+
+    def predictions(self, decided: np.ndarray) -> np.ndarray:
+        """Each row's answer as one value."""
+        return np.array(self.class_names(decided), object)
+
+    def first_logits(self, targets: np.ndarray) -> np.ndarray:
+        """Where a network starts: at the base rates, which would take it many steps to find."""
+        return self.logits((targets.sum(axis=0, keepdims=True) + 1) / (len(targets) + 2))[0]

@@ -12,6 +12,8 @@ from unicodedata import category, normalize
 from quora_han.settings.catalog import AddedPart
 from quora_han.settings.settings import MemberSettings
 
+SHORTEST_AUTO, LONGEST_AUTO = (40, 12), (640, 192)  # max_words and max_sentences.
+
 
 @dataclass(frozen=True)
 class TextRules:
@@ -24,8 +26,9 @@ class TextRules:
     @classmethod
     def of(cls, member: MemberSettings) -> "TextRules":
         added = tuple(member.added_part("text_rules", name) for name in member.text_rules)
-        limits = member.max_words, member.max_sentences
-        return cls(member.punctuation, member.normalize, *limits, added)
+        asked = zip((member.max_words, member.max_sentences), LONGEST_AUTO, strict=True)
+        words, sentences = (limit if isinstance(limit, int) else most for limit, most in asked)
+        return cls(member.punctuation, member.normalize, words, sentences, added)
 
     def rewritten(self, chunk: str) -> str:
         for rule in self.added:

@@ -43,7 +43,7 @@ def train(
     require_test: bool = False,
     started: float | None = None,
 ) -> Run:
-    """Cross-validate on `input_dir`, fill the run folder `out`, and return the finished run.
+    """Cross-validate on `input_dir`, a folder or one table, and return the run made in `out`.
 
     `workers=None` suits the machine. More than one worker spawns processes, so a script must
     call this under `if __name__ == "__main__":`. `stream_vectors` reads the vector files without
@@ -52,7 +52,7 @@ def train(
     """
     started = time.monotonic() if started is None else started
     chosen, source = settings or load_settings(), Path(input_dir)
-    if Path(out).resolve() == source.resolve():
+    if Path(out).resolve() == (source.parent if source.is_file() else source).resolve():
         raise InputError(f"{out}: a run would overwrite the input's files. Choose another folder.")
 
     def read() -> tuple[Dataset, VectorShelf]:

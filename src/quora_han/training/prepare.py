@@ -1,5 +1,6 @@
 """Turns settings and a dataset into learners, and the features that their jobs read."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,11 @@ from quora_han.settings.combine import resolve_member
 from quora_han.settings.settings import Member, Settings
 from quora_han.tables.dataset import EXTRA_ROW, Dataset
 from quora_han.text.rules import TextRules
+from quora_han.text.shape import shape_of
 from quora_han.vectors.lookup import SAMPLED_WORDS_KEY, VectorRecipe
 from quora_han.vectors.sources import VectorShelf
 
-LISTED_UNKNOWN_WORDS = 40
+LISTED_UNKNOWN_WORDS, WORRYING_CUT = 40, 0.05
 
 
 class Preparation:
@@ -24,10 +26,13 @@ class Preparation:
         self.dataset, self.shelf, self.events = dataset, shelf, settings.tensorboard
         self.learners: dict[str, Learner] = {}
         rows = int(np.count_nonzero((dataset.folds > 0) | (dataset.folds == EXTRA_ROW)))
+        train, outputs = dataset.texts[: len(dataset.train_ids)], dataset.task.outputs
+        shape = cache(lambda rules: shape_of(train, rules, rows, outputs))
         for name, asked in settings.named_members().items():
             kind = learner_class(asked)
             vectors = shelf.weights_for(asked) if kind.uses_vectors else {}
-            self.learners[name] = kind(resolve_member(name, asked, rows, vectors), dataset.task)
+            member = resolve_member(name, asked, shape(TextRules.of(asked)), vectors)
+            self.learners[name] = kind(member, dataset.task)
         self.members = [learner.member for learner in self.learners.values()]
         self.texts = Texts(dataset.texts, self.members, shelf.open)
         self.jobs: dict[str, Job] = {}  # Each member's first.
@@ -35,15 +40,20 @@ class Preparation:
         self.coverage: Json = {}  # Of the first member with vectors.
 
     def tokenise(self) -> None:
-        corpora = list(map(self.texts.corpus, dict.fromkeys(map(TextRules.of, self.members))))
-        for corpus in corpora:
+        corpora = {rules: self.texts.corpus(rules) for rules in map(TextRules.of, self.members)}
+        for rules, corpus in corpora.items():
             size = f"{len(corpus.tokens)} tokens, {len(corpus.vocabulary) - 1} distinct"
-            log.info(f"text: {size}; {corpus.cut_share():.2%} cut off by the length limits")
-        offsets = [corpora[0].token_offsets(), corpora[0].document_offsets]
+            limits = f"max_words={rules.max_words}, max_sentences={rules.max_sentences}"
+            log.info(f"text: {size}; {corpus.cut_share():.2%} cut off by {limits}")
+            if corpus.cut_share() > WORRYING_CUT:
+                log.warning("much of the text is cut off. Raise max_words and max_sentences")
+        first = next(iter(corpora.values()))
+        offsets = [first.token_offsets(), first.document_offsets]
         self.lengths = np.diff(offsets).T[: len(self.dataset.train_ids)].astype(np.int32)
 
     def make_jobs(self, scratch: Path) -> None:
-        share_with_workers((self.dataset.targets, self.dataset.folds), scratch / "rows")
+        rows = self.dataset
+        share_with_workers((rows.targets, rows.weights, rows.folds), scratch / "rows")
         prepared = {name: learner.prepare(self.texts) for name, learner in self.learners.items()}
         for name, learner in self.learners.items():
             first = next(other for other in prepared if prepared[other] is prepared[name])

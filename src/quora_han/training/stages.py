@@ -56,7 +56,9 @@ class Training:
         remove_all([self.folder.scratch])
         try:
             with stage("read", self.costs):
-                prepared = Preparation(self.settings, *self.read())
+                dataset, shelf = self.read()
+                self.settings = self.settings.with_shared(dataset.chosen)
+                prepared = Preparation(self.settings, dataset, shelf)
             with stage("tokenise", self.costs):
                 prepared.tokenise()
             with stage("vectors", self.costs):
@@ -82,7 +84,7 @@ class Training:
     def cross_validate(self, prepared: Preparation, plan: list, resumed: bool) -> list:
         folder, rows, folds = self.folder, prepared.dataset, self.settings.folds
         seconds, learners = self.settings.time_budget, [prepared.learners[m.member] for m in plan]
-        budget = Budget(seconds, self.started, len(rows.texts)) if seconds else None
+        budget = Budget(seconds, self.started, rows.size()) if seconds else None
         with self.open_workers(folder.scratch, learners * folds) as workers:
             scheduler = Scheduler(plan, prepared.jobs, folds, workers, folder, budget, resumed)
             return scheduler.run(lambda m: Outcome(folder, m, rows).write_submission(), self.show)

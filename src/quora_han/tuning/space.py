@@ -42,7 +42,7 @@ def search_space(start: Learner, search: Sequence[str], fixed: Collection[str]) 
         if isinstance(values, list)
         else number_range(key, min(*values, now[key]), max(*values, now[key]))
         for key, values in start.search_ranges.items()
-        if key not in fixed
+        if key not in fixed and (key != "positive_weight" or start.task.link == "sigmoid")
     }
     if not space:
         raise InputError("--set leaves nothing to search. Set less, or name a range with --search.")

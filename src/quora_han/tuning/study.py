@@ -21,7 +21,8 @@ from quora_han.settings.config import VERSION_1_VALUES, as_version_1
 from quora_han.settings.settings import Settings
 from quora_han.tables.dataset import Dataset
 from quora_han.tables.inputs import read_inputs
-from quora_han.tasks.binary import task_for
+from quora_han.tasks.metrics import better_sign
+from quora_han.tasks.task import Task
 from quora_han.training.local import WorkerChoice, workers_for
 from quora_han.training.prepare import Preparation
 from quora_han.tuning.space import search_space, starting_point
@@ -51,13 +52,14 @@ def tune_settings(
 ) -> str:
     """Bring the study in `out` up to `trials` trials, and return its summary."""
     member, open_workers = only_member(settings), workers_for(workers)
-    folder = StudyFolder(out, f"cross_fold_{task_for(member).metric}")
+    folder = StudyFolder(out)
     with folder_lock(out):
         folder.claim()
         if folder.is_version_1():
             member = as_version_1(member)
         try:
             inputs = read_inputs(input_dir, member, extra_train)
+            member = member.with_shared(inputs.chosen)
             shelf = StoreShelf(given_sources(vectors), input_dir)
             prepared = Preparation(
                 replace(member, tensorboard=False), without_test_rows(inputs), shelf
@@ -73,7 +75,7 @@ def tune_settings(
                 vectors=[record["digest"] for record in prepared.vector_records.values()],
                 ranges={key: repr(values) for key, values in space.items()},
             )
-            study = folder.open(member.seed)
+            study = folder.open(member.seed, inputs.task)
             if not study.trials:
                 study.enqueue_trial(start)
             requeue_interrupted(study)
@@ -101,14 +103,12 @@ def only_member(settings: Settings) -> Settings:
 
 def without_test_rows(rows: Dataset) -> Dataset:
     kept = slice(len(rows.texts) - len(rows.test_ids))
-    return Dataset(
-        rows.task, rows.train_ids, [], rows.texts[kept], rows.targets[kept], rows.folds[kept]
-    )
+    texts, targets, folds = rows.texts[kept], rows.targets[kept], rows.folds[kept]
+    return replace(rows, test_ids=[], texts=texts, targets=targets, folds=folds)
 
 
 class StudyFolder:
-    def __init__(self, path: Path, score: str) -> None:
-        self.score = score
+    def __init__(self, path: Path) -> None:
         self.path, self.scratch = path, path / ".scratch"
         self.record, self.best = path / "study.json", path / "best.toml"
 
@@ -142,14 +142,15 @@ class StudyFolder:
                     "first command, or choose another --out."
                 )
 
-    def open(self, seed: int) -> optuna.Study:
+    def open(self, seed: int, task: Task) -> optuna.Study:
+        self.score = f"cross_fold_{task.metric}"
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         connect = partial(sqlite3.connect, self.path / "study.db")  # A URL would need quoting.
         storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs={"creator": connect})
         study = optuna.create_study(
             storage=storage,
             study_name="quora-han",
-            direction="maximize",
+            direction="maximize" if better_sign(task) > 0 else "minimize",
             pruner=optuna.pruners.MedianPruner(UNGUIDED_TRIALS),
             load_if_exists=True,
         )
@@ -185,4 +186,4 @@ class StudyFolder:
         lines[f"best {self.score}"] = f"{best.value:.4f}  (trial {best.number})"
         lines["best settings"] = describe_values(best.params)
         lines["config file"] = str(self.best)
-        return "\n".join([*(f"{name:<24}{value}" for name, value in lines.items()), FLATTERED])
+        return "\n".join([*(f"{name:<23} {value}" for name, value in lines.items()), FLATTERED])

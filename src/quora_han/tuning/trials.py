@@ -16,6 +16,7 @@ from quora_han.jobs.workers import Worker
 from quora_han.settings.settings import Member
 from quora_han.tables.dataset import Dataset
 from quora_han.tasks.blend import cross_fit
+from quora_han.tasks.metrics import average_precision, better_sign, score_of
 from quora_han.tuning.space import Space
 
 
@@ -85,10 +86,11 @@ class Search:
         probabilities[folds == fold] = task.probabilities(ticket.result.logits["held_out"])
         # On a part of the rows, average precision is steadier than the score.
         done = folds <= fold
-        trial.report(task.average_precision(targets[done], probabilities[done]), fold)
+        trial.report(
+            better_sign(task) * average_precision(targets[done], probabilities[done]), fold
+        )
         if done.all():
-            _, decisions = cross_fit(task, targets, probabilities[..., None], folds)
-            score = task.score(targets, task.decide(probabilities, decisions))
+            score = score_of(task, cross_fit(task, targets, probabilities[..., None], folds)[0])
             self.study.tell(trial, score)
             return f"cross_fold_{task.metric} {score:.4f}, with {describe_values(trial.params)}"
         if trial.should_prune():

@@ -30,6 +30,7 @@ from quora_han.vectors.store import (
 from quora_han.vectors.unknown import UnknownVector
 
 STORE_CACHE = Path(".cache/vectors")
+GLOVE_STORE = STORE_CACHE / "glove"  # Where `embed glove` puts it.
 STORE_TOKENS_START = b"[null, null"
 
 
@@ -159,6 +160,11 @@ def as_store(source: VectorSource, cache: Path = STORE_CACHE) -> VectorStore:
 
 class StoreShelf(StreamShelf):
     """Reads a vector file only once, into a store that later runs open in seconds."""
+
+    def __init__(self, given: dict[str, VectorSource], folder: Path | None) -> None:
+        super().__init__(given, folder)
+        if not self.sets and is_store(GLOVE_STORE):
+            self.sets["glove"] = open_store(GLOVE_STORE)
 
     def open(self, name: str) -> VectorSource:
         self.sets[name] = as_store(self.sets[name])

@@ -48,7 +48,7 @@ class VectorShelf:
     def missing(self, name: str) -> InputError:
         cause = f"only {', '.join(self.sets)} at hand" if self.sets else "embeddings.zip is missing"
         return InputError(
-            f"{self.folder or 'vectors'}: no {name} vectors ({cause}). Put the competition's "
-            "embeddings.zip in the input folder, or pass a store made by `quora-han embed` with "
-            "--vectors."
+            f"{self.folder or 'vectors'}: no {name} vectors ({cause}). Fetch GloVe with "
+            "`quora-han embed glove`, pass a vector file or store with --vectors, put the "
+            "competition's embeddings.zip in the input folder, or do without: --preset tfidf."
         )

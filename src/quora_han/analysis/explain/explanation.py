@@ -53,15 +53,33 @@ class Piece(NamedTuple):
 class Explanation:
     text: str
     probability: float
-    threshold: float
+    threshold: float | None  # None where the likeliest class wins.
     member: str  # Whose attention, text rules and vectors these are.
     sentences: list[Sentence]
     notes: list[str] = field(default_factory=list)
-    label: int | None = None  # The right answer, where it is known.
+    label: int | None = None  # Whether the text truly has the class, where that is known.
+    class_name: str | None = None  # Whose probability this is, unless it is the positive class's.
+    answer: str | None = None  # The run's prediction by name, with `class_name`.
 
     @property
-    def prediction(self) -> int:
-        return int(self.probability >= self.threshold)
+    def prediction(self) -> int | str:
+        return (
+            int(self.probability >= (self.threshold or 0)) if self.answer is None else self.answer
+        )
+
+    @property
+    def predicted(self) -> str:
+        return (
+            ("negative", "positive")[int(self.prediction)]
+            if self.answer is None
+            else self.answer or "no label"
+        )
+
+    @property
+    def figures(self) -> str:
+        of_what = "" if self.class_name is None else f" of {self.class_name}"
+        against = "" if self.threshold is None else f", threshold {self.threshold:.3f}"
+        return f"probability{of_what} {self.probability:.3f}{against}"
 
     @property
     def words(self) -> list[Word]:
@@ -95,7 +113,7 @@ class Explanation:
             yield sentence, [*pieces, Piece(self.text[done : sentence.end])]
 
     def to_dict(self) -> Json:
-        content = asdict(self) | {"prediction": self.prediction}
+        content = asdict(self) | {"prediction": self.prediction, "answer": None}
         return {key: value for key, value in content.items() if value is not None}
 
     def __repr__(self) -> str:

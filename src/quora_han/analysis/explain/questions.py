@@ -1,20 +1,30 @@
 """Explains one question in full, or a run's worst mistakes by their attention alone."""
 
+from difflib import get_close_matches
 from pathlib import Path
+
+import numpy as np
 
 from quora_han.analysis.explain.attention import attention_notes, read_attention, shown_member
 from quora_han.analysis.explain.explanation import Explanation, Sentence
+from quora_han.base.errors import InputError
 from quora_han.runs.run import Run, as_run
 from quora_han.tables.questions import checked_texts
+from quora_han.tasks.classes import some_of
+from quora_han.tasks.labels import label_key
 
 # Each effect costs a copy of the text, so these bound the sum over the copies.
 EFFECT_WORDS, EFFECT_CHARACTERS = 250_000, 3_000_000
 MISTAKE_CHARACTERS = 5000
 
 
-def explain(run: Run | Path | str, text: str) -> Explanation:
-    """The run's attention over `text`, and each word's effect on the probability."""
+def explain(run: Run | Path | str, text: str, class_name: str | None = None) -> Explanation:
+    """The run's attention over `text`, and each word's effect on a class's probability.
+
+    The class is the named one, or else the positive one of two, or else the predicted one.
+    """
     run = as_run(run)
+    named = None if class_name is None else class_number(run, class_name)
     [sentences] = read_attention(run, checked_texts([text]))
     ranked = sorted(
         ((sentence, word) for sentence in sentences for word in sentence.words),
@@ -24,8 +34,13 @@ def explain(run: Run | Path | str, text: str) -> Explanation:
     tried = [word for _, word in ranked[:limit]]
     shortened = [f"{text[: word.start]} {text[word.end :]}" for word in tried]
     probabilities = run.probabilities([text, *shortened])
-    output = probabilities[0].argmax()
-    probability, *without = probabilities[:, output].tolist()
+    decided, by_class = (
+        run.task.decide(probabilities[:1], run.decision),
+        run.task.by_class(probabilities),
+    )
+    leading = 1 if run.task.outputs == 1 else int((decided[0] + probabilities[0]).argmax())
+    number = leading if named is None else named
+    probability, *without = by_class[:, number].tolist()
     for word, remaining in zip(tried, without, strict=True):
         word.effect = probability - remaining
 
@@ -36,8 +51,26 @@ def explain(run: Run | Path | str, text: str) -> Explanation:
         notes.append(f"The text is long, so {limit:,} of its {len(ranked):,} words have effects.")
     if not ranked:
         notes.append("The text has no words. The probability is that of an empty question.")
-    threshold = float(run.decision[output])
-    return Explanation(text, probability, threshold, shown_member(run), sentences, notes)
+    threshold = threshold_of(run, number)
+    explanation = Explanation(text, probability, threshold, shown_member(run), sentences, notes)
+    if run.task.outputs > 1 or named is not None:
+        explanation.class_name = run.classes[number]
+        explanation.answer = run.task.class_names(decided)[0]
+    return explanation
+
+
+def class_number(run: Run, name: str) -> int:
+    keys = list(map(label_key, run.classes))
+    if (key := label_key(str(name))) not in keys:
+        nearest = run.classes[keys.index(get_close_matches(key, keys, 1, 0)[0])]
+        raise InputError(
+            f"The run has no class {name!r}, only {some_of(run.classes)}. Did you mean {nearest!r}?"
+        )
+    return keys.index(key)
+
+
+def threshold_of(run: Run, number: int) -> float | None:
+    return float(run.task.by_class(run.decision)[number]) if run.decision.size else None
 
 
 def explain_mistakes(run: Run | Path | str, *, attention: bool = True) -> list[Explanation]:
@@ -53,12 +86,16 @@ def explain_mistakes(run: Run | Path | str, *, attention: bool = True) -> list[E
     else:
         documents = [[Sentence(0, len(text), False, [])] for text in texts]
     member, mistakes = shown_member(run) if attention else next(iter(run.members)), []
+    answers = run.answers() if run.task.outputs > 1 else None
     for row, text, sentences in zip(rows, texts, documents, strict=True):
         notes = [f"Only the first {len(text):,} characters are drawn."] * (text != row["text"])
-        threshold = float(run.decision[row.get("output", 0)])
-        mistakes.append(
-            Explanation(
-                text, row["probability"], threshold, member, sentences, notes, row["target"]
-            )
-        )
+        threshold = threshold_of(run, row["output"] if answers else 1)
+        mistake = Explanation(text, row["probability"], threshold, member, sentences, notes)
+        mistake.label = row["target"]
+        if answers:
+            targets, chances, _ = answers.take(np.array([row["row"]]))
+            mistake.class_name = run.classes[row["output"]]
+            mistake.answer = run.task.class_names(run.task.decide(chances, run.decision))[0]
+            notes.append(f"Labelled: {run.task.class_names(targets)[0] or 'nothing'}.")
+        mistakes.append(mistake)
     return mistakes

@@ -46,10 +46,7 @@ def word_table(explanation: Explanation) -> Table:
 
 def print_explanation(explanation: Explanation) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    console.print(
-        f"probability {explanation.probability:.3f}, threshold {explanation.threshold:.3f}: "
-        f"predicted {'positive' if explanation.prediction else 'negative'}\n"
-    )
+    console.print(printable(f"{explanation.figures}: predicted {explanation.predicted}\n"))
     console.print(heat_map(explanation), "", word_table(explanation), "")
     notes = ["A word's effect is how far the probability falls when it is left out."]
     if explanation.has_attention:

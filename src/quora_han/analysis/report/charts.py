@@ -67,10 +67,11 @@ def draw_threshold(curve: Curve, axes: Axes) -> None:
     axes.legend()
 
 
-def draw_precision_recall(curve: Curve, axes: Axes) -> None:
+def draw_precision_recall(curve: Curve, marked: bool, axes: Axes) -> None:
     precision, recall = curve.chosen
     axes.plot(curve.recall, curve.precision, color=BLUE)
-    axes.plot(recall, precision, "o", color=RED, label="chosen threshold")
+    if marked:
+        axes.plot(recall, precision, "o", color=RED, label="chosen threshold")
     axes.axhline(curve.precision[0], color=GREY, linestyle="--", label="guessing")
     axes.set(xlabel="recall", ylabel="precision", xlim=UNIT, ylim=UNIT)
     axes.legend()
@@ -110,13 +111,19 @@ def draw_learning(jobs: list[Json], key: str, label: str, axes: Axes) -> None:
         axes.legend(fontsize="small")
 
 
-def score_charts(labels: np.ndarray, probabilities: np.ndarray, threshold: float) -> dict[str, str]:
-    curve = Curve(labels, probabilities, threshold)
-    return {
-        "F1 against the threshold": as_image(partial(draw_threshold, curve)),
-        "Precision and recall": as_image(partial(draw_precision_recall, curve)),
-        "Calibration": as_image(partial(draw_calibration, labels, probabilities)),
-    }
+def score_charts(
+    labels: np.ndarray, probabilities: np.ndarray, threshold: float | None
+) -> dict[str, str]:
+    """Without a `threshold`, these are many outputs pooled, and no one point was chosen."""
+    curve = Curve(labels, probabilities, threshold or 0)
+    drawings = (
+        {"F1 against the threshold": partial(draw_threshold, curve)}
+        if threshold is not None
+        else {}
+    )
+    drawings["Precision and recall"] = partial(draw_precision_recall, curve, bool(drawings))
+    drawings["Calibration"] = partial(draw_calibration, labels, probabilities)
+    return {title: as_image(draw) for title, draw in drawings.items()}
 
 
 def learning_charts(jobs: list[Json]) -> dict[str, str]:

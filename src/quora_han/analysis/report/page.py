@@ -12,7 +12,12 @@ from quora_han.analysis.explain.explanation import Explanation
 from quora_han.analysis.explain.questions import explain_mistakes
 from quora_han.analysis.pages import render
 from quora_han.analysis.report.charts import learning_charts, score_charts
-from quora_han.analysis.report.slices import confusion, score_by_size
+from quora_han.analysis.report.slices import (
+    commonest_mix_ups,
+    confusion,
+    score_by_class,
+    score_by_size,
+)
 from quora_han.base.errors import InputError
 from quora_han.base.files import write_text
 from quora_han.base.logs import log
@@ -20,6 +25,13 @@ from quora_han.runs.run import Run, as_run
 from quora_han.settings.combine import config_text
 
 HEAT_MAP_SECONDS = 10.0  # Mostly to import TensorFlow.
+METRIC_TITLES = {
+    "f1": "F1",
+    "macro_f1": "macro F1",
+    "accuracy": "accuracy",
+    "auc": "AUC",
+    "log_loss": "log loss",
+}
 
 
 def write_report(
@@ -30,22 +42,20 @@ def write_report(
     The heat maps are left out if they might pass `deadline`, on the `time.monotonic` clock.
     """
     run = as_run(run)
-    path, table = Path(out or run.path / "report.html"), run.oof()
-    targets, probabilities = (
-        table[run.task.columns(s)].to_numpy() for s in ("target", "probability")
-    )
-    decided = run.task.decide(probabilities, run.decision)
-    drawn = targets.sum(axis=0).argmax()  # The charts follow the commonest label.
+    path, task, answers = Path(out or run.path / "report.html"), run.task, run.answers()
+    answers = answers._replace(decided=task.decide(answers.probabilities, run.decision))
     tokens, sentences = read_lengths(run).T
+    labels, probabilities, decided = (part.ravel() for part in answers)
+    threshold = run.threshold if task.outputs == 1 else None
     figures = {
-        "score_charts": score_charts(
-            targets[:, drawn], probabilities[:, drawn], run.decision[drawn]
-        ),
+        "score_charts": score_charts(labels, probabilities, threshold),
         "learning_charts": learning_charts(run.metrics["jobs"]),
-        "confusion": confusion(targets[:, drawn], decided[:, drawn]),
+        "confusion": confusion(labels, decided),
+        "classes": score_by_class(task, answers, run.decision),
+        "mix_ups": commonest_mix_ups(task, answers),
         "bands": {
-            "Tokens": score_by_size(run.task, tokens, targets, decided),
-            "Sentences": score_by_size(run.task, sentences, targets, decided),
+            "Tokens": score_by_size(task, tokens, answers),
+            "Sentences": score_by_size(task, sentences, answers),
         },
     }
     mistakes, mistake_notes = drawn_mistakes(run, deadline)
@@ -54,8 +64,7 @@ def write_report(
         name=run.folder.name,
         run=run,
         metrics=run.metrics,
-        threshold=run.decision[drawn],
-        drawn_threshold=lambda fold: np.ravel(fold["threshold"])[drawn],
+        metric_name=METRIC_TITLES[task.metric],
         analysis=run.read("analysis.json"),
         config=config_text(run.settings),
         mistakes=mistakes,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from quora_han.base.errors import InputError
 from quora_han.base.files import Json
-from quora_han.kaggle.competition import COMPETITION
+from quora_han.kaggle.competition import QUORA
 
 PLACEHOLDER_OWNER = "your-kaggle-username"
 KERNEL_FILE = Path("kernel/kernel.py")
@@ -25,6 +25,28 @@ def check_owner(owner: str) -> None:
             f"{owner!r} is not a Kaggle username. Give the name that ends your profile's address, "
             "as in kaggle.com/NAME."
         )
+
+
+@dataclass(frozen=True)
+class Competition:
+    slug: str = QUORA
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", self.slug):
+            raise InputError(
+                f"{self.slug!r} is not a competition's slug. Give the name that ends its address, "
+                "as in kaggle.com/competitions/SLUG."
+            )
+
+    @property
+    def is_quora(self) -> bool:
+        """That contest brings its own vectors, bars other sources, and takes only kernels."""
+        return self.slug == QUORA
+
+    @property
+    def accept_the_rules(self) -> str:
+        page = f"https://www.kaggle.com/competitions/{self.slug}/rules"
+        return f"Accept the competition's rules at {page}, then try again."
 
 
 @dataclass(frozen=True)
@@ -52,7 +74,9 @@ class KernelName:
         return f"{self.owner}/{self.slug}"
 
 
-def kernel_metadata(name: KernelName, gpu: bool, datasets: Sequence[str] = ()) -> Json:
+def kernel_metadata(
+    name: KernelName, gpu: bool, competition: Competition, datasets: Sequence[str] = ()
+) -> Json:
     return {
         "id": name.ref,
         "title": name.title,
@@ -63,9 +87,15 @@ def kernel_metadata(name: KernelName, gpu: bool, datasets: Sequence[str] = ()) -
         "enable_gpu": gpu,
         "enable_internet": False,  # The client's default is true, which the contest forbids.
         **({"machine_shape": "NvidiaTeslaT4"} if gpu else {}),
-        "competition_sources": [COMPETITION],
+        "competition_sources": [competition.slug],
         "dataset_sources": list(datasets),
     }
+
+
+def read_competition(path: Path) -> Competition:
+    read_kernel_name(path)  # It says what is wrong with a file that cannot be read.
+    sources = json.loads(path.read_bytes()).get("competition_sources")
+    return Competition(str(sources[0])) if sources and isinstance(sources, list) else Competition()
 
 
 def read_kernel_name(path: Path) -> KernelName:

@@ -11,8 +11,10 @@ from quora_han.base.files import write_json, write_text
 from quora_han.kaggle.bundle.metadata import (
     KERNEL_FILE,
     METADATA_FILE,
+    Competition,
     KernelName,
     kernel_metadata,
+    read_competition,
     read_kernel_name,
 )
 from quora_han.kaggle.bundle.recipe import DEFAULT_PRESET, KERNEL_DEFAULTS, Recipe, new_recipe
@@ -34,6 +36,10 @@ def last_name(owner: str | None = None) -> KernelName:
     return name if owner is None else replace(name, owner=owner)
 
 
+def bundled_competition() -> Competition:
+    return read_competition(METADATA_FILE) if METADATA_FILE.exists() else Competition()
+
+
 def package_source() -> Path:
     """The project's own src/ when run from its root, and otherwise the installed package."""
     installed = Path(__file__).parents[2]
@@ -45,22 +51,28 @@ def write_bundle(
     folder: Path, name: KernelName, recipe: Recipe, datasets: Sequence[str] = ()
 ) -> None:
     write_text(folder / KERNEL_FILE, build_script(package_source(), recipe))
-    write_json(folder / METADATA_FILE, kernel_metadata(name, recipe.uses_card(), datasets))
+    write_json(
+        folder / METADATA_FILE,
+        kernel_metadata(name, recipe.uses_card(), recipe.competition, datasets),
+    )
 
 
-def check_bundle(name: KernelName, recipe: Recipe) -> None:
+def check_bundle(name: KernelName, recipe: Recipe, datasets: Sequence[str] = ()) -> None:
     script = build_script(package_source(), recipe)
     remedy = f"Run: {bundle_command(recipe)}"
     if not (KERNEL_FILE.exists() and METADATA_FILE.exists()):
         raise RunError(f"{KERNEL_FILE} or {METADATA_FILE} is missing from this folder. {remedy}")
     if KERNEL_FILE.read_text(encoding="utf-8") != script:
         raise RunError(f"{KERNEL_FILE} is stale. {remedy}")
-    if json.loads(METADATA_FILE.read_bytes()) != kernel_metadata(name, recipe.uses_card()):
+    metadata = kernel_metadata(name, recipe.uses_card(), recipe.competition, datasets)
+    if json.loads(METADATA_FILE.read_bytes()) != metadata:
         raise RunError(f"{METADATA_FILE} is stale. {remedy}")
 
 
 def bundle_command(recipe: Recipe) -> str:
     words = ["quora-han", "bundle"]
+    if recipe.competition != bundled_competition():
+        words += ["--competition", recipe.competition.slug]
     for path in recipe.plugins:
         words += ["--plugin", str(path)]
     if "members" in recipe.settings:

@@ -1,11 +1,13 @@
 """What a kernel trains, and so which modules it needs."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quora_han.base.files import Json
 from quora_han.base.logs import log
+from quora_han.kaggle.bundle.metadata import Competition
+from quora_han.kaggle.competition import table_reader
 from quora_han.learners.learner import learner_class
 from quora_han.settings.catalog import (
     ANY_VECTOR_FILE,
@@ -29,9 +31,11 @@ class Recipe:
     settings: Json = field(default_factory=dict)
     plugins: tuple[Path, ...] = ()
     smoke: bool = False
+    competition: Competition = field(default_factory=Competition)
 
     def __str__(self) -> str:
         values = [f"{k}={len(v) if k == 'members' else v}" for k, v in self.settings.items()]
+        values += [f"competition {self.competition.slug}"] * (not self.competition.is_quora)
         return ", ".join(
             [f"preset {self.preset}", *values, *(f"plug-in {p}" for p in self.plugins)]
         )
@@ -45,6 +49,9 @@ class Recipe:
     def uses_card(self) -> bool:
         return any(learner_class(member).uses_card for member in self.members())
 
+    def uses_vectors(self) -> bool:
+        return any(learner_class(member).uses_vectors for member in self.members())
+
     def modules(self) -> list[str]:
         """Those that no import leads to, as settings choose them. Each model comes first."""
         places = [place for member in self.members() for place in LEARNERS[member.model][::-1]]
@@ -54,6 +61,7 @@ class Recipe:
                 places += [TENSORBOARD_EVENTS] * member.tensorboard
                 sets = {name.removesuffix("?") for name in member.vectors}
                 places += [ANY_VECTOR_FILE] * bool(sets - TEXT_VECTOR_SETS)
+        places.append(table_reader(self.competition.slug, self.combined()))
         places += ["plugins.adding"] * bool(self.plugins)
         return list(dict.fromkeys(place.partition(":")[0] for place in places))
 
@@ -61,12 +69,17 @@ class Recipe:
 def new_recipe(preset: str | None, settings: Json, plugins: Sequence[Path] = ()) -> Recipe:
     """Fill in the kernel's defaults, and check the settings now rather than on Kaggle."""
     recipe = Recipe(preset or DEFAULT_PRESET, KERNEL_DEFAULTS | settings, tuple(plugins))
-    if not 0 < recipe.combined().time_budget < KAGGLE_LIMIT_SECONDS:
+    recipe.combined()
+    return recipe
+
+
+def for_competition(recipe: Recipe, competition: Competition) -> Recipe:
+    if competition.is_quora and not 0 < recipe.combined().time_budget < KAGGLE_LIMIT_SECONDS:
         log.warning(
             "time_budget does not keep the kernel within the contest's %d seconds on a GPU.",
             KAGGLE_LIMIT_SECONDS,
         )
-    return recipe
+    return replace(recipe, competition=competition)
 
 
 def tested_recipe(tested: Settings, overrides: Json, plugins: Sequence[Path] = ()) -> Recipe:

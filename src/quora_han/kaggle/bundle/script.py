@@ -13,13 +13,14 @@ from quora_han.kaggle.bundle.recipe import Recipe
 MAX_KERNEL_BYTES = 1_000_000
 
 INTRODUCTION = '''\
-"""Quora Insincere Questions with a Hierarchical Attention Network, as one Kaggle kernel.
+"""{subject} with a Hierarchical Attention Network, as one Kaggle kernel.
 
 Run it with no arguments, or paste it into a notebook cell. It reads the competition's files
 under /kaggle/input (or $KAGGLE_INPUT_DIR), and writes submission.csv and run/ where it runs.
 `quora-han bundle` makes it from the source files that head its sections.
 """
 
+COMPETITION = {competition}
 # A preset, and the values that override it.
 KERNEL_PRESET = {preset}
 KERNEL_SETTINGS = {settings}
@@ -35,7 +36,7 @@ LANDMARKS = {
     "text/rules.py": "The text rules",
     "learners/linear.py": "The linear model",
     "learners/neural/fit.py": "The training loop",
-    "tasks/binary.py": "The F1 threshold",
+    "tasks/thresholds.py": "The threshold",
     "jobs/plan.py": "The time budget",
     "training/stages.py": "The stages of a run",
     "kaggle/kernel.py": "Where it starts",
@@ -54,7 +55,7 @@ own_process()
 # Spawned workers import the file again, and must not start a run of their own.
 LAUNCH = """\
 if __name__ == "__main__":
-    run_kernel({work}, KERNEL_PRESET, KERNEL_SETTINGS, KERNEL_LOADED_AT)
+    run_kernel({work}, COMPETITION, KERNEL_PRESET, KERNEL_SETTINGS, KERNEL_LOADED_AT)
 """
 
 
@@ -68,6 +69,10 @@ def build_script(package_dir: Path, recipe: Recipe) -> str:
     closing += [plugin_function(path, number) for number, path in enumerate(recipe.plugins, 1)]
     closing.append(LAUNCH.format(work="smoke_test" if recipe.smoke else "make_submission"))
     opening = INTRODUCTION.format(
+        subject="Quora Insincere Questions"
+        if recipe.competition.is_quora
+        else "Text classification",
+        competition=literal(recipe.competition.slug),
         preset=literal(recipe.preset),
         settings=literal(recipe.settings),
         plugins=literal([path.as_posix() for path in recipe.plugins]),

@@ -17,12 +17,9 @@ from quora_han.base.errors import RunError
 from quora_han.base.files import Json
 from quora_han.base.logs import printable
 from quora_han.kaggle.bundle.metadata import PLACEHOLDER_OWNER
-from quora_han.kaggle.competition import COMPETITION
 
 SILENCE_LIMIT_SECONDS = 600.0  # The client's own API calls have no timeout.
 LEAKS_CREDENTIALS = {"VERBOSE", "VERBOSE_OUTPUT"}  # They make it print the Authorization header.
-RULES_URL = f"https://www.kaggle.com/competitions/{COMPETITION}/rules"
-ACCEPT_THE_RULES = f"Accept the competition's rules at {RULES_URL}, then try again."
 LOG_IN = (
     "Kaggle credentials are missing or were refused. Run `kaggle auth login`, or make a token at "
     "https://www.kaggle.com/settings/api and save it as ~/.kaggle/access_token."
@@ -43,9 +40,7 @@ class KaggleError(RunError):
         return self.status is None or self.status >= 500
 
 
-def run_client(
-    *arguments: str | Path, if_forbidden: str = ACCEPT_THE_RULES, show_progress: bool = False
-) -> str:
+def run_client(*arguments: str | Path, if_forbidden: str = "", show_progress: bool = False) -> str:
     """Run one command and return its stdout, in which the caller must find the success text."""
     words = [str(argument) for argument in arguments]
     action = f"`kaggle {words[0]} {words[1]}`"

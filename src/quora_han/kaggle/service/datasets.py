@@ -11,7 +11,7 @@ from quora_han.base.locks import folder_lock
 from quora_han.base.logs import log
 from quora_han.kaggle.bundle.metadata import slugify
 from quora_han.kaggle.service.client import KaggleError, require, run_client
-from quora_han.kaggle.service.ledger import recall, record
+from quora_han.kaggle.service.ledger import read_ledger, recall, record
 from quora_han.kaggle.service.polling import wait_for, with_retries
 from quora_han.vectors.store import STORE_FILES, VectorStore
 
@@ -70,6 +70,14 @@ def upload_store(store: VectorStore, owner: str, timeout: float) -> str:
             f"https://www.kaggle.com/datasets/{dataset}, then run the command again."
         )
     return dataset
+
+
+def uploaded_datasets() -> list[str]:
+    """The stores that this project has uploaded."""
+    uploads = (
+        key for key, value in read_ledger().items() if key.startswith("upload of ") and value
+    )
+    return [key.removeprefix("upload of ") for key in uploads]
 
 
 def dataset_status(dataset: str) -> Status:

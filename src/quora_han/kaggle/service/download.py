@@ -5,29 +5,42 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from quora_han.base.errors import RunError
+from quora_han.base.errors import InputError, RunError
+from quora_han.base.files import write_text
 from quora_han.base.locks import folder_lock
 from quora_han.base.logs import log
-from quora_han.kaggle.competition import COMPETITION
+from quora_han.kaggle.bundle.metadata import Competition
+from quora_han.kaggle.competition import QUORA
 from quora_han.kaggle.service.client import run_client
 from quora_han.kaggle.service.polling import with_retries
+from quora_han.tables.dataset import find_table
 
-NEEDED_FILES = ("train.csv", "test.csv", "embeddings.zip")
+QUORA_FILES = ("train.csv", "test.csv", "embeddings.zip")
+MARKER = ".competition"  # Whose files the folder holds. Without it, they count as Quora's.
 
 
-def download_competition(folder: Path, *, force: bool = False) -> None:
+def download_competition(folder: Path, competition: Competition, *, force: bool = False) -> None:
     """Download and unpack into `folder`. Files already there are replaced only by `force`."""
-    if not force and all((folder / name).is_file() for name in NEEDED_FILES):
+    slug, marker = competition.slug, folder / MARKER
+    needed = QUORA_FILES if competition.is_quora else (MARKER,)
+    holder = marker.read_text(encoding="utf-8").strip() if marker.is_file() else QUORA
+    if not force and (train := find_table(folder, "train")) and holder != slug:
+        raise InputError(
+            f"{train} did not come from a download of {slug}. Choose another folder with --input, "
+            "or replace the files with --force."
+        )
+    if not force and find_table(folder, "train") and all((folder / n).is_file() for n in needed):
         log.info("%s already holds the competition's files. --force fetches them again.", folder)
         return
     with folder_lock(folder):
         # A fixed name lets the client resume a broken transfer.
         staging = folder / ".download"
-        log.info("Downloading %s (about 6 GiB)", COMPETITION)
-        command = ("competitions", "download", COMPETITION, "-p", str(staging))
-        with_retries(lambda: run_client(*command, show_progress=True))
+        log.info("Downloading %s%s", slug, " (about 6 GiB)" * competition.is_quora)
+        command = ("competitions", "download", slug, "-p", str(staging))
+        advice = competition.accept_the_rules
+        with_retries(lambda: run_client(*command, if_forbidden=advice, show_progress=True))
         try:
-            unpacked = unpack(staging / f"{COMPETITION}.zip", staging / "unpacked")
+            unpacked = unpack(staging / f"{slug}.zip", staging / "unpacked")
         except RunError:
             shutil.rmtree(staging, ignore_errors=True)  # Or the client would keep the bad copy.
             raise
@@ -39,7 +52,9 @@ def download_competition(folder: Path, *, force: bool = False) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             (staging / "unpacked" / name).replace(target)
         shutil.rmtree(staging)
-    if missing := [name for name in NEEDED_FILES if name not in unpacked]:
+        marker.unlink(missing_ok=True) if competition.is_quora else write_text(marker, slug)
+    expected = QUORA_FILES if competition.is_quora else ("train", "test")
+    if missing := [name for name in expected if not any(n.startswith(name) for n in unpacked)]:
         log.warning("Kaggle's archive holds no %s.", " or ".join(missing))
 
 

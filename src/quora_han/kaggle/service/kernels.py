@@ -11,7 +11,7 @@ from quora_han.base.errors import InputError, RunError
 from quora_han.base.locks import folder_lock
 from quora_han.base.logs import log
 from quora_han.kaggle.bundle.project import last_name
-from quora_han.kaggle.competition import SMOKE_MARKER
+from quora_han.kaggle.competition import QUORA, SMOKE_MARKER
 from quora_han.kaggle.service.client import (
     KaggleError,
     last_lines,
@@ -19,12 +19,13 @@ from quora_han.kaggle.service.client import (
     resolve_owner,
     run_client,
 )
-from quora_han.kaggle.service.ledger import KAGGLE_RUNS, recall
+from quora_han.kaggle.service.ledger import KAGGLE_RUNS, recall, remembered_competition
 from quora_han.kaggle.service.polling import wait_for, with_retries
-from quora_han.runs.submission import check_submission
+from quora_han.runs.submission import check_against_sample, check_submission
 from quora_han.settings.settings import RunSettings
 from quora_han.tables.dataset import find_table
 from quora_han.tables.questions import read_ids
+from quora_han.tables.rows import read_columns, read_header
 
 FINAL_STATES = {"COMPLETE", "ERROR", "CANCEL_ACKNOWLEDGED"}
 NOT_STARTED = "not started"
@@ -38,6 +39,7 @@ class Version:
     owner: str
     slug: str
     number: int
+    competition: str = QUORA
 
     def __str__(self) -> str:
         return f"{self.kernel}/{self.number}"
@@ -56,17 +58,25 @@ class Version:
         return f"quora-han kaggle push --resume --version {self.number}"
 
 
-def known_version(number: int | None) -> Version:
+def known_version(number: int | None, competition: str | None = None) -> Version:
     """The version last pushed from this folder, or another of the same kernel."""
     if last := recall("last push"):
-        return Version(**last) if number is None else replace(Version(**last), number=number)
-    if number is None:
+        version = replace(Version(**last), number=number or last["number"])
+    elif number:
+        name, usual = last_name(), remembered_competition().slug
+        version = Version(resolve_owner(name.owner), name.slug, number, usual)
+    else:
         raise InputError(
-            "Nothing has been pushed from this folder. Run `quora-han kaggle push` first, or name "
-            "an existing version with --version N."
+            "Nothing has been pushed from this folder. Run `quora-han kaggle push` first, name "
+            "an existing version with --version N, or submit a run's file with --run RUN."
         )
-    name = last_name()
-    return Version(resolve_owner(name.owner), name.slug, number)
+    pushed_for = recall(f"push of {version}")
+    if pushed_for and competition not in (None, pushed_for):
+        raise InputError(
+            f"{version} ran on {pushed_for}, not on {competition}. Push a version for that, or "
+            "submit a run's file with --run RUN."
+        )
+    return replace(version, competition=competition or pushed_for or version.competition)
 
 
 def follow_version(version: Version, input_dir: Path, timeout: float) -> Path:
@@ -131,11 +141,18 @@ def check_output(version: Version, folder: Path, input_dir: Path) -> None:
             f"{version} finished, but its output holds no submission.csv.\n"
             + end_of_log(version, folder)
         )
-    test_file = find_table(input_dir, "test")
+    stem = "test" if version.competition == QUORA else "sample_submission"
+    test_file = find_table(input_dir, stem)
     try:
-        rows = check_submission(
-            submission, read_ids(test_file, RunSettings()) if test_file else None
-        )
+        if version.competition == QUORA:
+            ids = read_ids(test_file, RunSettings()) if test_file else None
+            rows = check_submission(submission, ids)
+        elif test_file:
+            header = read_header(test_file, ["id"], "utf-8")
+            first = read_columns(test_file, header, "utf-8", None)[0]
+            rows = check_against_sample(submission, header.names, first)
+        else:
+            rows = check_against_sample(submission, None, None)
     except (InputError, RunError) as error:
         if not test_file:
             raise
@@ -143,7 +160,7 @@ def check_output(version: Version, folder: Path, input_dir: Path) -> None:
             f"{error}\nIf {test_file} is not the competition's file, name the folder that holds "
             f"it: {version.resume_command} --input DIR"
         ) from None
-    against = f"one for each id in {test_file}" if test_file else f"no test.csv in {input_dir}"
+    against = f"one for each id in {test_file}" if test_file else f"no {stem}.csv in {input_dir}"
     log.info("The submission is valid: %d rows (%s)", rows, against)
 
 

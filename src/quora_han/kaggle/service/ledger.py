@@ -5,6 +5,8 @@ from typing import Any
 
 from quora_han.base.files import Json, read_versioned_json, write_json
 from quora_han.base.locks import folder_lock
+from quora_han.kaggle.bundle.metadata import Competition
+from quora_han.kaggle.bundle.project import bundled_competition
 
 KAGGLE_RUNS = Path("runs/kaggle")
 LEDGER_FILE = KAGGLE_RUNS / "ledger.json"
@@ -19,6 +21,18 @@ def read_ledger() -> Json:
 
 def recall(key: str) -> Any:
     return read_ledger().get(key)
+
+
+def remembered_competition() -> Competition:
+    """The one last named: to a download since the last bundle, or else to that bundle."""
+    slug = recall("competition")
+    return Competition(slug) if slug else bundled_competition()
+
+
+def remember_competition(competition: Competition) -> None:
+    slug = None if competition == bundled_competition() else competition.slug
+    if slug != recall("competition"):
+        record("competition", slug)
 
 
 def record(key: str, value: Any) -> None:

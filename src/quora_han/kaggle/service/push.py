@@ -12,17 +12,21 @@ from quora_han.kaggle.bundle.metadata import KernelName
 from quora_han.kaggle.bundle.project import write_bundle
 from quora_han.kaggle.bundle.recipe import Recipe
 from quora_han.kaggle.service.client import (
-    ACCEPT_THE_RULES,
     KaggleError,
     require,
     resolve_owner,
     run_client,
 )
-from quora_han.kaggle.service.datasets import dataset_slug, upload_store
+from quora_han.kaggle.service.datasets import dataset_slug, upload_store, uploaded_datasets
 from quora_han.kaggle.service.kernels import Version
-from quora_han.kaggle.service.ledger import record
+from quora_han.kaggle.service.ledger import record, remember_competition
 from quora_han.kaggle.service.polling import with_retries
 from quora_han.vectors.store import open_store
+
+VECTORS_NEEDED = (
+    "This kernel needs word vectors, and no store has been uploaded. Make one with `quora-han "
+    "embed glove` and push with --vectors STORE, or do without them: --preset tfidf."
+)
 
 
 def push_project(
@@ -34,20 +38,37 @@ def push_project(
         raise InputError("Two of the stores hold vectors of the same name. Attach one of them.")
     pushed_recipe = replace(recipe, smoke=smoke)
     name = replace(name, owner=resolve_owner(name.owner))
-    write_bundle(Path(), name, recipe)
+    usual = usual_datasets(recipe)
+    if lacks_vectors(recipe) and not (stores or usual):
+        raise InputError(VECTORS_NEEDED)
+    write_bundle(Path(), name, recipe, usual)
+    remember_competition(recipe.competition)
     log.info("Bundled %s: %s%s", name.ref, recipe, ", as a smoke test" * smoke)
-    if stores:
+    if stores and recipe.competition.is_quora:
         log.warning(
             "The contest allows no second data source, so a version with attached vectors may not "
             "be eligible for a score. Push without --vectors for the version that you submit."
         )
-    datasets = [upload_store(store, name.owner, timeout) for store in stores]
+    datasets = [upload_store(store, name.owner, timeout) for store in stores] or usual
+    if datasets:
+        log.info("Attaching %s", ", ".join(datasets))
+        write_bundle(Path(), name, recipe, usual_datasets(recipe))
     return push_version(name, pushed_recipe, datasets)
 
 
+def lacks_vectors(recipe: Recipe) -> bool:
+    return recipe.uses_vectors() and not recipe.competition.is_quora
+
+
+def usual_datasets(recipe: Recipe) -> list[str]:
+    """Where the competition brings no vectors: the uploaded GloVe, or else the last upload."""
+    uploads = uploaded_datasets() if lacks_vectors(recipe) else []
+    return [name for name in uploads if name.endswith("-vectors-glove")][-1:] or uploads[-1:]
+
+
 def push_version(name: KernelName, recipe: Recipe, datasets: Sequence[str]) -> Version:
-    page = f"https://www.kaggle.com/code/{name.ref}"
-    forbidden = f"Check that you are logged in as {name.owner}. {ACCEPT_THE_RULES}"
+    page, rules = f"https://www.kaggle.com/code/{name.ref}", recipe.competition.accept_the_rules
+    forbidden = f"Check that you are logged in as {name.owner}. {rules}"
     # A private copy keeps smoke settings and attached datasets out of the project's own files.
     with tempfile.TemporaryDirectory() as staging:
         write_bundle(Path(staging), name, recipe, datasets)
@@ -64,10 +85,11 @@ def push_version(name: KernelName, recipe: Recipe, datasets: Sequence[str]) -> V
                 "new one, follow it with `quora-han kaggle push --resume --version N`."
             ) from None
     pushed = require(r"Kernel version (\d+) successfully pushed", said, "The push failed.")
-    version = Version(name.owner, name.slug, int(pushed[1]))
+    version = Version(name.owner, name.slug, int(pushed[1]), recipe.competition.slug)
     record("last push", asdict(version))
+    record(f"push of {version}", version.competition)
     if rejected := re.search(r"not valid (dataset|competition) sources.*: (.*)", said):
-        remedy = ACCEPT_THE_RULES if rejected[1] == "competition" else "Upload it, then push again."
+        remedy = rules if rejected[1] == "competition" else "Upload it, then push again."
         raise RunError(
             f"Kaggle started {version} without the {rejected[1]} {rejected[2]}, which it calls "
             f"not valid. Cancel that run at {page} to save GPU time. {remedy}"

@@ -1,32 +1,79 @@
-"""Spending one of the day's submissions, at most once for each version."""
+"""Spending one of the day's submissions, at most once for each version or file."""
 
+import hashlib
 import json
 import re
+from dataclasses import dataclass
+from pathlib import Path
 
 from quora_han.base.errors import InputError, RunError
 from quora_han.base.locks import folder_lock
 from quora_han.base.logs import log, printable
-from quora_han.kaggle.competition import COMPETITION, SMOKE_MARKER
-from quora_han.kaggle.service.client import ACCEPT_THE_RULES, KaggleError, require, run_client
+from quora_han.kaggle.bundle.metadata import Competition
+from quora_han.kaggle.competition import SMOKE_MARKER
+from quora_han.kaggle.service.client import KaggleError, require, run_client
 from quora_han.kaggle.service.kernels import Version
 from quora_han.kaggle.service.ledger import recall, record
 from quora_han.kaggle.service.polling import wait_for, with_retries
+from quora_han.runs.submission import check_against_sample
 
 UNANSWERED = "sent, no answer"
 
 
-def submit_version(version: Version, message: str, timeout: float, *, again: bool = False) -> str:
-    """Submit `version`, unless that was done before, and return its scores as text."""
+@dataclass(frozen=True)
+class Entry:
+    """What is submitted."""
+
+    competition: Competition
+    name: str  # It tags the submission, so that it can be found again.
+    folder: Path
+    options: tuple[str, ...]  # For the client.
+    by_hand: str  # The same on the website.
+
+
+def version_entry(version: Version) -> Entry:
     check_submittable(version)
-    key = f"submission of {version}"
-    with folder_lock(version.output):
+    options = ("-f", "submission.csv", "-k", version.kernel, "-v", str(version.number))
+    by_hand = (
+        f"open https://www.kaggle.com/code/{version.kernel}, choose version {version.number}, "
+        'and press "Submit to Competition" on its output.'
+    )
+    return Entry(Competition(version.competition), str(version), version.output, options, by_hand)
+
+
+def file_entry(run: Path, competition: Competition) -> Entry:
+    path = run / "submission.csv"
+    if competition.is_quora:
+        raise InputError(
+            "The Quora contest takes only a kernel's output: use `quora-han kaggle push "
+            "--from-run RUN`. For another contest, name it with --competition SLUG."
+        )
+    if not (path.is_file() and (run / "metrics.json").is_file()):
+        raise InputError(
+            f"{run}: not a finished run with a submission.csv. Train on a folder with a test.csv."
+        )
+    check_against_sample(path, None, None)
+    name = f"{competition.slug} file {hashlib.sha256(path.read_bytes()).hexdigest()[:12]}"
+    by_hand = (
+        f"upload {path} at https://www.kaggle.com/competitions/{competition.slug}/submissions. If "
+        "the contest takes only kernels, use `quora-han kaggle push --from-run RUN`."
+    )
+    return Entry(competition, name, run, ("-f", str(path.resolve())), by_hand)
+
+
+def submit_entry(entry: Entry, message: str, timeout: float, *, again: bool = False) -> str:
+    """Submit `entry`, unless that was done before, and return its scores as text."""
+    key = f"submission of {entry.name}"
+    with folder_lock(entry.folder):
         ref = None if again else recall(key)
         if ref == UNANSWERED:
-            ref = find_submission(version)
+            ref = find_submission(entry)
         if ref:
-            log.info("%s is already submitted, as %s. --again submits it once more.", version, ref)
+            log.info(
+                "%s is already submitted, as %s. --again submits it once more.", entry.name, ref
+            )
         else:
-            ref = send(version, message, key)
+            ref = send(entry, message, key)
         record(key, ref)
     try:
         result = wait_for(f"Submission {ref}", lambda: look_at_submission(ref), timeout)
@@ -56,19 +103,17 @@ def check_submittable(version: Version) -> None:
         )
 
 
-def send(version: Version, message: str, key: str) -> str:
+def send(entry: Entry, message: str, key: str) -> str:
     record(key, UNANSWERED)  # Before the call, so that a kill leaves the same trace.
     try:
         said = run_client(
-            *("competitions", "submit", COMPETITION, "-f", "submission.csv"),
-            *("-k", version.kernel, "-v", str(version.number)),
-            f"--message={tag(version)} {message}".strip(),
-            if_forbidden="",
+            *("competitions", "submit", entry.competition.slug, *entry.options),
+            f"--message={tag(entry)} {message}".strip(),
         )
     except KaggleError as error:
         if not error.outcome_unknown:
             record(key, None)
-            raise RunError(f"{error}\n{after_refusal(error, version)}") from None
+            raise RunError(f"{error}\n{after_refusal(error, entry)}") from None
         raise RunError(
             f"{error}\nKaggle may have counted the submission. Run the command again: it looks "
             "through your submissions before it sends another."
@@ -78,30 +123,26 @@ def send(version: Version, message: str, key: str) -> str:
     return require(r"Submission ref: (\d+)", said, "Kaggle did not take the submission.")[1]
 
 
-def after_refusal(error: KaggleError, version: Version) -> str:
+def after_refusal(error: KaggleError, entry: Entry) -> str:
     advice = ["Nothing was submitted."]
     if error.status == 403 and "rules" in (error.reason.lower() or "rules"):
-        advice.append(ACCEPT_THE_RULES)
+        advice.append(entry.competition.accept_the_rules)
     if error.status not in (401, 429):
-        advice.append(
-            f"The website may take what the API refuses: open https://www.kaggle.com/code/"
-            f'{version.kernel}, choose version {version.number}, and press "Submit to '
-            'Competition" on its output.'
-        )
+        advice.append(f"The website may take what the API refuses: {entry.by_hand}")
     return " ".join(advice)
 
 
-def tag(version: Version) -> str:
-    return f"[{version}]"
+def tag(entry: Entry) -> str:
+    return f"[{entry.name}]"
 
 
-def find_submission(version: Version) -> str | None:
-    command = ("competitions", "submissions", COMPETITION, "--format", "json")
+def find_submission(entry: Entry) -> str | None:
+    command = ("competitions", "submissions", entry.competition.slug, "--format", "json")
     said = with_retries(lambda: run_client(*command))
     if said.strip() == "No submissions found":
         return None
     listing = require(r"(?s)^\[.*\]", said, "Your submissions could not be listed.")[0]
-    refs = [row["ref"] for row in json.loads(listing) if tag(version) in row.get("description", "")]
+    refs = [row["ref"] for row in json.loads(listing) if tag(entry) in row.get("description", "")]
     return str(max(refs, key=int)) if refs else None
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from quora_han.learners.neural.backend import Tensor, keras, tf
 from quora_han.learners.neural.batch import COUNT_FEATURES, Batch
@@ -17,7 +18,10 @@ from quora_han.settings.settings import Member
 from quora_han.tasks.task import Task
 
 UNTRACED_KEYS = ("name", "seed", "seeds", "epochs", "batch_size", "learning_rate", "schedule")
-LINK_LOSSES = {"sigmoid": tf.nn.weighted_cross_entropy_with_logits}
+LINK_LOSSES = {
+    "sigmoid": tf.nn.weighted_cross_entropy_with_logits,
+    "softmax": lambda targets, logits, weight: -targets * tf.nn.log_softmax(logits),
+}
 BUILD_LOCK = threading.RLock()
 FIRST_LOSS_SCALE, LOSS_SCALE_GROWTH = 2.0**15, 2 ** (1 / 2000)
 
@@ -84,7 +88,7 @@ class Trainer:
         self.loss_sum, self.loss_scale = tf.Variable(0.0), tf.Variable(FIRST_LOSS_SCALE)
         state = (*self.optimizer.variables, self.loss_sum, self.loss_scale)
         self.blank = [(variable, variable.numpy()) for variable in state]
-        feed = self.feed(example, np.zeros((1, blueprint.task.outputs)))
+        feed = self.feed(example, np.zeros((1, blueprint.task.outputs)), 1)
         self.packer = Packer(feed, blueprint.dim, blueprint.path)
         self.traced_step = traced(self.update, blueprint.path, self.packer.signature)
 
@@ -94,12 +98,16 @@ class Trainer:
         for variable, value in self.blank:
             variable.assign(value)
 
-    def feed(self, batch: Batch, targets: np.ndarray) -> Feed:
-        step = [np.array([0, 1 / targets.size]), targets.astype(np.float32)]
+    def feed(self, batch: Batch, targets: np.ndarray, row_weights: ArrayLike) -> Feed:
+        # The gradient of a mean would send the count of rows to the card, so the weights carry it.
+        shares = np.broadcast_to(np.divide(row_weights, len(targets)), targets.shape)
+        step = [np.zeros(1), targets.astype(np.float32), shares]
         return {"step": step} | self.network.feed(batch, True)
 
-    def pack(self, batch: Batch, targets: np.ndarray, seed: Sequence[int]) -> Parcel:
-        return self.packer.pack(batch.vectors, self.feed(batch, targets), seed)
+    def pack(
+        self, batch: Batch, targets: np.ndarray, seed: Sequence[int], row_weights: ArrayLike = 1
+    ) -> Parcel:
+        return self.packer.pack(batch.vectors, self.feed(batch, targets, row_weights), seed)
 
     def step(self, parcel: Parcel, learning_rate: float) -> None:
         parcel[1][0] = learning_rate  # It follows the deadline, so it cannot be packed ahead.
@@ -107,14 +115,16 @@ class Trainer:
             self.traced_step(tuple(map(tf.constant, parcel)))
 
     def loss(self, vectors: Tensor, feed: Feed, seed: Tensor) -> Tensor:
-        (numbers, targets), blueprint = feed["step"], self.blueprint
+        (_, targets, shares), blueprint = feed["step"], self.blueprint
         logits = self.network(vectors, feed, seed=seed)[0]
         if "loss" in blueprint.added:
-            loss = tf.reduce_mean(blueprint.added["loss"](targets, logits))
-        else:  # The gradient of a mean would send the count of rows to the card.
+            losses = blueprint.added["loss"](targets, logits)
+            losses = losses[:, None] if losses.shape.rank == 1 else losses
+            shares /= blueprint.task.outputs
+        else:
             link_loss, weight = LINK_LOSSES[blueprint.task.link], blueprint.member.positive_weight
-            loss = tf.reduce_sum(link_loss(targets, logits, weight)) * numbers[1]
-        return sum(self.network.losses, loss)
+            losses = link_loss(targets, logits, weight)
+        return sum(self.network.losses, tf.reduce_sum(losses * shares))
 
     def update(self, parcel: tuple) -> None:
         vectors, feed, seed = self.packer.unpack(parcel)

@@ -31,11 +31,13 @@ def fit_network(learner: Learner, features: Embedded, fitting: Fitting, path: st
     fitted = Fitted({}, device="CPU" if path == "packed" else f"GPU ({path})")
     with borrowed_trainer(Blueprint(member, task, features.vectors.shape[1], path)) as trainer:
         trainer.start(random)
+        trainer.network.classification.bias.assign(np.float32(task.first_logits(targets)))
         noise_key = int(random.integers(2**40))
 
         def pack(numbered: tuple[int, np.ndarray]) -> Parcel:
             step, group = numbered
-            return trainer.pack(make(rows[group]), targets[group], (noise_key, step))
+            batch, weights = make(rows[group]), fitting.row_weights[group]
+            return trainer.pack(batch, targets[group], (noise_key, step), weights)
 
         # Batches are random: sorting the rows by length would cost accuracy.
         epochs = (np.array_split(random.permutation(len(rows)), epoch_steps) for _ in count())

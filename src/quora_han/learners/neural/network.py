@@ -13,6 +13,7 @@ from quora_han.settings.catalog import VECTOR_CORRECTION, find_part
 from quora_han.settings.settings import Member
 
 RunStage = Callable[[str, Tensor], Tensor]
+LONG_TEXT_TOKENS, SHARED_MASKS = 60, 2
 
 
 class Network(keras.layers.Layer):
@@ -62,8 +63,12 @@ class Network(keras.layers.Layer):
         feed = {"counts": [batch.counts]}
         if training and self.member.spatial_dropout:
             # Each document loses its own channels, so its words can no longer share rows.
-            feed["channels"] = [batch.words, owners_of(batch.texts)]
-            batch = batch._replace(words=np.arange(len(batch.words)))
+            rows, masks, words = batch.words, owners_of(batch.texts), np.arange(len(batch.words))
+            if np.median(batch.texts) > LONG_TEXT_TOKENS:  # That costs too much, so these share.
+                pairs = rows * SHARED_MASKS + masks % SHARED_MASKS
+                pairs, words = np.unique(pairs, return_inverse=True)
+                rows, masks = np.divmod(pairs, SHARED_MASKS)
+            feed["channels"], batch = [rows, masks], batch._replace(words=words)
         return feed | {name: stage.indices(batch) for name, stage in self.stages.items()}
 
     def call(self, table: Tensor, feed: Feed, seed: Tensor = None) -> list[Tensor]:

@@ -1,0 +1,42 @@
+"""A run's score on a labelled table."""
+
+from pathlib import Path
+
+import numpy as np
+
+from quora_han.base.files import Json
+from quora_han.base.logs import log, progress_bar
+from quora_han.runs.predict import CHUNK_ROWS, READING_SETTINGS, reading_settings
+from quora_han.runs.run import Run
+from quora_han.tables.questions import read_labelled
+from quora_han.tasks.intervals import score_interval
+from quora_han.tasks.metrics import Answers, average_precision, score_of
+
+
+def evaluate_file(run: Run, source: Path, overrides: Json) -> Json:
+    """With the run's own blend and thresholds: nothing is fitted to these rows."""
+    settings = reading_settings(run, source, overrides, (*READING_SETTINGS, "label_column"))
+    rows, task = read_labelled(source, settings, run.task)
+    if settings.id_column and (seen := len(set(rows.ids).intersection(run.oof()["qid"]))):
+        log.warning(
+            "%d ids are also in the training table. If the rows are, the score is flattered", seen
+        )
+    starts = range(0, len(rows.texts), CHUNK_ROWS)
+    bar = progress_bar("evaluate", len(starts), iterable=starts, unit="chunk", delay=1)
+    chances = np.concatenate([run.probabilities(rows.texts[at : at + CHUNK_ROWS]) for at in bar])
+    answers = Answers(rows.targets, chances, task.decide(chances, run.decision))
+    others = [*task.reported()[1:], *["precision", "recall"] * bool(run.decision.size)]
+    result: Json = {"metric": task.metric, "score": score_of(task, answers), "rows": len(chances)}
+    result["interval"] = list(score_interval(task, answers))
+    result |= {name: score_of(task, answers, name) for name in others}
+    if rows.targets.any():
+        result["average_precision"] = average_precision(rows.targets, chances)
+    return result
+
+
+def evaluation_summary(result: Json) -> str:
+    low, high = result["interval"]
+    lines = {result["metric"]: f"{result['score']:.4f}", "95% interval": f"{low:.4f} to {high:.4f}"}
+    lines |= {k: f"{v:.4f}" for k, v in result.items() if isinstance(v, float) and k != "score"}
+    lines["rows"] = f"{result['rows']:,}"
+    return "\n".join(f"{name:<23}{value}" for name, value in lines.items())

@@ -1,0 +1,173 @@
+"""Which columns hold the id, the text and the labels, where a table lacks the default ones."""
+
+import re
+import shlex
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.files import Json
+from quora_han.base.logs import log
+from quora_han.settings.settings import RunSettings, column_names
+from quora_han.tables.dataset import column_key
+from quora_han.tables.rows import read_columns, read_header
+from quora_han.tasks.classes import NO_WORDS, YES_WORDS, some_of
+from quora_han.tasks.labels import label_key
+
+COLUMN_KEYS = ("id_column", "text_column", "label_column")
+GLANCED_ROWS = 2000
+ID_NAME = re.compile(r"(.*[ _.-])?(?i:id|uid|uuid|guid|idx|index|qid)|.*[a-z](Id|ID)")
+LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "intent", "y")
+
+
+class Glance:
+    """A table's header and its first rows."""
+
+    def __init__(self, path: Path, likely: Iterable[str], encoding: str) -> None:
+        self.path, self.encoding = path, encoding
+        self.header = read_header(path, likely, encoding)
+        self.names = [name.strip() for name in self.header.names if name.strip()]
+
+    def __contains__(self, name: str) -> bool:
+        return column_key(name) in map(column_key, self.names)
+
+    @cached_property
+    def values(self) -> dict[str, tuple[str, ...]]:
+        columns = read_columns(self.path, self.header, self.encoding, GLANCED_ROWS)
+        return dict(zip(map(str.strip, self.header.names), columns, strict=True))
+
+    def is_unique(self, name: str) -> bool:
+        return len(set(map(str.strip, self.values[name])) - {""}) == len(self.values[name])
+
+    def is_yes_or_no(self, name: str) -> bool:
+        return set(map(label_key, set(self.values[name]))) <= YES_WORDS | NO_WORDS
+
+    def has_phrases(self, name: str) -> bool:
+        return any(" " in cell.strip() for cell in self.values[name])
+
+    def letters(self, name: str) -> float:
+        """In an average cell. A link or a hash is long, but it is not text."""
+        words = (re.findall(r"(?<!\S)(?!\S*(?:://|\d))\S+", cell) for cell in self.values[name])
+        return float(np.mean([sum(map(str.isalpha, "".join(cell))) for cell in words]))
+
+    def unclear(self, key: str, options: list[str], together: bool) -> InputError:
+        def flag(names: list[str]) -> str:
+            return f"--set {shlex.quote(f'{key}=' + ','.join(names))}"
+
+        flags = [flag([name]) for name in options[:4]] or [f"--set {key}=NAME"]
+        flags += [f"for them all, {flag(options)}"] * (together and len(options) > 1)
+        cause = f"{'several' if options[1:] else 'none'} could be the {key.split('_')[0]}"
+        return InputError(
+            f"{self.path}, line {self.header.line}: no column {getattr(RunSettings, key)!r} among "
+            f"{some_of(list(map(brief_repr, self.names)), 12)}, and {cause}. "
+            f"Pass {' or '.join(flags)}."
+        )
+
+
+def named_columns(settings: RunSettings) -> list[str]:
+    keys = (*COLUMN_KEYS, "group_column", "weight_column")
+    names = [name for key in keys for name in column_names(getattr(settings, key))]
+    return list(filter(None, [*names, *(part for name in names for part in name.split(","))]))
+
+
+def log_columns(settings: RunSettings, keys: Iterable[str]) -> None:
+    values = {key: some_of(column_names(getattr(settings, key))) for key in keys}
+    columns = [f"{key}={value or '(row numbers)'}" for key, value in values.items()]
+    log.info("columns: %s", "; ".join(columns))
+
+
+def as_in(table: Glance, settings: RunSettings) -> RunSettings:
+    """`a,b` means two columns, unless the table has one of that name."""
+    lists: Json = {
+        key: tuple(dict.fromkeys(map(str.strip, value.split(","))))
+        for key in ("text_column", "label_column")
+        if isinstance(value := getattr(settings, key), str) and "," in value and value not in table
+    }
+    return replace(settings, **lists)
+
+
+def lacks_default(table: Glance, settings: RunSettings, key: str) -> bool:
+    default = getattr(RunSettings, key)
+    return getattr(settings, key) == default and default not in table
+
+
+def unclaimed(table: Glance, settings: RunSettings) -> list[str]:
+    claimed = set(map(column_key, named_columns(settings)))
+    return [name for name in table.names if column_key(name) not in claimed]
+
+
+def with_columns(
+    settings: RunSettings, train: Glance, test: Glance | None = None, sample: Glance | None = None
+) -> RunSettings:
+    settings = as_in(train, settings)
+    if lacks_default(train, settings, "id_column"):
+        settings = replace(settings, id_column=likely_id(test or train, settings, sample))
+    if test and lacks_default(train, settings, "label_column"):
+        settings = replace(settings, label_column=likely_labels(train, settings, test, sample))
+    if lacks_default(train, settings, "text_column"):
+        settings = replace(settings, text_column=likely_text(train, settings, test))
+    if not test and lacks_default(train, settings, "label_column"):
+        settings = replace(settings, label_column=likely_labels(train, settings, None, sample))
+    return settings
+
+
+def with_columns_of_run(settings: RunSettings, path: Path, given: Json) -> RunSettings:
+    """A later file is read as the run's tables were, but it may have other ids, or none."""
+    settings = replace(settings, group_column="", weight_column="", **given)
+    table = Glance(path, named_columns(settings), settings.encoding)
+    settings = as_in(table, settings)
+    if "id_column" not in given and settings.id_column and settings.id_column not in table:
+        settings = replace(settings, id_column=likely_id(table, settings, None))
+    if "text_column" not in given and lacks_default(table, settings, "text_column"):
+        settings = replace(settings, text_column=likely_text(table, settings, None))
+    return settings
+
+
+def likely_id(table: Glance, settings: RunSettings, sample: Glance | None) -> str:
+    """The column that the sample shares, or one with an id's name. With none, rows are numbered."""
+    names = ["qid"] if "qid" in table else unclaimed(table, settings)
+    shared = [name for name in names if sample and name in sample]
+    named = sorted(filter(ID_NAME.fullmatch, names), key=len)
+    unnamed = [name for name in shared if name not in named and not table.has_phrases(name)]
+    likeliest = [*(name for name in named if name in shared), *unnamed, *named]
+    return next(filter(table.is_unique, likeliest), "")
+
+
+def likely_labels(
+    train: Glance, settings: RunSettings, test: Glance | None, sample: Glance | None
+) -> str | tuple[str, ...]:
+    names = unclaimed(train, settings)
+    names = [name for name in names if test and name not in test] or names
+    asked = [name for name in names if sample and name in sample]
+    options = asked or [name for name in names if not train.is_unique(name)] or names
+    if len(options) == 1:
+        return options[0]
+    is_sure = asked or (test and not any(name in test for name in options)) or len(options) > 2
+    if options and is_sure and all(map(train.is_yes_or_no, options)):
+        return tuple(options)
+    if sample and not asked:  # The sample may have a column for each class, or show some classes.
+        shown = [*sample.names, *(cell for cells in sample.values.values() for cell in cells)]
+        keys = set(map(label_key, shown))
+        fits = [name for name in options if set(map(label_key, train.values[name])) <= keys]
+        if len(fits) == 1 and not train.is_yes_or_no(fits[0]):
+            return fits[0]
+    if not asked and len(usual := [n for n in options if column_key(n) in LABEL_NAMES]) == 1:
+        return usual[0]
+    raise train.unclear("label_column", options, all(map(train.is_yes_or_no, options)))
+
+
+def likely_text(table: Glance, settings: RunSettings, test: Glance | None) -> str:
+    """The column with the most letters, if it has twice those of any other."""
+    names = unclaimed(table, settings)
+    names = [name for name in names if test and name in test] or names
+    sizes = {name: table.letters(name) for name in names if not ID_NAME.fullmatch(name)}
+    worded = list(filter(table.has_phrases, sizes))
+    sizes = {name: sizes[name] for name in worded or sizes}
+    options = [name for name in sizes if 2 * sizes[name] > max(sizes.values())]
+    if len(options) != 1:
+        raise table.unclear("text_column", options, True)
+    return options[0]

@@ -1,0 +1,57 @@
+"""Which rows train, and which fold scores each. Workers are spared the slow scikit-learn."""
+
+import numpy as np
+
+from quora_han.base.errors import InputError
+from quora_han.settings.settings import RunSettings
+
+
+def kept_rows(strata: np.ndarray, settings: RunSettings, needs_all: bool) -> np.ndarray:
+    """`train_rows` of them, evenly through the strata."""
+    size, total, counts = settings.train_rows, len(strata), np.bincount(strata)
+    if not needs_all:
+        order = np.lexsort([np.random.default_rng(settings.fold_seed).random(total), strata])
+        return order[np.arange(size) * total // size]
+    if size * counts.min() // total < settings.folds:
+        raise InputError(
+            f"train_rows={size} leaves too few rows of one class for {settings.folds} folds. "
+            f"Raise it to {-(-settings.folds * total // counts.min())} or more."
+        )
+    from sklearn.model_selection import train_test_split
+
+    size = min(size, total - len(counts))  # The split leaves a row of each class.
+    options = {"train_size": size, "stratify": strata, "random_state": settings.fold_seed}
+    return train_test_split(np.arange(total), **options)[0]
+
+
+def split_rows(strata: np.ndarray, groups: np.ndarray | None, settings: RunSettings) -> np.ndarray:
+    """Each stratum is shared out evenly, and a group stays together."""
+    if groups is not None or np.unique(strata, return_counts=True)[1].min() < settings.folds:
+        return dealt_folds(strata, np.arange(len(strata)) if groups is None else groups, settings)
+    from sklearn.model_selection import StratifiedKFold
+
+    folds = np.empty(len(strata), int)
+    splitter = StratifiedKFold(settings.folds, shuffle=True, random_state=settings.fold_seed)
+    for fold, (_, held_out) in enumerate(splitter.split(strata, strata)):
+        folds[held_out] = fold
+    return folds
+
+
+def dealt_folds(strata: np.ndarray, groups: np.ndarray, settings: RunSettings) -> np.ndarray:
+    """Largest first, each group goes to the fold that has the least of its strata."""
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(sizes) < settings.folds:
+        raise InputError(
+            f"Fewer rows or groups ({len(sizes)}) than folds ({settings.folds}). Lower the "
+            "setting folds, or check train_rows and group_column."
+        )
+    members = np.split(strata[np.argsort(groups, kind="stable")], sizes.cumsum()[:-1])
+    shares = 1 / np.maximum(np.bincount(strata), 1)
+    held, rows = np.zeros((len(shares), settings.folds)), np.zeros(settings.folds)
+    folds, random = np.empty(len(sizes), int), np.random.default_rng(settings.fold_seed)
+    for group in np.lexsort([random.random(len(sizes)), [own[0] for own in members], -sizes]):
+        own = members[group]
+        folds[group] = fold = np.lexsort([rows, shares[own] ** 2 @ held[own]])[0]
+        np.add.at(held[:, fold], own, 1)
+        rows[fold] += len(own)
+    return folds[groups]

@@ -1,0 +1,142 @@
+"""A submission in the form of the competition's sample: its header, order and spellings."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.logs import log
+from quora_han.tables.dataset import Table, column_key
+from quora_han.tasks.classes import some_of
+from quora_han.tasks.labels import label_key
+from quora_han.tasks.task import Task
+
+OPPOSITES = (("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("negative", "positive"))
+CASES = (str, str.lower, str.upper, str.title)
+
+
+@dataclass
+class SubmissionForm:
+    header: list[str]
+    columns: list[Sequence[str]]  # As the sample has them. Those that hold no answer are kept.
+    rows: np.ndarray  # The test row for each of the sample's.
+    answers: dict[int, int | None]  # Each column's class, or None for the one that has them all.
+
+    def __call__(
+        self, task: Task, ids: list[str], chances: np.ndarray, decided: np.ndarray
+    ) -> Table:
+        columns, is_graded = list(map(list, self.columns)), task.metric in ("auc", "log_loss")
+        chances, decided = task.by_class(chances[self.rows]), task.by_class(decided[self.rows])
+        shown = {cell.strip() for at in self.answers for cell in set(self.columns[at])}
+        for at, own in self.answers.items():
+            if is_graded and (own is not None or task.outputs == 1):
+                columns[at] = chances[:, -1 if own is None else own].tolist()
+            elif own is not None:
+                spelled = np.array(two_spellings(("0", "1"), shown), object)
+                columns[at] = spelled[decided[:, own].astype(int)].tolist()
+            elif task.exclusive:
+                spell = two_spellings if task.outputs == 1 else class_spellings
+                spelled = np.array(spell(task.classes, shown), object)
+                columns[at] = spelled[decided.argmax(axis=1)].tolist()
+            else:
+                columns[at] = task.class_names(decided, separator_in(shown, task.classes))
+        return self.header, columns
+
+
+def class_spellings(classes: Sequence[str], shown: set[str]) -> list[str]:
+    """The sample's own where it shows them, and the rest in the same style."""
+    own = {label_key(spelling): spelling for spelling in sorted(shown)}
+    pairs = [(name, own[label_key(name)]) for name in classes if label_key(name) in own]
+    style = next((case for case in CASES if all(case(a) == b for a, b in pairs)), str)
+    return [own.get(label_key(name), style(name)) for name in classes]
+
+
+def two_spellings(classes: Sequence[str], shown: set[str]) -> list[str]:
+    """The negative and the positive. A sample may say 0 or False where training said otherwise."""
+    if shown <= set(classes) - {""}:
+        return list(classes)
+    first = min(shown)
+    if decimals := re.fullmatch(r"[01]([.,]0+)", first):
+        return [f"0{decimals[1]}", f"1{decimals[1]}"]
+    is_ours = label_key(first) in map(label_key, classes) and label_key(first) not in ("0", "1")
+    for pair in () if is_ours else OPPOSITES:
+        for case in CASES:
+            if first in (spelled := list(map(case, pair))):
+                return spelled
+    return ["0", "1"] if is_fraction(first) else class_spellings(classes, shown)
+
+
+def is_fraction(cell: str) -> bool:
+    return bool(re.fullmatch(r"0?\.\d*[1-9]\d*", cell))
+
+
+def separator_in(shown: set[str], classes: Sequence[str]) -> str:
+    lists = shown - set(classes)
+    return next((mark for mark in "|;, " if any(mark in cell for cell in lists)), "|")
+
+
+def submission_form(
+    path: Path, sample: Table, task: Task, test_ids: list[str], id_column: str, copied: set[str]
+) -> SubmissionForm | None:
+    """`copied` are the keys of the test file's columns. None means that the sample is no help."""
+    (header, columns), keys = sample, list(map(column_key, sample[0]))
+    id_at = keys.index(column_key(id_column)) if id_column and column_key(id_column) in keys else 0
+    has_id = id_column or (keys[1:] and label_key(header[0]) not in map(label_key, task.classes))
+    others = [at for at in range(len(keys)) if keys[at] and (at != id_at or not has_id)]
+    answers = answer_columns(
+        header, [at for at in others if keys[at] not in copied] or others, task
+    )
+    if not answers or (not id_column and keys[0] in copied):
+        cause = "ids, which id_column leaves out" if answers else "columns that fit no answer"
+        log.warning(
+            f"{path} has {cause} ({some_of(list(map(brief_repr, header)))}), so the submission's "
+            "header differs from it"
+        )
+        return None
+    is_graded, first = task.metric in ("auc", "log_loss"), next(iter(answers))
+    if not is_graded and is_fraction(columns[first][0]) and columns[first][0] not in task.classes:
+        log.warning(
+            f"{path} holds probabilities, but with metric={task.metric} the submission holds "
+            "decisions. If the competition scores them, pass --set metric=auc or metric=log_loss"
+        )
+    if is_graded and task.outputs > 1 and answers[first] is None:
+        log.warning(f"{path} has no column for each class, so the submission holds decisions")
+    rows = sample_rows(path, columns[id_at], test_ids, bool(id_column))
+    return SubmissionForm(header, list(columns), rows, answers)
+
+
+def answer_columns(header: list[str], others: list[int], task: Task) -> dict[int, int | None]:
+    def key(name: str) -> str:
+        return column_key(label_key(name))
+
+    if len(others) == 1:
+        return {others[0]: None}
+    numbers = {key(name): number for number, name in enumerate(task.classes)}
+    found: dict[int, int | None] = {}
+    for at in others:  # A class may follow a prefix, as in class_3.
+        starts = [0, *(mark.end() for mark in re.finditer(r"[_:. -]|\D(?=\d)", header[at]))]
+        named = (numbers.get(key(header[at][start:])) for start in starts)
+        found[at] = next((number for number in named if number is not None), None)
+    known = [number for number in found.values() if number is not None]
+    if len(set(known)) < max(len(known), 2):
+        return {}
+    # A class that training never saw keeps the sample's own values.
+    return {at: number for at, number in found.items() if number is not None}
+
+
+def sample_rows(path: Path, ids: Sequence[str], test_ids: list[str], by_id: bool) -> np.ndarray:
+    places, ids = {own: row for row, own in enumerate(test_ids)}, list(map(str.strip, ids))
+    if by_id and (unmatched := places.keys() ^ ids):
+        raise InputError(
+            f"{path} and the test file differ in {len(unmatched)} ids, such as "
+            f"{min(unmatched)!r}. Download both again, or remove {path.name}."
+        )
+    if len(ids) != len(test_ids):
+        raise InputError(
+            f"{path} has {len(ids)} rows, and the test file {len(test_ids)}. "
+            f"Download both again, or remove {path.name}."
+        )
+    return np.array([places[own] for own in ids]) if by_id else np.arange(len(ids))

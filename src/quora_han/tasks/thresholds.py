@@ -1,0 +1,53 @@
+"""Where to cut one output's probabilities, so that `probability >= threshold` serves best."""
+
+import numpy as np
+from scipy.special import expit, logit
+
+SMOOTHING_WIDTH = 0.25  # In log-odds.
+SMOOTHING_BINS = 2000
+
+
+def chosen_threshold(
+    labels: np.ndarray, probabilities: np.ndarray, rule: float | str, metric: str
+) -> float:
+    if not isinstance(rule, str):
+        return rule
+    if not labels.any():
+        return 0.5
+    search = smooth_threshold if rule == "smooth" else best_threshold
+    return search(labels, probabilities, rule if ":" in rule else metric)
+
+
+def best_cut(aim: str, hits: np.ndarray, flagged: np.ndarray, labels: np.ndarray) -> int:
+    """Of rising cuts, the one that serves `aim`: a metric, or a promise such as recall:0.9."""
+    positives, rows, (name, _, least) = labels.sum(), len(labels), aim.partition(":")
+    gain = hits / (flagged + positives)  # Half of F1, which also serves metrics that need no cut.
+    if name == "macro_f1":
+        gain += (rows - positives - flagged + hits) / (2 * rows - positives - flagged)
+    elif name == "accuracy":
+        gain = 2 * hits - flagged
+    elif name == "recall":
+        gain = np.where(hits / positives >= float(least), hits / flagged, -1)
+    elif name == "precision":  # Where no cut keeps the promise, the nearest wins.
+        gain = hits / flagged + np.where(hits / flagged >= float(least), hits, 0)
+    return int(np.argmax(gain))
+
+
+def best_threshold(labels: np.ndarray, probabilities: np.ndarray, aim: str = "f1") -> float:
+    cuts, ranks = np.unique(probabilities, return_inverse=True)
+    hits, flagged = (np.bincount(ranks, part)[::-1].cumsum()[::-1] for part in (labels, None))
+    return float(cuts[best_cut(aim, hits, flagged, labels)])
+
+
+def smooth_threshold(labels: np.ndarray, probabilities: np.ndarray, aim: str = "f1") -> float:
+    """The same, when a row near the threshold counts partly on each side. Luck moves it less."""
+    odds = logit(np.clip(probabilities, 1e-7, 1 - 1e-7))
+    width = min(SMOOTHING_WIDTH, odds.std() / 4)  # A timid model's rows all lie within one width.
+    if width < 1e-9:
+        return best_threshold(labels, probabilities, aim)
+    rows, edges = np.histogram(odds, SMOOTHING_BINS)
+    positives = np.histogram(odds[labels == 1], SMOOTHING_BINS, (edges[0], edges[-1]))[0]
+    cuts = (edges[1:] + edges[:-1]) / 2
+    kernel = expit(np.arange(SMOOTHING_BINS - 1, -SMOOTHING_BINS, -1) * (cuts[1] - cuts[0]) / width)
+    hits, flagged = (np.convolve(counts, kernel, "valid") for counts in (positives, rows))
+    return float(expit(cuts[best_cut(aim, hits, flagged, labels)]))
