@@ -70,6 +70,21 @@ def test_several_texts_are_joined(tmp_path, value):
     assert rows.texts[0] == f"Hello\n\n{TEXTS[0]}"
 
 
+def test_the_text_needs_no_spaces_and_a_wordy_label_is_not_it(tmp_path):
+    texts = [f"这是第{row}条很长很长的评论文字内容" for row in range(ROWS)]
+    assert read(tmp_path, {"a": ["quite good", "bad"] * 30, "b": texts}).texts == texts
+
+
+def test_a_shorter_text_column_is_pointed_out(tmp_path, capsys):
+    read(tmp_path, {"title": TEXTS, "body": [text * 3 for text in TEXTS], "y": TWO})
+    assert "--set text_column=title,body" in capsys.readouterr().err
+
+
+def test_a_small_class_named_like_the_others_is_no_typo(tmp_path):
+    labels = ["topic_a", "topic_b"] * 300 + ["topic_c"] * 8
+    assert read(tmp_path, {"question_text": "Why?", "y": labels}).task.outputs == 3
+
+
 def test_a_name_may_hold_a_comma(tmp_path):
     assert read(tmp_path, {"a, b": TEXTS, "y": TWO}, text_column="a, b").texts == TEXTS
 

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from quora_han.base.errors import InputError, brief_repr
 from quora_han.base.files import Json
 from quora_han.base.logs import log
@@ -21,7 +19,13 @@ from quora_han.tasks.labels import label_key
 COLUMN_KEYS = ("id_column", "text_column", "label_column")
 GLANCED_ROWS = 2000
 ID_NAME = re.compile(r"(.*[ _.-])?(?i:id|uid|uuid|guid|idx|index|qid)|.*[a-z](Id|ID)")
+NOT_A_WORD = re.compile(r"://|^(?=.*\d)[!-~]+$")
+WORTHY_LETTERS = 15
 LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "intent", "y")
+
+
+def set_flag(key: str, names: list[str]) -> str:
+    return "--set " + shlex.quote(f"{key}={','.join(names)}")
 
 
 class Glance:
@@ -50,16 +54,15 @@ class Glance:
         return any(" " in cell.strip() for cell in self.values[name])
 
     def letters(self, name: str) -> float:
-        """In an average cell. A link or a hash is long, but it is not text."""
-        words = (re.findall(r"(?<!\S)(?!\S*(?:://|\d))\S+", cell) for cell in self.values[name])
-        return float(np.mean([sum(map(str.isalpha, "".join(cell))) for cell in words]))
+        """In an average cell, without links and hashes. Labels and names are marked down."""
+        cells = self.values[name]
+        words = (word for cell in cells for word in cell.split() if not NOT_A_WORD.search(word))
+        mean = sum(map(str.isalpha, "".join(words))) / len(cells)
+        return mean * (len(set(cells)) / len(cells)) ** 0.5 / (1 if self.has_phrases(name) else 3)
 
     def unclear(self, key: str, options: list[str], together: bool) -> InputError:
-        def flag(names: list[str]) -> str:
-            return f"--set {shlex.quote(f'{key}=' + ','.join(names))}"
-
-        flags = [flag([name]) for name in options[:4]] or [f"--set {key}=NAME"]
-        flags += [f"for them all, {flag(options)}"] * (together and len(options) > 1)
+        flags = [set_flag(key, [name]) for name in options[:4]] or [f"--set {key}=NAME"]
+        flags += [f"for them all, {set_flag(key, options)}"] * (together and len(options) > 1)
         cause = f"{'several' if options[1:] else 'none'} could be the {key.split('_')[0]}"
         return InputError(
             f"{self.path}, line {self.header.line}: no column {getattr(RunSettings, key)!r} among "
@@ -106,12 +109,10 @@ def with_columns(
     settings = as_in(train, settings)
     if lacks_default(train, settings, "id_column"):
         settings = replace(settings, id_column=likely_id(test or train, settings, sample))
-    if test and lacks_default(train, settings, "label_column"):
-        settings = replace(settings, label_column=likely_labels(train, settings, test, sample))
     if lacks_default(train, settings, "text_column"):
         settings = replace(settings, text_column=likely_text(train, settings, test))
-    if not test and lacks_default(train, settings, "label_column"):
-        settings = replace(settings, label_column=likely_labels(train, settings, None, sample))
+    if lacks_default(train, settings, "label_column"):
+        settings = replace(settings, label_column=likely_labels(train, settings, test, sample))
     return settings
 
 
@@ -165,9 +166,9 @@ def likely_text(table: Glance, settings: RunSettings, test: Glance | None) -> st
     names = unclaimed(table, settings)
     names = [name for name in names if test and name in test] or names
     sizes = {name: table.letters(name) for name in names if not ID_NAME.fullmatch(name)}
-    worded = list(filter(table.has_phrases, sizes))
-    sizes = {name: sizes[name] for name in worded or sizes}
     options = [name for name in sizes if 2 * sizes[name] > max(sizes.values())]
     if len(options) != 1:
         raise table.unclear("text_column", options, True)
+    if len(worthy := [name for name in sizes if sizes[name] > WORTHY_LETTERS]) > 1:
+        log.info("other columns hold text too. %s reads them all", set_flag("text_column", worthy))
     return options[0]

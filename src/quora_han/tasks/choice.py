@@ -79,13 +79,15 @@ def likely_typos(counts: Counter[str], folds: int) -> list[str]:
     pair = [[name for name in ranked if label_key(name) in side] for side in (NO_WORDS, YES_WORDS)]
     main = [side[0] for side in pair] if all(pair) else ranked[:2]
     keys, few = {label_key(name): name for name in main}, max(folds, STRAY_SHARE * counts.total())
+    # Where the two resemble each other, as class_a and class_b do, a third is no surprise.
+    share = 0 if get_close_matches(main[0], main[1:], 1, 0.7) else LOOK_ALIKE_SHARE
 
     def is_typo(name: str) -> bool:
         if counts[name] < few and all(pair):
             return True
         key = label_key(name)
         near = get_close_matches(key, keys, 1, 0.7) or [k for k in keys if sorted(k) == sorted(key)]
-        return bool(near) and counts[name] < max(few, LOOK_ALIKE_SHARE * counts[keys[near[0]]])
+        return bool(near) and counts[name] < max(few, share * counts[keys[near[0]]])
 
     others = [name for name in ranked if name not in main]
     is_minority = 2 * sum(counts[name] for name in others) < counts.total()
