@@ -2405,7 +2405,7 @@ WHOLE_NUMBER_LABEL = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]0*)?(?:e\+?0+)?")
 
 def label_key(spelling: str) -> str:
     """One key for all spellings of a label: 1, 1.0, 1,00 and TRUE are the same."""
-    key = spelling.strip().casefold()
+    key = normalize("NFKC", spelling).strip().casefold()
     if number := WHOLE_NUMBER_LABEL.fullmatch(key):
         return str(int(number[1]))
     return {"true": "1", "false": "0"}.get(key, key)

@@ -121,6 +121,13 @@ def test_a_rare_class_draws_a_warning(tmp_path, capsys):
     assert "'mauve' (1)" in capsys.readouterr().err
 
 
+def test_a_class_is_one_however_its_letters_are_composed(tmp_path):
+    rows = read(
+        tmp_path, table(y=["caf\u00e9", "Cafe\u0301", "tea", "milk"] * 15, note="", lang="en")
+    )
+    assert rows.task.classes == ("caf\u00e9", "milk", "tea")
+
+
 def test_labels_joined_by_bars_are_several(tmp_path):
     rows = read(tmp_path, table(y=["a", "a|b", "b"] * 20))
     assert (rows.task.name, rows.targets[:3].tolist()) == ("multilabel", [[1, 0], [1, 1], [0, 1]])
@@ -135,6 +142,7 @@ def test_labels_joined_by_bars_are_several(tmp_path):
         ({"a": TWO, "b": TWO}, {"label_column": ["a", "b"], "task": "multiclass"}, "0 classes"),
         ({"y": THREE}, {"threshold": "recall:0.9"}, "no meaning"),
         ({"y": TWO, "w": [*TWO[1:], -1]}, {"weight_column": "w"}, "line 61: the weight is '-1'"),
+        ({"y": TWO, "w": [*["0,125", "1,5"] * 29, 1, "1,500"]}, {"weight_column": "w"}, "line 61"),
         ({"y": TWO, "g": THREE}, {"group_column": "g"}, r"groups \(3\) than folds"),
         ({"y": TWO}, {"text_column": "nope"}, "no column 'nope'"),
     ],
@@ -159,6 +167,7 @@ WORDS, IDS = {"y": ["negative", "positive", "positive"] * 20}, {"id": [0, 1, 2]}
         ({"y": TWO}, IDS | {"y": 0.0}, "auto", {"y": ["0.0", "0.0", "1.0"]}),
         ({"y": TWO}, IDS | {"y": 0.5}, "auc", {"y": [0.25, 0.25, 0.75]}),
         (WORDS, IDS | {"y": "negative"}, "auto", {"y": WORDS["y"][:3]}),
+        (WORDS, IDS | {"y": 0, "note": "x"}, "auto", {"y": list("011"), "note": list("xxx")}),
         (WORDS, IDS | {"y": 0}, "auto", {"y": list("011")}),
         (WORDS, IDS | {"negative": 0.5, "positive": 0.5}, "auc", {"negative": [0.75, 0.25, 0.25]}),
         ({"y": THREE}, IDS | {"y": "RED"}, "auto", {"y": ["RED", "GREEN", "BLUE"]}),

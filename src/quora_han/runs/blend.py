@@ -91,7 +91,7 @@ def shared_rows(runs: Sequence[Run], task: Task) -> Dataset:
     if ids:  # The first run's submission stands in for the competition's sample.
         header, *cells = csv.reader(io.StringIO(first.files["submission.csv"].decode(), newline=""))
         path, sample = first.path / "submission.csv", (header, list(zip(*cells, strict=True)))
-        form = submission_form(path, sample, task, ids, first.settings.id_column, set())
+        form = submission_form(path, sample, task, ids, first.settings, set())
         rows.submission = form or rows.submission
     return rows
 

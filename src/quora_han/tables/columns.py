@@ -47,6 +47,12 @@ class Glance:
     def is_unique(self, name: str) -> bool:
         return len(set(map(str.strip, self.values[name])) - {""}) == len(self.values[name])
 
+    def could_be_labels(self, name: str) -> bool:
+        """It varies and is mostly filled. A rare label may show no 1 in the first rows."""
+        cells = list(filter(None, map(str.strip, self.values[name])))
+        is_filled = 2 * len(cells) > len(self.values[name])
+        return is_filled and (len(set(cells)) > 1 or self.is_yes_or_no(name))
+
     def is_yes_or_no(self, name: str) -> bool:
         return set(map(label_key, set(self.values[name]))) <= YES_WORDS | NO_WORDS
 
@@ -145,6 +151,7 @@ def likely_labels(
     names = [name for name in names if test and name not in test] or names
     asked = [name for name in names if sample and name in sample]
     options = asked or [name for name in names if not train.is_unique(name)] or names
+    options = asked or list(filter(train.could_be_labels, options)) or options
     if len(options) == 1:
         return options[0]
     is_sure = asked or (test and not any(name in test for name in options)) or len(options) > 2

@@ -9,6 +9,7 @@ import numpy as np
 
 from quora_han.base.errors import InputError, brief_repr
 from quora_han.base.logs import log
+from quora_han.settings.settings import RunSettings
 from quora_han.tables.dataset import Table, column_key
 from quora_han.tasks.classes import some_of
 from quora_han.tasks.labels import label_key
@@ -79,16 +80,27 @@ def separator_in(shown: set[str], classes: Sequence[str]) -> str:
 
 
 def submission_form(
-    path: Path, sample: Table, task: Task, test_ids: list[str], id_column: str, copied: set[str]
+    path: Path,
+    sample: Table,
+    task: Task,
+    test_ids: list[str],
+    settings: RunSettings,
+    copied: set[str],
 ) -> SubmissionForm | None:
     """`copied` are the keys of the test file's columns. None means that the sample is no help."""
-    (header, columns), keys = sample, list(map(column_key, sample[0]))
+    filled = [
+        (name.strip(), cells) for name, cells in zip(*sample, strict=True) if name or any(cells)
+    ]
+    header, columns = [name for name, _ in filled], [cells for _, cells in filled]
+    keys, id_column = list(map(column_key, header)), settings.id_column
     id_at = keys.index(column_key(id_column)) if id_column and column_key(id_column) in keys else 0
     has_id = id_column or (keys[1:] and label_key(header[0]) not in map(label_key, task.classes))
     others = [at for at in range(len(keys)) if keys[at] and (at != id_at or not has_id)]
     answers = answer_columns(
         header, [at for at in others if keys[at] not in copied] or others, task
     )
+    if not answers and (label := column_key(str(settings.label_column))) in keys:
+        answers = {keys.index(label): None}
     if not answers or (not id_column and keys[0] in copied):
         cause = "ids, which id_column leaves out" if answers else "columns that fit no answer"
         log.warning(
@@ -105,7 +117,7 @@ def submission_form(
     if is_graded and task.outputs > 1 and answers[first] is None:
         log.warning(f"{path} has no column for each class, so the submission holds decisions")
     rows = sample_rows(path, columns[id_at], test_ids, bool(id_column))
-    return SubmissionForm(header, list(columns), rows, answers)
+    return SubmissionForm(header, columns, rows, answers)
 
 
 def answer_columns(header: list[str], others: list[int], task: Task) -> dict[int, int | None]:

@@ -78,7 +78,7 @@ def read_inputs(
             read_columns(sample.path, sample.header, asked.encoding, None),
         )
         copied = set(map(column_key, tables.test.names))
-        form = submission_form(sample.path, content, task, test.ids, settings.id_column, copied)
+        form = submission_form(sample.path, content, task, test.ids, settings, copied)
         rows.submission = form or rows.submission
     return rows
 

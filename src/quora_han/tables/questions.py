@@ -93,12 +93,13 @@ def read_labelled(
 
 
 def checked_weights(values: Sequence | np.ndarray, place: Place) -> np.ndarray:
-    plain = pd.Series(values).astype(str).str.replace(",", ".")  # A spreadsheet's decimal comma.
+    # A spreadsheet's decimal comma is read, unless it could part thousands, as in 1,500.
+    plain = pd.Series(values).astype(str).str.replace(r"(?<=^0),|,(?!\d{3}\b)", ".", regex=True)
     weights = pd.to_numeric(plain, errors="coerce").to_numpy(float)
     if len(wrong := np.flatnonzero(~((weights >= 0) & (weights < math.inf)))):
         raise InputError(
             f"{place(wrong[0])}: the weight is {brief_repr(str(values[wrong[0]]))}. "
-            "Give a number of 0 or more."
+            "Give a plain number of 0 or more, such as 1.5 or 1500."
         )
     if not weights.any():
         raise InputError(f"{place(0)}: every weight is zero. Give some rows a weight above it.")

@@ -96,6 +96,7 @@ def explain_mistakes(run: Run | Path | str, *, attention: bool = True) -> list[E
             targets, chances, _ = answers.take(np.array([row["row"]]))
             mistake.class_name = run.classes[row["output"]]
             mistake.answer = run.task.class_names(run.task.decide(chances, run.decision))[0]
-            notes.append(f"Labelled: {run.task.class_names(targets)[0] or 'nothing'}.")
+            labelled = run.task.class_names(targets)[0] or "no label"
+            notes.append(f"Labelled {labelled}; predicted {mistake.predicted}.")
         mistakes.append(mistake)
     return mistakes

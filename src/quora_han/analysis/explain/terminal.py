@@ -46,7 +46,8 @@ def word_table(explanation: Explanation) -> Table:
 
 def print_explanation(explanation: Explanation) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    console.print(printable(f"{explanation.figures}: predicted {explanation.predicted}\n"))
+    verdict = printable(f"{explanation.figures}: predicted {explanation.predicted}\n")
+    console.print(verdict, soft_wrap=True)
     console.print(heat_map(explanation), "", word_table(explanation), "")
     notes = ["A word's effect is how far the probability falls when it is left out."]
     if explanation.has_attention:
