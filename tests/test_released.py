@@ -99,6 +99,14 @@ def test_a_run_of_each_version_opens_whole(tmp_path, version):
     assert "sentence attention" in quora_han.write_report(run, tmp_path / "page.html").read_text()
 
 
+@pytest.mark.parametrize("task", ["multiclass", "multilabel"])
+def test_a_version_2_run_of_another_task_opens(task):
+    run = quora_han.load_run(ROOT / "tests/fixtures/version-2" / task, [VERSION_1 / "store"])
+    written = run.table("test.csv").iloc[:, 1:]
+    assert run.task.name == task and list(written) == [f"probability:{c}" for c in run.classes]
+    np.testing.assert_allclose(run.predict_proba(TEXTS), written, atol=1e-5)
+
+
 def test_a_version_1_config_opens():
     run = quora_han.load_run(VERSION_1 / "run")
     assert quora_han.load_settings(config=VERSION_1 / "config.toml") == run.settings
