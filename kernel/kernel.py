@@ -20,11 +20,11 @@ KERNEL_PLUGINS = []  # Their code is at the end.
 #  1154  The Hierarchical Attention Network
 #  1303  The text rules
 #  2078  The linear model
-#  2437  The threshold
-#  2866  The training loop
-#  3414  The time budget
-#  4222  The stages of a run
-#  4295  Where it starts
+#  2438  The threshold
+#  2867  The training loop
+#  3415  The time budget
+#  4223  The stages of a run
+#  4296  Where it starts
 
 import atexit
 import codecs
@@ -2292,7 +2292,8 @@ def dealt_folds(strata: np.ndarray, groups: np.ndarray, settings: RunSettings) -
     shares = 1 / np.maximum(np.bincount(strata), 1)
     held, rows = np.zeros((len(shares), settings.folds)), np.zeros(settings.folds)
     folds, random = np.empty(len(sizes), int), np.random.default_rng(settings.fold_seed)
-    for group in np.lexsort([random.random(len(sizes)), [own[0] for own in members], -sizes]):
+    leading = np.array([own[0] for own in members])
+    for group in np.lexsort([random.random(len(sizes)), leading, -sizes]):
         own = members[group]
         folds[group] = fold = np.lexsort([rows, shares[own] ** 2 @ held[own]])[0]
         np.add.at(held[:, fold], own, 1)
@@ -3107,9 +3108,9 @@ def mean_auc(outputs: np.ndarray, ranks: list[np.ndarray], counts: np.ndarray) -
 
 def average_precision(targets: np.ndarray, probabilities: np.ndarray) -> float:
     """Over all outputs pooled."""
-    ranks = np.unique(-probabilities.ravel(), return_inverse=True)[1]
-    hits, rows = np.bincount(ranks, targets.ravel()), np.bincount(ranks)
-    return float((hits * hits.cumsum() / rows.cumsum()).sum() / max(hits.sum(), 1))
+    every, positives = np.sort(-probabilities, axis=None), np.sort(-probabilities[targets == 1])
+    hits, flagged = (np.searchsorted(part, positives, "right") for part in (positives, every))
+    return float((hits / flagged).sum() / max(len(hits), 1))
 
 
 # src/quora_han/jobs/runner.py =====================================================================

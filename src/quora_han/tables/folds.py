@@ -49,7 +49,8 @@ def dealt_folds(strata: np.ndarray, groups: np.ndarray, settings: RunSettings) -
     shares = 1 / np.maximum(np.bincount(strata), 1)
     held, rows = np.zeros((len(shares), settings.folds)), np.zeros(settings.folds)
     folds, random = np.empty(len(sizes), int), np.random.default_rng(settings.fold_seed)
-    for group in np.lexsort([random.random(len(sizes)), [own[0] for own in members], -sizes]):
+    leading = np.array([own[0] for own in members])
+    for group in np.lexsort([random.random(len(sizes)), leading, -sizes]):
         own = members[group]
         folds[group] = fold = np.lexsort([rows, shares[own] ** 2 @ held[own]])[0]
         np.add.at(held[:, fold], own, 1)

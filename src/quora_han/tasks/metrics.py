@@ -66,6 +66,6 @@ def mean_auc(outputs: np.ndarray, ranks: list[np.ndarray], counts: np.ndarray) -
 
 def average_precision(targets: np.ndarray, probabilities: np.ndarray) -> float:
     """Over all outputs pooled."""
-    ranks = np.unique(-probabilities.ravel(), return_inverse=True)[1]
-    hits, rows = np.bincount(ranks, targets.ravel()), np.bincount(ranks)
-    return float((hits * hits.cumsum() / rows.cumsum()).sum() / max(hits.sum(), 1))
+    every, positives = np.sort(-probabilities, axis=None), np.sort(-probabilities[targets == 1])
+    hits, flagged = (np.searchsorted(part, positives, "right") for part in (positives, every))
+    return float((hits / flagged).sum() / max(len(hits), 1))
