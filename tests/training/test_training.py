@@ -39,7 +39,8 @@ def test_the_run_folder_keeps_the_contract(tiny_run):
     assert metrics["oof_f1"] == pytest.approx(
         f1_score(oof.target, oof.probability >= tiny_run.threshold)
     )
-    assert metrics["oof_average_precision"] == average_precision_score(oof.target, oof.probability)
+    expected = average_precision_score(oof.target, oof.probability)
+    assert metrics["oof_average_precision"] == pytest.approx(expected, abs=1e-12)
     others = [oof[oof.fold != fold] for fold in (0, 1)]
     cuts = np.array([best_threshold(part.target, part.probability) for part in others])
     assert metrics["cross_fold_f1"] == pytest.approx(
