@@ -19,12 +19,12 @@ KERNEL_PLUGINS = []  # Their code is at the end.
 #   646  Every setting
 #  1154  The Hierarchical Attention Network
 #  1303  The text rules
-#  2078  The linear model
-#  2438  The threshold
-#  2867  The training loop
-#  3415  The time budget
-#  4223  The stages of a run
-#  4296  Where it starts
+#  2084  The linear model
+#  2444  The threshold
+#  2873  The training loop
+#  3421  The time budget
+#  4230  The stages of a run
+#  4303  Where it starts
 
 import atexit
 import codecs
@@ -1889,6 +1889,7 @@ class Texts:
 
 Decision: TypeAlias = np.ndarray  # A threshold for each output, or none where the likeliest wins.
 Place = Callable[[int], str]  # Names a row in a message.
+GRADED_METRICS = ("auc", "log_loss")
 
 
 @dataclass(frozen=True)
@@ -1922,6 +1923,11 @@ class Task(ABC):
     @property
     def outputs(self) -> int:
         return len(self.classes)
+
+    @property
+    def is_graded(self) -> bool:
+        """The metric judges probabilities, not decisions."""
+        return self.metric in GRADED_METRICS
 
     def reported(self) -> list[str]:
         """The metric, then what else a run should state."""
@@ -2324,7 +2330,7 @@ class Questions:
 
 
 def plain_submission(task: Task, ids: list[str], chances: np.ndarray, decided: np.ndarray) -> Table:
-    if task.metric not in ("auc", "log_loss"):
+    if not task.is_graded:
         return ["qid", "prediction"], [ids, task.predictions(decided).tolist()]
     names = task.columns("probability") if task.outputs > 1 else ["prediction"]
     return ["qid", *names], [ids, *chances.T.tolist()]
@@ -3880,14 +3886,15 @@ def warn_of_shift(oof_share: float, test_share: float, test_rows: int) -> None:
 
 
 def run_summary(path: Path, metrics: Json, settings: Settings) -> str:
-    metric = metrics.get("metric", "f1")
+    metric = metrics["metric"]
     keys = [key for key in metrics if key.startswith("cross_fold_")]
     lines = [(key, f"{metrics[key]:.4f}") for key in keys]
-    if metrics["threshold"] is not None and metric not in ("auc", "log_loss"):
+    if metrics["threshold"] is not None and metric not in GRADED_METRICS:
         remark = "  (threshold tuned on these rows)" * isinstance(settings.threshold, str)
         lines.append((f"oof_{metric}", f"{metrics[f'oof_{metric}']:.4f}{remark}"))
     lines.append(("oof_average_precision", f"{metrics['oof_average_precision']:.4f}"))
-    lines += [("threshold", value_range(cut)) for cut in [metrics["threshold"]] if cut is not None]
+    if metrics["threshold"] is not None:
+        lines.append(("threshold", value_range(metrics["threshold"])))
     lines += [("cut for time", cut) for cut in metrics["cuts"]]
     lines += [("dropped", failure) for failure in metrics["failures"]] + [("run folder", str(path))]
     lines += [("submission", str(path / "submission.csv"))] * bool(metrics["rows"]["test"])

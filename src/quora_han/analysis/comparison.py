@@ -54,30 +54,30 @@ def compare(*runs: Run | Path | str) -> Comparison:
     opened = [as_run(run) for run in runs]
     if len(opened) < 2:
         raise InputError("Name two or more runs to compare. The first is the baseline.")
-    task, tables = opened[0].task, [run.oof() for run in opened]
+    task, tables = opened[0].task, [run.oof().sort_values("qid") for run in opened]
     keys, key = ["qid", *task.columns("target")], f"cross_fold_{task.metric}"
-    orders = [table["qid"].argsort().to_numpy() for table in tables]
-    labelled = tables[0][keys].to_numpy()[orders[0]]
-    baseline = opened[0].answers().take(orders[0])
+    labelled, baseline = tables[0][keys].to_numpy(), opened[0].answers(tables[0])
+    baseline_score = score_of(task, baseline)
     rows: list[Json] = []
-    for run, table, order in zip(opened, tables, orders, strict=True):
-        is_alike = np.array_equal(table.reindex(columns=keys).to_numpy()[order], labelled)
+    for run, table in zip(opened, tables, strict=True):
+        is_alike = np.array_equal(table.reindex(columns=keys).to_numpy(), labelled)
         if not is_alike or run.task.name != task.name:
             raise InputError(
                 f"{run.path} and {opened[0].path} scored different rows or labels, so they cannot "
                 "be paired. Train both on the same train.csv, with the same train_rows (and, if "
                 "that is set, the same fold_seed)."
             )
-        answers = run.answers().take(order)
+        answers = run.answers(table)
+        score = score_of(task, answers)
         low, high = score_interval(task, answers, baseline) if rows else (0.0, 0.0)
         least, most = sorted(better_sign(task) * end for end in (low, high))
         verdict = "better" if least > 0 else "worse" if most < 0 else "within noise"
         tuned = answers._replace(decided=run.task.decide(answers.probabilities, run.decision))
         rows.append(
-            {key: score_of(task, answers), f"oof_{task.metric}": score_of(task, tuned)}
+            {key: score, f"oof_{task.metric}": score_of(task, tuned)}
             | {name: run.metrics[name] for name in ("oof_average_precision", "threshold")}
             | {"seconds": sum(cost["seconds"] for cost in run.metrics["stages"].values())}
-            | {"difference": score_of(task, answers) - score_of(task, baseline)}
+            | {"difference": score - baseline_score}
             | {"low": low, "high": high, "verdict": verdict if rows else "baseline"}
         )
     names = column_names(opened)
@@ -85,8 +85,7 @@ def compare(*runs: Run | Path | str) -> Comparison:
     notes = [INTERVAL_NOTE.format(score=key)]
     if any(run.task.metric != task.metric for run in opened):
         notes.append(f"All are scored by {task.metric}, though not all were trained for it.")
-    folds = [table["fold"].to_numpy()[order] for table, order in zip(tables, orders, strict=True)]
-    if (folds[0] != folds).any():
+    if not all(np.array_equal(table["fold"], tables[0]["fold"]) for table in tables):
         notes.append("The runs have different folds, which adds noise.")
     elif len({run.record["data_digest"] for run in opened} - {""}) > 1:
         notes.append("The runs differ in their texts, extra rows or test files.")

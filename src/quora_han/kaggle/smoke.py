@@ -31,8 +31,7 @@ def smoke_test(settings: Settings, started: float, competition: str) -> None:
             "that your account has a verified phone number and GPU quota left."
         )
     write_text(Path(SMOKE_MARKER), f"This is a smoke test. Do not submit it.\n{report}\n")
-    members = tuple(replace(member, **SMOKE_SETTINGS) for member in settings.members)
-    make_submission(replace(settings, **SMOKE_SETTINGS, members=members), started, competition)
+    make_submission(settings.with_shared(SMOKE_SETTINGS), started, competition)
 
 
 class Forecast:

@@ -18,7 +18,7 @@ from quora_han.settings.settings import Settings
 from quora_han.tables.dataset import Dataset
 from quora_han.tasks.blend import cross_fit, fit_blend
 from quora_han.tasks.metrics import Answers, average_precision, score_of
-from quora_han.tasks.task import Decision
+from quora_han.tasks.task import GRADED_METRICS, Decision
 
 LIBRARIES = ("tensorflow", "keras", "numpy", "pandas", "scipy", "scikit-learn")
 LISTED_MISTAKES = 12
@@ -149,14 +149,15 @@ def warn_of_shift(oof_share: float, test_share: float, test_rows: int) -> None:
 
 
 def run_summary(path: Path, metrics: Json, settings: Settings) -> str:
-    metric = metrics.get("metric", "f1")
+    metric = metrics["metric"]
     keys = [key for key in metrics if key.startswith("cross_fold_")]
     lines = [(key, f"{metrics[key]:.4f}") for key in keys]
-    if metrics["threshold"] is not None and metric not in ("auc", "log_loss"):
+    if metrics["threshold"] is not None and metric not in GRADED_METRICS:
         remark = "  (threshold tuned on these rows)" * isinstance(settings.threshold, str)
         lines.append((f"oof_{metric}", f"{metrics[f'oof_{metric}']:.4f}{remark}"))
     lines.append(("oof_average_precision", f"{metrics['oof_average_precision']:.4f}"))
-    lines += [("threshold", value_range(cut)) for cut in [metrics["threshold"]] if cut is not None]
+    if metrics["threshold"] is not None:
+        lines.append(("threshold", value_range(metrics["threshold"])))
     lines += [("cut for time", cut) for cut in metrics["cuts"]]
     lines += [("dropped", failure) for failure in metrics["failures"]] + [("run folder", str(path))]
     lines += [("submission", str(path / "submission.csv"))] * bool(metrics["rows"]["test"])

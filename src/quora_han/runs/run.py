@@ -43,9 +43,12 @@ class Run(SavedModel):
         """The out-of-fold table: qid, fold, and each output's target and probability."""
         return self.table("oof.csv")
 
-    def answers(self) -> Answers:
-        """Every training row, decided as the other folds chose, as it is in the score."""
-        table, task = self.oof(), self.task
+    def answers(self, table: pd.DataFrame | None = None) -> Answers:
+        """Every training row, decided as the other folds chose, as it is in the score.
+
+        Pass `oof()`, in any order of rows, where it has been read already.
+        """
+        table, task = self.oof() if table is None else table, self.task
         targets, chances = (table[task.columns(s)].to_numpy() for s in ("target", "probability"))
         by_fold = np.array([as_decision(fold["threshold"]) for fold in self.metrics["folds"]])
         return Answers(targets, chances, task.decide(chances, by_fold[table["fold"]]))

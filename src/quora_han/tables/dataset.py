@@ -33,7 +33,7 @@ class Questions:
 
 
 def plain_submission(task: Task, ids: list[str], chances: np.ndarray, decided: np.ndarray) -> Table:
-    if task.metric not in ("auc", "log_loss"):
+    if not task.is_graded:
         return ["qid", "prediction"], [ids, task.predictions(decided).tolist()]
     names = task.columns("probability") if task.outputs > 1 else ["prediction"]
     return ["qid", *names], [ids, *chances.T.tolist()]

@@ -29,11 +29,11 @@ class SubmissionForm:
     def __call__(
         self, task: Task, ids: list[str], chances: np.ndarray, decided: np.ndarray
     ) -> Table:
-        columns, is_graded = list(map(list, self.columns)), task.metric in ("auc", "log_loss")
+        columns = list(map(list, self.columns))
         chances, decided = task.by_class(chances[self.rows]), task.by_class(decided[self.rows])
         shown = {cell.strip() for at in self.answers for cell in set(self.columns[at])}
         for at, own in self.answers.items():
-            if is_graded and (own is not None or task.outputs == 1):
+            if task.is_graded and (own is not None or task.outputs == 1):
                 columns[at] = chances[:, -1 if own is None else own].tolist()
             elif own is not None:
                 spelled = np.array(two_spellings(("0", "1"), shown), object)
@@ -108,13 +108,17 @@ def submission_form(
             "header differs from it"
         )
         return None
-    is_graded, first = task.metric in ("auc", "log_loss"), next(iter(answers))
-    if not is_graded and is_fraction(columns[first][0]) and columns[first][0] not in task.classes:
+    first = next(iter(answers))
+    if (
+        not task.is_graded
+        and is_fraction(columns[first][0])
+        and columns[first][0] not in task.classes
+    ):
         log.warning(
             f"{path} holds probabilities, but with metric={task.metric} the submission holds "
             "decisions. If the competition scores them, pass --set metric=auc or metric=log_loss"
         )
-    if is_graded and task.outputs > 1 and answers[first] is None:
+    if task.is_graded and task.outputs > 1 and answers[first] is None:
         log.warning(f"{path} has no column for each class, so the submission holds decisions")
     rows = sample_rows(path, columns[id_at], test_ids, bool(id_column))
     return SubmissionForm(header, columns, rows, answers)

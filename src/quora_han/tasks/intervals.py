@@ -17,8 +17,7 @@ def score_interval(
     Rows that the metric cannot tell apart are drawn as one kind, and F1 sees only eight.
     """
     sides = [answers] if baseline is None else [answers, baseline]
-    is_graded = task.metric in ("auc", "log_loss")
-    seen = [side.probabilities if is_graded else side.decided for side in sides]
+    seen = [side.probabilities if task.is_graded else side.decided for side in sides]
     keys = pd.util.hash_pandas_object(pd.DataFrame(np.hstack([answers.targets, *seen])), False)
     _, rows, sizes = np.unique(keys.to_numpy(), return_index=True, return_counts=True)
     first, *others = (scorer(task, side.take(rows), task.metric) for side in sides)

@@ -10,6 +10,7 @@ import numpy as np
 
 Decision: TypeAlias = np.ndarray  # A threshold for each output, or none where the likeliest wins.
 Place = Callable[[int], str]  # Names a row in a message.
+GRADED_METRICS = ("auc", "log_loss")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Task(ABC):
     @property
     def outputs(self) -> int:
         return len(self.classes)
+
+    @property
+    def is_graded(self) -> bool:
+        """The metric judges probabilities, not decisions."""
+        return self.metric in GRADED_METRICS
 
     def reported(self) -> list[str]:
         """The metric, then what else a run should state."""

@@ -24,12 +24,13 @@ def download_competition(folder: Path, competition: Competition, *, force: bool 
     slug, marker = competition.slug, folder / MARKER
     needed = QUORA_FILES if competition.is_quora else (MARKER,)
     holder = marker.read_text(encoding="utf-8").strip() if marker.is_file() else QUORA
-    if not force and (train := find_table(folder, "train")) and holder != slug:
+    train = None if force else find_table(folder, "train")
+    if train and holder != slug:
         raise InputError(
             f"{train} did not come from a download of {slug}. Choose another folder with --input, "
             "or replace the files with --force."
         )
-    if not force and find_table(folder, "train") and all((folder / n).is_file() for n in needed):
+    if train and all((folder / n).is_file() for n in needed):
         log.info("%s already holds the competition's files. --force fetches them again.", folder)
         return
     with folder_lock(folder):
@@ -52,7 +53,10 @@ def download_competition(folder: Path, competition: Competition, *, force: bool 
             target.parent.mkdir(parents=True, exist_ok=True)
             (staging / "unpacked" / name).replace(target)
         shutil.rmtree(staging)
-        marker.unlink(missing_ok=True) if competition.is_quora else write_text(marker, slug)
+        if competition.is_quora:
+            marker.unlink(missing_ok=True)
+        else:
+            write_text(marker, slug)
     expected = QUORA_FILES if competition.is_quora else ("train", "test")
     if missing := [name for name in expected if not any(n.startswith(name) for n in unpacked)]:
         log.warning("Kaggle's archive holds no %s.", " or ".join(missing))

@@ -52,7 +52,8 @@ def push_project(
     datasets = [upload_store(store, name.owner, timeout) for store in stores] or usual
     if datasets:
         log.info("Attaching %s", ", ".join(datasets))
-        write_bundle(Path(), name, recipe, usual_datasets(recipe))
+    if (now := usual_datasets(recipe)) != usual:
+        write_bundle(Path(), name, recipe, now)
     return push_version(name, pushed_recipe, datasets)
 
 
