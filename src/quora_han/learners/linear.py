@@ -19,7 +19,7 @@ from quora_han.base.ragged import offsets_of, ragged_take
 from quora_han.learners.learner import Fitted, Fitting, Learner, Predictor, Weights
 from quora_han.learners.texts import Texts, shared
 from quora_han.text.corpus import Corpus
-from quora_han.text.rules import TextRules
+from quora_han.text.rules import UNSPACED_SCRIPT, TextRules
 
 LINEAR_ITERATIONS = 60
 GRAM_SIZES = (2, 3, 4, 5)
@@ -56,7 +56,10 @@ class HashedWords:
 def hashed_words(texts: Texts, rules: TextRules) -> HashedWords:
     corpus, grams, ends = texts.corpus(rules), array("I"), [0]
     spelled = [f" {word.lower()} ".encode(errors="replace") for word in corpus.vocabulary]
-    for word in spelled:
+    for word, typed in zip(spelled, corpus.vocabulary, strict=True):
+        if rules.prose and UNSPACED_SCRIPT.search(typed):  # A whole clause, of short words.
+            pieces = (typed[at : at + size] for size in (1, 2, 3) for at in range(len(typed)))
+            grams.extend(crc32(piece.encode(errors="replace")) for piece in pieces)
         for size in GRAM_SIZES:
             starts = range(min(len(word), GRAM_WORD_LENGTH) - size + 1)
             grams.extend([crc32(word[start : start + size]) for start in starts])

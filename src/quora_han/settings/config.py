@@ -15,8 +15,10 @@ from quora_han.settings.rules import SETTING_RULES, Rule, checked_value
 from quora_han.settings.settings import Settings
 
 MAX_CONFIG_BYTES = 1_000_000
+# The keys that not every version 2 run has, with the values that it meant.
+LATER_VALUES = {"prose": False, "header": "auto", "quoting": "auto"}
 # What a version 1 file means where it is silent, whatever the presets say.
-VERSION_1_VALUES = {
+VERSION_1_VALUES = LATER_VALUES | {
     "threshold": "auto",
     "vector_merge": "mean",
     "loss": "cross_entropy",
@@ -34,6 +36,7 @@ VERSION_1_STAND_INS = {
     ("vector_merge", "scaled"): "mean",
     ("max_words", "auto"): 40,
     ("max_sentences", "auto"): 12,
+    ("prose", True): False,
     ("linear_c", "auto"): 2.0,
     ("task", "auto"): "binary",
     ("metric", "auto"): "f1",
@@ -81,7 +84,9 @@ def parse_config(path: Path, content: IO[bytes]) -> Json:
     version = layer.pop("format_version", CONFIG_VERSION)
     check_version(path, version, CONFIG_VERSION)
     try:
-        return (VERSION_1_VALUES if version == 1 else {}) | checked_layer(layer)
+        is_stored = layer.keys() >= VERSION_1_VALUES.keys() - LATER_VALUES.keys()
+        implied = VERSION_1_VALUES if version == 1 else LATER_VALUES if is_stored else {}
+        return implied | checked_layer(layer)
     except InputError as error:
         raise InputError(f"{path}{line_of_fault(text)}: {error}") from None
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-BETTER_BASICS = {"punctuation": True, "normalize": True, "threshold": "smooth"}
+BETTER_BASICS = {"punctuation": True, "normalize": True, "prose": True, "threshold": "smooth"}
 BETTER_BASICS |= {"max_words": "auto", "max_sentences": "auto"}
 BETTER_NETWORK = BETTER_BASICS | {
     "case_fallback": True,

@@ -34,6 +34,8 @@ class RunSettings:
     metric: str = setting("auto", one_of=METRIC_NAMES, new=True)
     group_column: str = setting("", new=True)
     weight_column: str = setting("", new=True)
+    header: bool | str = setting("auto", bool, words=("auto",), new=True)
+    quoting: str = setting("auto", one_of=("auto", "double", "none", "backslash"), new=True)
 
 
 def column_names(value: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -56,6 +58,7 @@ class MemberSettings:
     normalize: bool = setting(False)
     case_fallback: bool = setting(False)
     count_features: bool = setting(False)
+    prose: bool = setting(False, new=True)
     text_rules: tuple[str, ...] = setting((), str, one_of=(), each=(0, 32), new=True)
 
     # Vectors

@@ -10,12 +10,13 @@ import numpy as np
 from quora_han.base.files import Json
 from quora_han.base.logs import log
 from quora_han.settings.settings import RunSettings
-from quora_han.tables.folds import kept_rows, split_rows
+from quora_han.tables.folds import first_copies, folds_of, kept_rows
 from quora_han.tasks.task import Task
 
 Table = tuple[list[str], Sequence[Sequence]]  # A header, and the columns.
 EXTRA_ROW, TEST_ROW = -1, -2
-TABLE_SUFFIXES = (".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz")
+TABLE_SUFFIXES: tuple = (".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz")
+TABLE_SUFFIXES += (".jsonl", ".jsonl.zip", ".jsonl.gz", ".ndjson", ".parquet")
 
 
 @dataclass
@@ -99,7 +100,8 @@ def dataset_of(
     weights = [np.ones(len(p.ids)) if p.weights is None else p.weights for p in labelled]
     folds = np.full(len(texts), EXTRA_ROW, np.int16)
     folds[len(texts) - len(test.ids) :] = TEST_ROW
-    folds[: len(train.ids)] = split_rows(task.strata(train.targets), train.groups, settings)
+    firsts = first_copies(train.texts, train.targets)
+    folds[: len(firsts)] = folds_of(task.strata(train.targets), firsts, train.groups, settings)
     share = f" ({train.targets.mean():.1%} positive)" * (task.outputs == 1)
     counts = len(train.ids), share, np.sum(folds == EXTRA_ROW), len(test.ids)
     log.info("rows: %d training%s, %d extra, %d test", *counts)

@@ -1,8 +1,10 @@
 """Which rows train, and which fold scores each. Workers are spared the slow scikit-learn."""
 
 import numpy as np
+from scipy import sparse
 
 from quora_han.base.errors import InputError
+from quora_han.base.logs import log
 from quora_han.settings.settings import RunSettings
 
 
@@ -24,6 +26,40 @@ def kept_rows(strata: np.ndarray, settings: RunSettings, needs_all: bool) -> np.
     return train_test_split(np.arange(total), **options)[0]
 
 
+def text_key(text: str) -> str:
+    """The same for copies in another case or spacing."""
+    return "".join(text.casefold().split())
+
+
+def first_copies(texts: list[str], targets: np.ndarray) -> np.ndarray:
+    """For each row, the first with its text. Empty texts have nothing to give away."""
+    seen: dict[str | int, int] = {}
+    firsts = np.array([seen.setdefault(text_key(text) or at, at) for at, text in enumerate(texts)])
+    if copies := len(texts) - len(seen):
+        conflicts = np.count_nonzero((targets != targets[firsts]).any(axis=1))
+        log.info("copies: %d rows repeat a text, %d with a conflicting label", copies, conflicts)
+    return firsts
+
+
+def folds_of(
+    strata: np.ndarray, firsts: np.ndarray, groups: np.ndarray | None, settings: RunSettings
+) -> np.ndarray:
+    """Copies share a fold, as groups do: a model would score them from memory."""
+    rows, leaders = np.arange(len(strata)), np.unique(firsts)
+    if len(leaders) == len(rows):
+        return split_rows(strata, groups, settings)
+    if np.sort(np.bincount(strata[leaders], minlength=2))[-2] < settings.folds:
+        log.warning("too few texts differ for copies to share a fold, so the scores flatter")
+        return split_rows(strata, groups, settings)
+    if groups is None and len(leaders) >= 0.99 * len(rows):  # Too few to unbalance the folds.
+        return split_rows(strata[leaders], None, settings)[np.searchsorted(leaders, firsts)]
+    if groups is not None:
+        _, heads, places = np.unique(groups, return_index=True, return_inverse=True)
+        links = sparse.coo_matrix((rows + 1, (firsts, heads[places])), (len(rows),) * 2)
+        firsts = sparse.csgraph.connected_components(links, directed=False)[1][firsts]
+    return split_rows(strata, firsts, settings)
+
+
 def split_rows(strata: np.ndarray, groups: np.ndarray | None, settings: RunSettings) -> np.ndarray:
     """Each stratum is shared out evenly, and a group stays together."""
     if groups is not None or np.unique(strata, return_counts=True)[1].min() < settings.folds:
@@ -43,7 +79,7 @@ def dealt_folds(strata: np.ndarray, groups: np.ndarray, settings: RunSettings) -
     if len(sizes) < settings.folds:
         raise InputError(
             f"Fewer rows or groups ({len(sizes)}) than folds ({settings.folds}). Lower the "
-            "setting folds, or check train_rows and group_column."
+            "setting folds, or check train_rows, group_column and repeated texts."
         )
     members = np.split(strata[np.argsort(groups, kind="stable")], sizes.cumsum()[:-1])
     shares = 1 / np.maximum(np.bincount(strata), 1)

@@ -17,6 +17,7 @@ from quora_han.tables.dataset import (
     find_table,
     training_part,
 )
+from quora_han.tables.folds import text_key
 from quora_han.tables.form import submission_form
 from quora_han.tables.questions import read_labelled, read_questions
 from quora_han.tables.rows import read_columns
@@ -92,12 +93,8 @@ def log_choices(settings: RunSettings, task: Task) -> None:
 
 def without_leaks(extra: Questions, train: Questions) -> Questions:
     """Drop extra rows that repeat a training question or join its group, as they would leak."""
-
-    def plain(text: str) -> str:
-        return " ".join(text.casefold().split())
-
-    seen = set(map(plain, train.texts))
-    kept = np.array([plain(text) not in seen for text in extra.texts])
+    seen = set(map(text_key, train.texts))
+    kept = np.array([text_key(text) not in seen for text in extra.texts])
     if dropped := np.count_nonzero(~kept):
         log.warning("dropped %d extra rows that repeat a training question", dropped)
     if extra.groups is not None and train.groups is not None:

@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from functools import reduce
+from itertools import chain, count, islice
 
 import numpy as np
 
 from quora_han.base.logs import progress_bar
 from quora_han.base.ragged import offsets_of, places_within, ragged_take
-from quora_han.text.rules import MATH_OPEN, TextRules, mask_math, split_chunk
+from quora_han.text.rules import MATH_OPEN, TextRules, edited, mask_math, split_chunk
 
-BLOCK_DOCUMENTS = 20_000
+BLOCK_DOCUMENTS, CACHED_DOCUMENTS = 20_000, 100  # The words of so few stay in the CPU's cache.
 DOCUMENT_BREAK = "\0"
 
 
@@ -46,7 +47,7 @@ class ChunkTable:
     """Remembers each distinct chunk's token ids. Id -1 marks the end of a sentence."""
 
     def __init__(self, rules: TextRules) -> None:
-        self.rules = rules
+        self.rules, self.editors = rules, rules.editors()
         self.chunk_ids = defaultdict(count(1).__next__, {DOCUMENT_BREAK: 0})
         self.token_ids = defaultdict(count(1).__next__, {"": 0})
         self.offsets = np.array([0, 1])
@@ -54,25 +55,28 @@ class ChunkTable:
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts end to end, and the text that each id belongs to."""
-        if self.rules.normalize:
-            texts = [mask_math(text) if MATH_OPEN in text else text for text in texts]
-        # The rules treat every control character alike, so the swap changes no token.
-        joined = f" {DOCUMENT_BREAK} ".join([text.replace(DOCUMENT_BREAK, "\1") for text in texts])
-        chunks = joined.split()
-        ids = np.fromiter(map(self.chunk_ids.__getitem__, chunks), np.int64, len(chunks))
+        starts = range(0, len(texts), CACHED_DOCUMENTS)
+        chunks = chain.from_iterable(self.chunks(texts[at : at + CACHED_DOCUMENTS]) for at in starts)
+        ids = np.fromiter(map(self.chunk_ids.__getitem__, chunks), np.int64)
         self.learn_new_chunks()
         places, lengths = ragged_take(self.offsets, ids)
         return self.items[places], np.repeat(np.cumsum(ids == 0, dtype=np.int32), lengths)
+
+    def chunks(self, texts: Sequence[str]) -> list[str]:
+        if self.rules.normalize:
+            texts = [mask_math(text) if MATH_OPEN in text else text for text in texts]
+        # The rules treat every control character alike, so the swap changes no token.
+        parts = [text.replace(DOCUMENT_BREAK, "\1") for text in [*texts, ""]]
+        return reduce(edited, self.editors, f" {DOCUMENT_BREAK} ".join(parts)).split()
 
     def learn_new_chunks(self) -> None:
         items: list[int] = []
         ends = []
         for chunk in islice(self.chunk_ids, len(self.offsets) - 1, None):
-            for piece in self.rules.rewritten(chunk).split():
-                if piece.isascii() and piece.isalnum():  # Most are one plain word.
-                    items.append(self.token_ids[piece])
-                    continue
-                for token in split_chunk(piece, self.rules):
+            if chunk.isascii() and chunk.isalnum():  # Most are one plain word.
+                items.append(self.token_ids[chunk])
+            else:
+                for token in split_chunk(chunk, self.rules):
                     if token.text:
                         items.append(self.token_ids[token.text])
                     if token.closes:
@@ -89,6 +93,9 @@ def cut_block(
     is_token = items >= 0
     opens_sentence = np.concatenate([[True], ~is_token])[:-1][is_token]
     tokens, starts = items[is_token], np.flatnonzero(opens_sentence)
+    if rules.prose:  # A long sentence goes on as a new one.
+        parts = -(-np.diff(starts, append=len(tokens)) // rules.max_words)
+        starts = np.repeat(starts, parts) + places_within(parts) * rules.max_words
     word_counts = np.diff(starts, append=len(tokens))
     sentence_counts = np.bincount(owners[is_token][starts], minlength=documents)
 

@@ -1,16 +1,26 @@
-"""The text rules. They work on one whitespace-free chunk at a time.
+"""The text rules: edits of a whole text, and then the tokens of each whitespace-free chunk.
 
-A chunk's tokens, and whether it ends a sentence, never depend on its neighbours. So a corpus
-needs these rules only once for each distinct chunk, and everything else is array work.
+A chunk's tokens never depend on its neighbours. So a corpus needs those rules only once for each
+distinct chunk, and everything else is array work.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, reduce
 from typing import NamedTuple
 from unicodedata import category, normalize
 
 from quora_han.settings.catalog import AddedPart
 from quora_han.settings.settings import MemberSettings
+from quora_han.text.prose import (
+    Edits,
+    ends_glued_sentence,
+    entities,
+    list_items,
+    markup,
+    sentence_ends,
+)
 
 SHORTEST_AUTO, LONGEST_AUTO = (40, 12), (640, 192)  # max_words and max_sentences.
 
@@ -22,18 +32,33 @@ class TextRules:
     max_words: int
     max_sentences: int
     added: tuple[AddedPart, ...] = ()  # The rules of plug-ins.
+    prose: bool = False
 
     @classmethod
     def of(cls, member: MemberSettings) -> "TextRules":
         added = tuple(member.added_part("text_rules", name) for name in member.text_rules)
         asked = zip((member.max_words, member.max_sentences), LONGEST_AUTO, strict=True)
         words, sentences = (limit if isinstance(limit, int) else most for limit, most in asked)
-        return cls(member.punctuation, member.normalize, words, sentences, added)
+        return cls(member.punctuation, member.normalize, words, sentences, added, member.prose)
 
-    def rewritten(self, chunk: str) -> str:
-        for rule in self.added:
-            chunk = rule(chunk)
-        return chunk
+    def editors(self) -> list[Callable[[str], Edits]]:
+        rewritten = cache(lambda chunk: reduce(lambda text, rule: rule(text), self.added, chunk))
+
+        def own_rules(text: str) -> Edits:
+            for chunk in re.finditer(r"[^\s\0]+", text):
+                if (new := rewritten(chunk[0])) != chunk[0]:
+                    yield *chunk.span(), new.replace("\0", "\1")
+
+        built_in: list = [entities, markup, list_items, sentence_ends] * self.prose
+        return [own_rules] * bool(self.added) + built_in
+
+
+def edited(text: str, editor: Callable[[str], Edits]) -> str:
+    parts, done = [], 0
+    for start, end, new in editor(text):
+        parts += text[done:start], new
+        done = end
+    return "".join([*parts, text[done:]])
 
 
 class Token(NamedTuple):
@@ -53,6 +78,19 @@ TOKEN_PATTERN = re.compile(
     r"|(?P<stop>[.?!…。？！।؟]++)"
     r"|[^\x00-\x1f\x7f-\x9f\u200b-\u200f\ufe0f\ufeff]"
 )
+EMOJI_PART = (
+    r"[\u2190-\u2bff\U0001f000-\U0001faff][\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*+"
+)
+DOMAIN = r"(?<![\w.@-])[\w-]++(?:\.[\w-]+){0,4}\.(?:com|org|net|edu|gov|io|ly|co|uk)\b(?:\.\w\w\b)?"
+PROSE_PATTERN = re.compile(  # Marks at the end of a link belong to the sentence.
+    rf"(?P<whole>(?:(?i:(?:https?|ftp)://|www\.(?=\w))|{DOMAIN}(?=/\w))(?:[!#-;=?-~]*[\w/=])?"
+    rf"|(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)+|(?<!\w)@\w++(?:\.[a-z]\w*+)*|{DOMAIN})"
+    rf"|(?P<emoji>[🇦-🇿]{{2}}|[#*\d]\ufe0f?\u20e3|{EMOJI_PART}(?:\u200d{EMOJI_PART})*+)"
+    rf"|(?P<end>\x03)|{TOKEN_PATTERN.pattern}"
+)
+LINK_HOST = re.compile(r"(?i)(?:\w+://|(?=www\.|[^/]+/))(?:www\.)?([^/?#]*)")
+# Chinese, Japanese, Thai, Lao, Burmese and Khmer put no spaces between words.
+UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 CONTRACTION = re.compile(r"(?i)(?<=\w)(?:n't|'(?:s|m|d|re|ve|ll))$")
 # Each stays one character, so that tokens keep their places in the text as typed.
 PLAIN_MARKS = str.maketrans("‘’´`“”„–—？！。", "''''\"\"\"--?!.")
@@ -76,6 +114,8 @@ def split_chunk(chunk: str, rules: TextRules) -> list[Token]:
     """Tokenise a chunk. A dropped mark that ends a sentence stays, as a token without text."""
     if rules.normalize:
         chunk = chunk.translate(PLAIN_MARKS)
+    if rules.prose:
+        return [t for match in PROSE_PATTERN.finditer(chunk) for t in prose_tokens(match, rules)]
     found = list(TOKEN_PATTERN.finditer(chunk))
     last_word = max((index for index, match in enumerate(found) if match["word"]), default=-1)
     tokens: list[Token] = []
@@ -97,6 +137,18 @@ def split_chunk(chunk: str, rules: TextRules) -> list[Token]:
     if ends_sentence:  # Only now, so that a closing quote stays with its sentence.
         tokens.append(Token("", len(chunk), len(chunk), True))
     return tokens
+
+
+def prose_tokens(match: re.Match[str], rules: TextRules) -> list[Token]:
+    text, (start, end) = match[0], match.span()
+    if match["word"]:
+        return split_word(text, start, rules)
+    if match["whole"]:  # A link reads as its host, since the rest of it seldom recurs.
+        link = LINK_HOST.match(text)
+        return [Token(f"http://{link[1].lower()}" if link else text, start, end, False)]
+    closes = match["end"] or (match["stop"] and ends_glued_sentence(match.string, start, end))
+    mark = text.replace("\ufe0f", "") if match["emoji"] else text[-1].strip("\3")
+    return [Token(mark * rules.punctuation, start, end, bool(closes))]
 
 
 def is_abbreviation(found: list[re.Match[str]], index: int) -> bool:

@@ -3,33 +3,47 @@
 import re
 from collections.abc import Sequence
 
-from quora_han.text.rules import TextRules, Token, mask_math, split_chunk
+from quora_han.text.prose import Edits
+from quora_han.text.rules import TextRules, Token, edited, mask_math, split_chunk
 
 
 def split_sentences(text: str, rules: TextRules) -> list[list[Token]]:
     """Every sentence of `text`, uncut, with places counted from the start of `text`."""
+    text = (mask_math(text) if rules.normalize else text).replace("\0", "\1")
+    places = list(range(len(text) + 1))
+    for editor in rules.editors():
+        places = [places[at] for at in earlier_places(text, editor(text))]
+        text = edited(text, editor)
     sentences: list[list[Token]] = [[]]
-    for chunk in re.finditer(r"\S+", mask_math(text) if rules.normalize else text):
-        rewritten = rules.rewritten(chunk[0])
-        places = typed_places(chunk[0], rewritten)
-        for piece in re.finditer(r"\S+", rewritten):
-            for word, start, end, closes in split_chunk(piece[0], rules):
-                if word:
-                    start, end = (chunk.start() + places[piece.start() + at] for at in (start, end))
-                    sentences[-1].append(Token(word, start, end, closes))
-                if closes:
-                    sentences.append([])
+    for chunk in re.finditer(r"\S+", text):
+        for word, start, end, closes in split_chunk(chunk[0], rules):
+            if word and rules.prose and len(sentences[-1]) == rules.max_words:
+                sentences.append([])
+            if word:
+                start, end = (places[chunk.start() + at] for at in (start, end))
+                sentences[-1].append(Token(word, start, end, closes))
+            if closes:
+                sentences.append([])
     return [sentence for sentence in sentences if sentence]
 
 
-def typed_places(typed: str, rewritten: str) -> Sequence[int]:
-    """For each place in `rewritten`, one in `typed`. What changed goes to its first token."""
-    if len(typed) == len(rewritten):
-        return range(len(typed) + 1)
-    head = shared_start(typed, rewritten)
-    tail = shared_start(typed[head:][::-1], rewritten[head:][::-1])
-    changed = [len(typed) - tail] * (len(rewritten) - head - tail)
-    return [*range(head + 1), *changed, *range(len(typed) - tail + 1, len(typed) + 1)]
+def earlier_places(text: str, edits: Edits) -> list[int]:
+    """For each place in the edited text, one in `text`."""
+    places, done = list[int](), 0
+    for start, end, new in edits:
+        places += [*range(done, start), *(start + at for at in typed_places(text[start:end], new))]
+        done = end
+    return [*places, *range(done, len(text) + 1)]
+
+
+def typed_places(typed: str, new: str) -> Sequence[int]:
+    """Where each character of `new` starts in `typed`. What changed goes to its first token."""
+    if len(typed) == len(new) or not new:
+        return range(len(new))
+    head = shared_start(typed, new[:-1])
+    tail = shared_start(typed[head:][::-1], new[head + 1 :][::-1])
+    changed = [len(typed) - tail] * (len(new) - head - tail - 1)
+    return [*range(head + 1), *changed, *range(len(typed) - tail, len(typed))]
 
 
 def shared_start(first: str, second: str) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from quora_han.settings.combine import DataShape
 from quora_han.text.corpus import build_corpus
-from quora_han.text.rules import SHORTEST_AUTO, TextRules
+from quora_han.text.rules import LONGEST_AUTO, SHORTEST_AUTO, TextRules
 
 MEASURED_TEXTS = 2000
 TOLERATED_CUT = 0.005  # Of the average text, so that one huge text moves no limit.
@@ -20,6 +20,9 @@ def shape_of(texts: Sequence[str], rules: TextRules, rows: int, outputs: int) ->
     sizes = np.repeat(tokens, sentences)
     while (np.maximum(words - max_words, 0) / sizes).sum() > TOLERATED_CUT * len(corpus):
         max_words *= 2
+    if rules.prose:
+        parts = np.add.reduceat(-(-words // max_words), corpus.document_offsets[:-1])
+        sentences = np.minimum(parts, LONGEST_AUTO[1])
     while np.maximum(1 - max_sentences / sentences, 0).mean() > TOLERATED_CUT:
         max_sentences *= 2
     return DataShape(rows, outputs, float(tokens.mean()), max_words, max_sentences)

@@ -115,7 +115,7 @@ class ResumedTraining(WatchedTraining):
             if keys := [key for key in added if member[key] != old.get(key)]:
                 return f"a plug-in's defaults changed ({', '.join(keys)}). Restore them"
         if saved["data_digest"] != record["data_digest"]:
-            return "the data changed. Pass the same --input and --extra-train"
+            return "the data or its folds changed. Pass the same --input and --extra-train"
         if digests(saved) != digests(record):
             return "the vectors changed. Pass the same --vectors"
         return ""

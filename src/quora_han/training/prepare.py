@@ -13,7 +13,7 @@ from quora_han.learners.texts import Texts
 from quora_han.settings.combine import resolve_member
 from quora_han.settings.settings import Member, Settings
 from quora_han.tables.dataset import EXTRA_ROW, Dataset
-from quora_han.text.rules import TextRules
+from quora_han.text.rules import UNSPACED_SCRIPT, TextRules
 from quora_han.text.shape import shape_of
 from quora_han.vectors.lookup import SAMPLED_WORDS_KEY, VectorRecipe
 from quora_han.vectors.sources import VectorShelf
@@ -76,7 +76,12 @@ class Preparation:
         unknown = np.bincount(corpus.tokens, minlength=len(known)) * ~known
         share = float(unknown.sum() / len(corpus.tokens))
         log.info("vectors (%s): %.2f%% of tokens have none", ", ".join(member.vectors), 100 * share)
-        if share > 0.5:
+        clauses = [
+            i for i in np.flatnonzero(unknown) if UNSPACED_SCRIPT.search(corpus.vocabulary[i])
+        ]
+        if unknown[clauses].sum() > 0.05 * len(corpus.tokens):
+            log.warning("a script without spaces has no vectors. Part its words, or use tfidf")
+        elif share > 0.5:
             log.warning("most tokens have no vector. Check the vector file and text_column")
         commonest = np.argsort(-unknown, kind="stable")[:LISTED_UNKNOWN_WORDS]
         listed = [[corpus.vocabulary[i], int(unknown[i])] for i in commonest if unknown[i]]

@@ -130,8 +130,7 @@ class StudyFolder:
         if not self.record.exists():
             write_json(self.record, {"format_version": STUDY_VERSION} | record)
         saved = read_versioned_json(self.record, STUDY_VERSION)
-        if self.is_version_1():
-            saved["settings"] = json.loads(json.dumps(VERSION_1_VALUES)) | saved.get("settings", {})
+        saved["settings"] = json.loads(json.dumps(VERSION_1_VALUES)) | saved.get("settings", {})
         for part, now in json.loads(json.dumps(record)).items():
             if now != (before := saved.get(part)):
                 if isinstance(before, dict):

@@ -25,17 +25,21 @@ class VectorRecipe:
     weights: tuple[float, ...]
     merge: str
     case_fallback: bool
+    prose: bool = False
 
     @classmethod
     def of(cls, member: Member) -> "VectorRecipe":
         weights = member.vector_weights or (1.0,) * len(member.vectors)
-        return cls(member.vectors, weights, member.vector_merge, member.case_fallback)
+        return cls(member.vectors, weights, member.vector_merge, member.case_fallback, member.prose)
 
 
-def other_spellings(word: str) -> tuple[str, ...]:
-    """What to try before UNK: other letter cases, or a round number of the same size."""
-    if number := re.fullmatch(r"([\d,]+)(\.\d+)?", word):
+def other_spellings(word: str, prose: bool = False) -> tuple[str, ...]:
+    """What to try before UNK: other letter cases, a round number, or a word for its kind."""
+    # Without `prose` a comma counts as a number, since stored runs learned it so.
+    if (number := re.fullmatch(r"([\d,]+)(\.\d+)?", word)) and not (prose and word == ","):
         return ("1" + "0" * min(len(number[1].replace(",", "")) - 1, 6),)
+    if kind := re.match(r"(http)://|(@)\w|[^@]+@|([\u2190-\u2bff\U0001f000-\U0001faff]).", word):
+        return (kind[1] or kind[2] or kind[3] or "email",)
     return word.lower(), word.capitalize(), word.upper()
 
 
@@ -56,11 +60,11 @@ class WordVectors:
         self.row_of = {token: row for token, row in pairs if row >= 0}
         self.dim = len(self.found.unk)
 
-    def rows(self, vocabulary: list[str], case_fallback: bool) -> np.ndarray:
+    def rows(self, vocabulary: list[str], case_fallback: bool, prose: bool = False) -> np.ndarray:
         rows = np.array([self.row_of.get(word, -1) for word in vocabulary])
         for index in np.flatnonzero(rows < 0) if case_fallback else ():
-            known = (self.row_of[o] for o in other_spellings(vocabulary[index]) if o in self.row_of)
-            rows[index] = next(known, -1)
+            others = other_spellings(vocabulary[index], prose)
+            rows[index] = next((self.row_of[o] for o in others if o in self.row_of), -1)
         return rows
 
     def take(self, rows: np.ndarray) -> np.ndarray:
@@ -90,7 +94,7 @@ def vocabulary_vectors(
             f"The vector sets {', '.join(recipe.names)} have widths {dims}, so they have no mean. "
             "Set vector_merge=concat."
         )
-    rows = np.stack([part.rows(vocabulary, recipe.case_fallback) for part in parts])
+    rows = np.stack([part.rows(vocabulary, recipe.case_fallback, recipe.prose) for part in parts])
     known = rows.max(axis=0) >= 0
     weights = np.array(recipe.weights, np.float32)[:, None]
     if averaged:  # Over the sets that know the word; over their UNKs if none does.

@@ -14,7 +14,7 @@ from quora_han.text.rules import MATH_CLOSE, MATH_OPEN, MATH_WORD, TextRules, To
 from quora_han.text.sentences import split_sentences
 from quora_han.vectors.lookup import VectorRecipe
 
-SPACES = re.compile(r"\s+")
+SPACES = re.compile(r"\s+(?:[-*+–•⁃‣◦▪]\s*)?")  # A bullet goes with its item.
 
 
 def shown_member(run: Run) -> str:
@@ -63,7 +63,8 @@ def typed_sentences(text: str, rules: TextRules) -> list[Sentence]:
     edges = [0]
     for before, after in pairwise(groups):
         spaces = list(SPACES.finditer(text, before[-1].end, after[0].start))
-        edges.append(spaces[-1].end() if spaces else after[0].start)
+        last = spaces[-1] if spaces else None
+        edges.append(last.end() - len(last[0].lstrip()) if last else after[0].start)
     return [
         Sentence(start, end, number >= rules.max_sentences, words)
         for number, (words, (start, end)) in enumerate(
