@@ -201,11 +201,19 @@ def text() -> Iterator[Result]:
     table = pd.read_csv(generate(source_folder(), 1) / "train.csv", na_filter=False)
     texts = table["question_text"].tolist()
     ours = timed(build_corpus, texts, TextRules.of(HAN))
-    yield Result("Text to token ids; regex and dict", timed(regex_and_dict, texts), ours, 1.5, 3)
+    peer = timed(regex_and_dict, texts)
+    yield Result("Text to token ids, `han`; regex and dict", peer, ours, 2, 3)
+    rules = TextRules.of(load_settings("standard", max_words=40, max_sentences=12))
+    yield Result("The same with `standard`'s rules", peer, timed(build_corpus, texts, rules), 2, 3)
 
-    corpus = build_corpus(
-        texts, TextRules.of(load_settings("standard", max_words=40, max_sentences=12))
-    )
+    def hostile(unit: str, size: int) -> float:
+        return min(timed(build_corpus, [unit * (size // len(unit))], rules) for _ in range(2))
+
+    pairs = [(10 * hostile(unit, 100_000), hostile(unit, 1_000_000)) for unit in HOSTILE_UNITS]
+    worst = min(pairs, key=lambda pair: pair[0] / pair[1])
+    yield Result("The least linear hostile text; ten of a tenth its size", *worst, 0.5, 1)
+
+    corpus = build_corpus(texts, rules)
     make, trainer = stand_in_batches(corpus), trainer_for("standard", "mixed")
     targets = np.zeros((512, 1))
     groups = np.random.default_rng(0).permutation(len(corpus))[: 512 * 500].reshape(500, 512)

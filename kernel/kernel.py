@@ -14,17 +14,17 @@ KERNEL_SETTINGS = {
 KERNEL_PLUGINS = []  # Their code is at the end.
 
 # Contents, by line
-#    84  The presets
-#   247  Attention and the CNN
-#   646  Every setting
-#  1154  The Hierarchical Attention Network
-#  1303  The text rules
-#  2084  The linear model
-#  2444  The threshold
-#  2873  The training loop
-#  3421  The time budget
-#  4230  The stages of a run
-#  4303  Where it starts
+#    85  The presets
+#   248  Attention and the CNN
+#   647  Every setting
+#  1158  The Hierarchical Attention Network
+#  1413  The text rules
+#  2248  The linear model
+#  2647  The threshold
+#  3076  The training loop
+#  3625  The time budget
+#  4442  The stages of a run
+#  4515  Where it starts
 
 import atexit
 import codecs
@@ -34,6 +34,7 @@ import difflib
 import gc
 import hashlib
 import heapq
+import html
 import json
 import logging
 import math
@@ -63,7 +64,7 @@ from concurrent.futures import (
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, reduce
 from importlib import import_module, metadata
 from itertools import chain, compress, count, cycle, islice, pairwise, product, repeat, zip_longest
 from pathlib import Path, PurePosixPath
@@ -84,7 +85,7 @@ from tqdm import tqdm
 # src/quora_han/settings/presets.py ================================================================
 # The named starting points. Each lists where it differs from the defaults of `Settings`.
 
-BETTER_BASICS = {"punctuation": True, "normalize": True, "threshold": "smooth"}
+BETTER_BASICS = {"punctuation": True, "normalize": True, "prose": True, "threshold": "smooth"}
 BETTER_BASICS |= {"max_words": "auto", "max_sentences": "auto"}
 BETTER_NETWORK = BETTER_BASICS | {
     "case_fallback": True,
@@ -671,6 +672,8 @@ class RunSettings:
     metric: str = setting("auto", one_of=METRIC_NAMES, new=True)
     group_column: str = setting("", new=True)
     weight_column: str = setting("", new=True)
+    header: bool | str = setting("auto", bool, words=("auto",), new=True)
+    quoting: str = setting("auto", one_of=("auto", "double", "none", "backslash"), new=True)
 
 
 def column_names(value: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -693,6 +696,7 @@ class MemberSettings:
     normalize: bool = setting(False)
     case_fallback: bool = setting(False)
     count_features: bool = setting(False)
+    prose: bool = setting(False, new=True)
     text_rules: tuple[str, ...] = setting((), str, one_of=(), each=(0, 32), new=True)
 
     # Vectors
@@ -1300,10 +1304,116 @@ def stage(name: str, costs: StageCosts) -> Iterator[None]:
     log.info("%s: %.1f s, peak memory %.2f GiB", name, seconds, peak)
 
 
+# src/quora_han/text/prose.py ======================================================================
+# The rules that need more than one chunk: markup, lists, and where a sentence ends.
+# Each yields edits of a text, or of many texts parted by NUL, and never reads past a NUL.
+
+Edits = Iterator[tuple[int, int, str]]  # The characters `start:end`, and what replaces them.
+SENTENCE_BREAK = " \3 "
+STOPS, OPENERS, LOOK_BACK = ".?!…。？！।؟", "\"'([“‘「«", 30
+ENTITY = re.compile(r"&(?:amp;)*(?:(?:#\d{1,7}|#[xX]\w{1,6}|\w{2,31});|amp\b;?)")
+MARKUP = re.compile(
+    r"</?(?i:(?P<inline>[abiu]|em|strong|span|font|img)|br|p|div|li|[ou]l|h[r1-6]|tr|blockquote)"
+    r"(?:\s++[\w-]++=[^<>\0]*+)?\s*+/?>|\n[^\S\n]*+\n|\r\r|\u2029|•|⁃|‣|◦|▪"
+    r"|\\(?:(?P<inline_path>(?<=\b[C-F]:\\)\S++)|(?:r\\)?n(?!eq\b|abla\b|otin\b))"
+)
+MARKUP_STARTS = "<\n\r\u2029•⁃‣◦▪\\"  # Found far quicker than the pattern.
+ITEM_END = re.compile(r"[.)*+–-](?<!\w{3}.)(?<![i-z].)\)?(?=\s+[^\s\0])")
+ITEM = re.compile(r"(?:(^|[\n\3]|[:.?!](?=\s))\s*|\s)(\(?(\d\d?|[a-h])(\.?\)|\.)|[-*+–])\Z")
+STOP = re.compile(
+    rf"[{STOPS}](?=(?P<sure>(?:(?<=[a-z]{{4}}[a-wyz]\.)|(?<=[a-z]\?)) [A-Z])?)"  # The usual case.
+    rf"(?P<unspaced>(?<=[。？！]))?(?P<closers>[^\w\s(“「{STOPS}]*+)"
+    r"(?=(?(unspaced)\s*+|\s++)(?P<after>[^\s\0]{1,12}))"
+)
+TITLES = re.compile(r"mrs?|ms|dr|prof|mt|vs?|rs|approx|e\.?g|i\.?e|cf|capt|col|gov|lt|rev|sgt")
+ABBREVIATION = re.compile(
+    r"(\w{1,2}\.)*[^\W\d]|(\w{1,2}\.)+[a-z]{2}|co|corp|inc|ltd|bros|dept|st|ave|rd|blvd|ft|[js]r"
+    r"|etc|al|gen|sen|rep|govt|univ|est|esp|lbs?|oz|jan|feb|apr|aug|sept?|oct|nov|dec"
+)
+BEFORE_NUMBERS = re.compile(r"nos?|n[°º]|pp|figs?|vols?|ch|sec|art|eq|ed|tel|ca|mar|ju[nl]")
+# After an abbreviation a capital may begin a name. These words begin only sentences.
+STARTER = re.compile(
+    r"(A|An|The|Th(is|at|ese|ose|ere|en|ey|eir)|I[tfns]?|Its|S?[Hh]e|His|Her|We|You|Your|My|Our"
+    r"|Wh(at|y|o|en|ere|ich|ile)|How(ever)?|(No|Some|Every|Any)(body|one|thing)?|Not|Now|Are|Was"
+    r"|Were|Do(es)?|Did|Can|[CW]ould|Should|Ha(s|ve|d)|But|And|So|Or|Yet|A[st]|On|For|To|With|All"
+    r"|After|Also|Because|Many|Most|Please|Thanks?|Yes|Let)(?<!he)(n['’]t)?\b(?!\.)"
+)
+
+
+def entities(text: str) -> Edits:
+    for found in ENTITY.finditer(text):
+        yield *found.span(), html.unescape(re.sub("^&(amp;)+(?=.)", "&", found[0]))
+
+
+def markup(text: str) -> Edits:
+    for found in MARKUP.finditer(text) if any(map(text.__contains__, MARKUP_STARTS)) else ():
+        if not found["inline_path"]:
+            yield *found.span(), " " if found["inline"] else SENTENCE_BREAK
+
+
+def list_items(text: str) -> Edits:
+    """A bullet starts a line. A number opens a list, or is the one that comes next."""
+    expected, done = "", 0
+    for end in (found.end() for found in ITEM_END.finditer(text)):
+        before = text[max(0, end - 16) : end].rpartition("\0")[2]
+        if not (item := ITEM.search(before)):
+            continue
+        (lead, marker, name, stop), start = item.groups(), end - len(item[2])
+        if not name:
+            yield from [(start, end, SENTENCE_BREAK)] * (lead in ("", "\n", "\3"))
+            continue
+        opens = (lead is not None and name in "1a") or (lead in ("", "\3") and name.isdigit())
+        if opens or (marker == expected and text.find("\0", done, start) < 0):
+            yield from [(start, start, SENTENCE_BREAK), (end - len(stop), end, f" {stop[-1]}\1")]
+            following = str(int(name) + 1) if name.isdigit() else chr(ord(name) + 1)
+            expected, done = marker.replace(name, following), end
+        elif marker == expected:
+            expected = ""
+
+
+def sentence_ends(text: str) -> Edits:
+    for found in STOP.finditer(text):
+        before = text[max(0, found.start() - LOOK_BACK) : found.start() + 1]
+        if found["sure"] or ends_sentence(before, found["closers"], found["after"]):
+            yield found.end(), found.end(), SENTENCE_BREAK
+
+
+def ends_sentence(before: str, closers: str, after: str) -> bool:
+    """`before` ends with the stop, and `closers` are the marks that cling to it."""
+    body, opening = before.rstrip(f"{STOPS} "), after.lstrip(OPENERS)
+    stop = before[len(body) :].replace(" ", "").replace("…", "...")
+    previous, typed = ["", "", *body.split()][-2:]
+    word, is_lower = typed.lstrip(OPENERS).lower(), opening[:1].islower()
+    if after[0] in STOPS or closers.strip("\"')]”’") in (",", ";", "\1") or not word:
+        return False
+    if is_lower and (closers[:1] in tuple("\"')]”’") or word + stop in ("yahoo!", "jeopardy!")):
+        return False
+    if stop != ".":  # An ellipsis of four dots holds a full stop, and one of three may.
+        begins = opening[:1].isupper() and not re.match(r"I\b", opening)
+        return bool(stop.strip(".")) or (not is_lower if len(stop) > 3 else begins)
+    if TITLES.fullmatch(word) or (opening[:1].isdigit() and BEFORE_NUMBERS.fullmatch(word)):
+        return False
+    if word == "etc" or (typed == "I" and previous.islower()):
+        return opening[:1].isupper()
+    return not ABBREVIATION.fullmatch(word) or bool(STARTER.match(opening))
+
+
+def ends_glued_sentence(chunk: str, start: int, end: int) -> bool:
+    """There are two sentences in `It broke.Then`, and one in `B.Tech` or `notes.txt`."""
+    before = chunk[max(0, start - LOOK_BACK) : end]
+    if not (rest := re.match(r"(\W{0,3})(\w.*)", chunk[end : end + 15])):
+        return False
+    is_likely = re.search(r"\w\w\W*\Z", before) and STARTER.match(rest[2])
+    is_likely = is_likely or (
+        before.rstrip(".")[-1:].islower() and re.match("[A-Z][a-z]{2}", rest[2])
+    )
+    return bool(is_likely or chunk[start:end].strip(".…")) and ends_sentence(before, *rest.groups())
+
+
 # src/quora_han/text/rules.py ======================================================================
-# The text rules. They work on one whitespace-free chunk at a time.
-# A chunk's tokens, and whether it ends a sentence, never depend on its neighbours. So a corpus
-# needs these rules only once for each distinct chunk, and everything else is array work.
+# The text rules: edits of a whole text, and then the tokens of each whitespace-free chunk.
+# A chunk's tokens never depend on its neighbours. So a corpus needs those rules only once for each
+# distinct chunk, and everything else is array work.
 
 SHORTEST_AUTO, LONGEST_AUTO = (40, 12), (640, 192)  # max_words and max_sentences.
 
@@ -1315,18 +1425,33 @@ class TextRules:
     max_words: int
     max_sentences: int
     added: tuple[AddedPart, ...] = ()  # The rules of plug-ins.
+    prose: bool = False
 
     @classmethod
     def of(cls, member: MemberSettings) -> "TextRules":
         added = tuple(member.added_part("text_rules", name) for name in member.text_rules)
         asked = zip((member.max_words, member.max_sentences), LONGEST_AUTO, strict=True)
         words, sentences = (limit if isinstance(limit, int) else most for limit, most in asked)
-        return cls(member.punctuation, member.normalize, words, sentences, added)
+        return cls(member.punctuation, member.normalize, words, sentences, added, member.prose)
 
-    def rewritten(self, chunk: str) -> str:
-        for rule in self.added:
-            chunk = rule(chunk)
-        return chunk
+    def editors(self) -> list[Callable[[str], Edits]]:
+        rewritten = cache(lambda chunk: reduce(lambda text, rule: rule(text), self.added, chunk))
+
+        def own_rules(text: str) -> Edits:
+            for chunk in re.finditer(r"[^\s\0]+", text):
+                if (new := rewritten(chunk[0])) != chunk[0]:
+                    yield *chunk.span(), new.replace("\0", "\1")
+
+        built_in: list = [entities, markup, list_items, sentence_ends] * self.prose
+        return [own_rules] * bool(self.added) + built_in
+
+
+def edited(text: str, editor: Callable[[str], Edits]) -> str:
+    parts, done = [], 0
+    for start, end, new in editor(text):
+        parts += text[done:start], new
+        done = end
+    return "".join([*parts, text[done:]])
 
 
 class Token(NamedTuple):
@@ -1346,6 +1471,19 @@ TOKEN_PATTERN = re.compile(
     r"|(?P<stop>[.?!…。？！।؟]++)"
     r"|[^\x00-\x1f\x7f-\x9f\u200b-\u200f\ufe0f\ufeff]"
 )
+EMOJI_PART = (
+    r"[\u2190-\u2bff\U0001f000-\U0001faff][\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*+"
+)
+DOMAIN = r"(?<![\w.@-])[\w-]++(?:\.[\w-]+){0,4}\.(?:com|org|net|edu|gov|io|ly|co|uk)\b(?:\.\w\w\b)?"
+PROSE_PATTERN = re.compile(  # Marks at the end of a link belong to the sentence.
+    rf"(?P<whole>(?:(?i:(?:https?|ftp)://|www\.(?=\w))|{DOMAIN}(?=/\w))(?:[!#-;=?-~]*[\w/=])?"
+    rf"|(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)+|(?<!\w)@\w++(?:\.[a-z]\w*+)*|{DOMAIN})"
+    rf"|(?P<emoji>[🇦-🇿]{{2}}|[#*\d]\ufe0f?\u20e3|{EMOJI_PART}(?:\u200d{EMOJI_PART})*+)"
+    rf"|(?P<end>\x03)|{TOKEN_PATTERN.pattern}"
+)
+LINK_HOST = re.compile(r"(?i)(?:\w+://|(?=www\.|[^/]+/))(?:www\.)?([^/?#]*)")
+# Chinese, Japanese, Thai, Lao, Burmese and Khmer put no spaces between words.
+UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 CONTRACTION = re.compile(r"(?i)(?<=\w)(?:n't|'(?:s|m|d|re|ve|ll))$")
 # Each stays one character, so that tokens keep their places in the text as typed.
 PLAIN_MARKS = str.maketrans("‘’´`“”„–—？！。", "''''\"\"\"--?!.")
@@ -1369,6 +1507,8 @@ def split_chunk(chunk: str, rules: TextRules) -> list[Token]:
     """Tokenise a chunk. A dropped mark that ends a sentence stays, as a token without text."""
     if rules.normalize:
         chunk = chunk.translate(PLAIN_MARKS)
+    if rules.prose:
+        return [t for match in PROSE_PATTERN.finditer(chunk) for t in prose_tokens(match, rules)]
     found = list(TOKEN_PATTERN.finditer(chunk))
     last_word = max((index for index, match in enumerate(found) if match["word"]), default=-1)
     tokens: list[Token] = []
@@ -1390,6 +1530,18 @@ def split_chunk(chunk: str, rules: TextRules) -> list[Token]:
     if ends_sentence:  # Only now, so that a closing quote stays with its sentence.
         tokens.append(Token("", len(chunk), len(chunk), True))
     return tokens
+
+
+def prose_tokens(match: re.Match[str], rules: TextRules) -> list[Token]:
+    text, (start, end) = match[0], match.span()
+    if match["word"]:
+        return split_word(text, start, rules)
+    if match["whole"]:  # A link reads as its host, since the rest of it seldom recurs.
+        link = LINK_HOST.match(text)
+        return [Token(f"http://{link[1].lower()}" if link else text, start, end, False)]
+    closes = match["end"] or (match["stop"] and ends_glued_sentence(match.string, start, end))
+    mark = text.replace("\ufe0f", "") if match["emoji"] else text[-1].strip("\3")
+    return [Token(mark * rules.punctuation, start, end, bool(closes))]
 
 
 def is_abbreviation(found: list[re.Match[str]], index: int) -> bool:
@@ -1414,7 +1566,7 @@ def split_word(word: str, start: int, rules: TextRules) -> list[Token]:
 # src/quora_han/text/corpus.py =====================================================================
 # A corpus as flat arrays: small, quick to cut into batches, and shared through memmaps.
 
-BLOCK_DOCUMENTS = 20_000
+BLOCK_DOCUMENTS, CACHED_DOCUMENTS = 20_000, 100  # The words of so few stay in the CPU's cache.
 DOCUMENT_BREAK = "\0"
 
 
@@ -1449,7 +1601,7 @@ class ChunkTable:
     """Remembers each distinct chunk's token ids. Id -1 marks the end of a sentence."""
 
     def __init__(self, rules: TextRules) -> None:
-        self.rules = rules
+        self.rules, self.editors = rules, rules.editors()
         self.chunk_ids = defaultdict(count(1).__next__, {DOCUMENT_BREAK: 0})
         self.token_ids = defaultdict(count(1).__next__, {"": 0})
         self.offsets = np.array([0, 1])
@@ -1457,25 +1609,30 @@ class ChunkTable:
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts end to end, and the text that each id belongs to."""
-        if self.rules.normalize:
-            texts = [mask_math(text) if MATH_OPEN in text else text for text in texts]
-        # The rules treat every control character alike, so the swap changes no token.
-        joined = f" {DOCUMENT_BREAK} ".join([text.replace(DOCUMENT_BREAK, "\1") for text in texts])
-        chunks = joined.split()
-        ids = np.fromiter(map(self.chunk_ids.__getitem__, chunks), np.int64, len(chunks))
+        starts = range(0, len(texts), CACHED_DOCUMENTS)
+        chunks = chain.from_iterable(
+            self.chunks(texts[at : at + CACHED_DOCUMENTS]) for at in starts
+        )
+        ids = np.fromiter(map(self.chunk_ids.__getitem__, chunks), np.int64)
         self.learn_new_chunks()
         places, lengths = ragged_take(self.offsets, ids)
         return self.items[places], np.repeat(np.cumsum(ids == 0, dtype=np.int32), lengths)
+
+    def chunks(self, texts: Sequence[str]) -> list[str]:
+        if self.rules.normalize:
+            texts = [mask_math(text) if MATH_OPEN in text else text for text in texts]
+        # The rules treat every control character alike, so the swap changes no token.
+        parts = [text.replace(DOCUMENT_BREAK, "\1") for text in [*texts, ""]]
+        return reduce(edited, self.editors, f" {DOCUMENT_BREAK} ".join(parts)).split()
 
     def learn_new_chunks(self) -> None:
         items: list[int] = []
         ends = []
         for chunk in islice(self.chunk_ids, len(self.offsets) - 1, None):
-            for piece in self.rules.rewritten(chunk).split():
-                if piece.isascii() and piece.isalnum():  # Most are one plain word.
-                    items.append(self.token_ids[piece])
-                    continue
-                for token in split_chunk(piece, self.rules):
+            if chunk.isascii() and chunk.isalnum():  # Most are one plain word.
+                items.append(self.token_ids[chunk])
+            else:
+                for token in split_chunk(chunk, self.rules):
                     if token.text:
                         items.append(self.token_ids[token.text])
                     if token.closes:
@@ -1492,6 +1649,9 @@ def cut_block(
     is_token = items >= 0
     opens_sentence = np.concatenate([[True], ~is_token])[:-1][is_token]
     tokens, starts = items[is_token], np.flatnonzero(opens_sentence)
+    if rules.prose:  # A long sentence goes on as a new one.
+        parts = -(-np.diff(starts, append=len(tokens)) // rules.max_words)
+        starts = np.repeat(starts, parts) + places_within(parts) * rules.max_words
     word_counts = np.diff(starts, append=len(tokens))
     sentence_counts = np.bincount(owners[is_token][starts], minlength=documents)
 
@@ -1556,7 +1716,7 @@ COMPETITION_VECTOR_NAMES = {
     "wiki-news-300d": "fasttext",
     "googlenews-vectors": "word2vec",
 }
-VECTOR_FILE_NAME = re.compile(r"(?!readme|licen[sc]e|\.).*\.(txt|vec|bin)(\.gz)?", re.IGNORECASE)
+VECTOR_FILE_NAME = re.compile(r"(?!readme|licen[sc]e|\.).*\.(txt|vec|bin)(\.gz|\.bz2)?", re.I)
 
 
 @dataclass
@@ -1575,7 +1735,7 @@ class VectorFile:
 
     @property
     def file_name(self) -> PurePosixPath:
-        return PurePosixPath(PurePosixPath(self.member or self.path).name.removesuffix(".gz"))
+        return PurePosixPath(re.sub(r"(?i).*/|\.(gz|bz2)$", "", self.member or self.path.name))
 
     @property
     def name(self) -> str:
@@ -1749,17 +1909,21 @@ class VectorRecipe:
     weights: tuple[float, ...]
     merge: str
     case_fallback: bool
+    prose: bool = False
 
     @classmethod
     def of(cls, member: Member) -> "VectorRecipe":
         weights = member.vector_weights or (1.0,) * len(member.vectors)
-        return cls(member.vectors, weights, member.vector_merge, member.case_fallback)
+        return cls(member.vectors, weights, member.vector_merge, member.case_fallback, member.prose)
 
 
-def other_spellings(word: str) -> tuple[str, ...]:
-    """What to try before UNK: other letter cases, or a round number of the same size."""
-    if number := re.fullmatch(r"([\d,]+)(\.\d+)?", word):
+def other_spellings(word: str, prose: bool = False) -> tuple[str, ...]:
+    """What to try before UNK: other letter cases, a round number, or a word for its kind."""
+    # Without `prose` a comma counts as a number, since stored runs learned it so.
+    if (number := re.fullmatch(r"([\d,]+)(\.\d+)?", word)) and not (prose and word == ","):
         return ("1" + "0" * min(len(number[1].replace(",", "")) - 1, 6),)
+    if kind := re.match(r"(http)://|(@)\w|[^@]+@|([\u2190-\u2bff\U0001f000-\U0001faff]).", word):
+        return (kind[1] or kind[2] or kind[3] or "email",)
     return word.lower(), word.capitalize(), word.upper()
 
 
@@ -1780,11 +1944,11 @@ class WordVectors:
         self.row_of = {token: row for token, row in pairs if row >= 0}
         self.dim = len(self.found.unk)
 
-    def rows(self, vocabulary: list[str], case_fallback: bool) -> np.ndarray:
+    def rows(self, vocabulary: list[str], case_fallback: bool, prose: bool = False) -> np.ndarray:
         rows = np.array([self.row_of.get(word, -1) for word in vocabulary])
         for index in np.flatnonzero(rows < 0) if case_fallback else ():
-            known = (self.row_of[o] for o in other_spellings(vocabulary[index]) if o in self.row_of)
-            rows[index] = next(known, -1)
+            others = other_spellings(vocabulary[index], prose)
+            rows[index] = next((self.row_of[o] for o in others if o in self.row_of), -1)
         return rows
 
     def take(self, rows: np.ndarray) -> np.ndarray:
@@ -1814,7 +1978,7 @@ def vocabulary_vectors(
             f"The vector sets {', '.join(recipe.names)} have widths {dims}, so they have no mean. "
             "Set vector_merge=concat."
         )
-    rows = np.stack([part.rows(vocabulary, recipe.case_fallback) for part in parts])
+    rows = np.stack([part.rows(vocabulary, recipe.case_fallback, recipe.prose) for part in parts])
     known = rows.max(axis=0) >= 0
     weights = np.array(recipe.weights, np.float32)[:, None]
     if averaged:  # Over the sets that know the word; over their UNKs if none does.
@@ -2122,7 +2286,10 @@ class HashedWords:
 def hashed_words(texts: Texts, rules: TextRules) -> HashedWords:
     corpus, grams, ends = texts.corpus(rules), array("I"), [0]
     spelled = [f" {word.lower()} ".encode(errors="replace") for word in corpus.vocabulary]
-    for word in spelled:
+    for word, typed in zip(spelled, corpus.vocabulary, strict=True):
+        if rules.prose and UNSPACED_SCRIPT.search(typed):  # A whole clause, of short words.
+            pieces = (typed[at : at + size] for size in (1, 2, 3) for at in range(len(typed)))
+            grams.extend(crc32(piece.encode(errors="replace")) for piece in pieces)
         for size in GRAM_SIZES:
             starts = range(min(len(word), GRAM_WORD_LENGTH) - size + 1)
             grams.extend([crc32(word[start : start + size]) for start in starts])
@@ -2273,6 +2440,40 @@ def kept_rows(strata: np.ndarray, settings: RunSettings, needs_all: bool) -> np.
     return train_test_split(np.arange(total), **options)[0]
 
 
+def text_key(text: str) -> str:
+    """The same for copies in another case or spacing."""
+    return "".join(text.casefold().split())
+
+
+def first_copies(texts: list[str], targets: np.ndarray) -> np.ndarray:
+    """For each row, the first with its text. Empty texts have nothing to give away."""
+    seen: dict[str | int, int] = {}
+    firsts = np.array([seen.setdefault(text_key(text) or at, at) for at, text in enumerate(texts)])
+    if copies := len(texts) - len(seen):
+        conflicts = np.count_nonzero((targets != targets[firsts]).any(axis=1))
+        log.info("copies: %d rows repeat a text, %d with a conflicting label", copies, conflicts)
+    return firsts
+
+
+def folds_of(
+    strata: np.ndarray, firsts: np.ndarray, groups: np.ndarray | None, settings: RunSettings
+) -> np.ndarray:
+    """Copies share a fold, as groups do: a model would score them from memory."""
+    rows, leaders = np.arange(len(strata)), np.unique(firsts)
+    if len(leaders) == len(rows):
+        return split_rows(strata, groups, settings)
+    if np.sort(np.bincount(strata[leaders], minlength=2))[-2] < settings.folds:
+        log.warning("too few texts differ for copies to share a fold, so the scores flatter")
+        return split_rows(strata, groups, settings)
+    if groups is None and len(leaders) >= 0.99 * len(rows):  # Too few to unbalance the folds.
+        return split_rows(strata[leaders], None, settings)[np.searchsorted(leaders, firsts)]
+    if groups is not None:
+        _, heads, places = np.unique(groups, return_index=True, return_inverse=True)
+        links = sparse.coo_matrix((rows + 1, (firsts, heads[places])), (len(rows),) * 2)
+        firsts = sparse.csgraph.connected_components(links, directed=False)[1][firsts]
+    return split_rows(strata, firsts, settings)
+
+
 def split_rows(strata: np.ndarray, groups: np.ndarray | None, settings: RunSettings) -> np.ndarray:
     """Each stratum is shared out evenly, and a group stays together."""
     if groups is not None or np.unique(strata, return_counts=True)[1].min() < settings.folds:
@@ -2292,7 +2493,7 @@ def dealt_folds(strata: np.ndarray, groups: np.ndarray, settings: RunSettings) -
     if len(sizes) < settings.folds:
         raise InputError(
             f"Fewer rows or groups ({len(sizes)}) than folds ({settings.folds}). Lower the "
-            "setting folds, or check train_rows and group_column."
+            "setting folds, or check train_rows, group_column and repeated texts."
         )
     members = np.split(strata[np.argsort(groups, kind="stable")], sizes.cumsum()[:-1])
     shares = 1 / np.maximum(np.bincount(strata), 1)
@@ -2312,7 +2513,8 @@ def dealt_folds(strata: np.ndarray, groups: np.ndarray, settings: RunSettings) -
 
 Table = tuple[list[str], Sequence[Sequence]]  # A header, and the columns.
 EXTRA_ROW, TEST_ROW = -1, -2
-TABLE_SUFFIXES = (".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz")
+TABLE_SUFFIXES = [".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz"]
+TABLE_SUFFIXES += [".jsonl", ".jsonl.zip", ".jsonl.gz", ".ndjson", ".parquet"]
 
 
 @dataclass
@@ -2396,7 +2598,8 @@ def dataset_of(
     weights = [np.ones(len(p.ids)) if p.weights is None else p.weights for p in labelled]
     folds = np.full(len(texts), EXTRA_ROW, np.int16)
     folds[len(texts) - len(test.ids) :] = TEST_ROW
-    folds[: len(train.ids)] = split_rows(task.strata(train.targets), train.groups, settings)
+    firsts = first_copies(train.texts, train.targets)
+    folds[: len(firsts)] = folds_of(task.strata(train.targets), firsts, train.groups, settings)
     share = f" ({train.targets.mean():.1%} positive)" * (task.outputs == 1)
     counts = len(train.ids), share, np.sum(folds == EXTRA_ROW), len(test.ids)
     log.info("rows: %d training%s, %d extra, %d test", *counts)
@@ -3383,7 +3586,8 @@ MOUNT_LISTING_LIMIT = 60
 
 def table_reader(competition: str, settings: Settings) -> str:
     """Quora's own columns need only a few lines, which keeps its kernel short."""
-    keys = [key for key in RUN_WIDE_KEYS if key.endswith(("_column", "_label", "encoding"))]
+    endings = ("_column", "_label", "encoding", "header", "quoting")
+    keys = [key for key in RUN_WIDE_KEYS if key.endswith(endings)]
     is_plain = all(getattr(settings, key) == getattr(RunSettings, key) for key in keys)
     is_quora = competition == QUORA and is_plain and settings.task in ("auto", "binary")
     return QUORA_TABLES if is_quora else ANY_TABLES
@@ -4153,6 +4357,9 @@ def shape_of(texts: Sequence[str], rules: TextRules, rows: int, outputs: int) ->
     sizes = np.repeat(tokens, sentences)
     while (np.maximum(words - max_words, 0) / sizes).sum() > TOLERATED_CUT * len(corpus):
         max_words *= 2
+    if rules.prose:
+        parts = np.add.reduceat(-(-words // max_words), corpus.document_offsets[:-1])
+        sentences = np.minimum(parts, LONGEST_AUTO[1])
     while np.maximum(1 - max_sentences / sentences, 0).mean() > TOLERATED_CUT:
         max_sentences *= 2
     return DataShape(rows, outputs, float(tokens.mean()), max_words, max_sentences)
@@ -4219,7 +4426,12 @@ class Preparation:
         unknown = np.bincount(corpus.tokens, minlength=len(known)) * ~known
         share = float(unknown.sum() / len(corpus.tokens))
         log.info("vectors (%s): %.2f%% of tokens have none", ", ".join(member.vectors), 100 * share)
-        if share > 0.5:
+        clauses = [
+            i for i in np.flatnonzero(unknown) if UNSPACED_SCRIPT.search(corpus.vocabulary[i])
+        ]
+        if unknown[clauses].sum() > 0.05 * len(corpus.tokens):
+            log.warning("a script without spaces has no vectors. Part its words, or use tfidf")
+        elif share > 0.5:
             log.warning("most tokens have no vector. Check the vector file and text_column")
         commonest = np.argsort(-unknown, kind="stable")[:LISTED_UNKNOWN_WORDS]
         listed = [[corpus.vocabulary[i], int(unknown[i])] for i in commonest if unknown[i]]

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.hostile import HOSTILE_UNITS
 from quora_han import load_settings
 from quora_han.text import corpus as corpus_module
 from quora_han.text.corpus import build_corpus
@@ -62,11 +65,30 @@ def test_rich_rules(text, expected):
 
 pieces = st.sampled_from(
     ["a", "Mr", "n't", "’s", "1", ".", "?", " ", " ", "\n", "\0", "-", '"', "[math]", "[/math]"]
+) | st.sampled_from(
+    [
+        "<br>",
+        "<",
+        "&amp;",
+        "&#0;",
+        "\\n",
+        "1. ",
+        "2) ",
+        "The",
+        "U.S",
+        "http://",
+        "@",
+        "。",
+        "\3",
+        "👩",
+    ]
 )
 texts = st.text(max_size=30) | st.lists(pieces, max_size=25).map("".join)
-any_rules = st.builds(TextRules, st.booleans(), st.booleans(), st.integers(1, 5), st.integers(1, 3))
+limits = st.integers(1, 5), st.integers(1, 3)
+any_rules = st.builds(TextRules, st.booleans(), st.booleans(), *limits, prose=st.booleans())
 
 
+@settings(max_examples=400)
 @given(st.lists(texts, max_size=7), any_rules)
 def test_the_corpus_holds_each_texts_own_sentences_within_the_limits(texts, rules):
     with pytest.MonkeyPatch.context() as patch:
@@ -90,12 +112,23 @@ def test_tokens_point_at_what_was_typed(text, punctuation):
         )
 
 
-@pytest.mark.parametrize(
-    "unit", ["a", "a'", "1,", ".", "a.", "[math]", "n't", "\u0301", "? ", "a\u0301"]
-)
-def test_a_huge_question_is_cut_and_leaves_its_neighbours_alone(unit):
+@settings(max_examples=400)
+@given(texts)
+def test_prose_tokens_keep_their_order_and_plain_words_their_spelling(text):
+    rules = TextRules(True, False, 9, 9, prose=True)
+    tokens = [token for sentence in split_sentences(text, rules) for token in sentence]
+    places = [0, *(place for token in tokens for place in (token.start, token.end)), len(text)]
+    assert places == sorted(places)
+    for token in tokens if "&" not in text else ():
+        assert not token.text.isalnum() or text[token.start : token.end] == token.text
+
+
+@pytest.mark.parametrize("prose", [False, True])
+@pytest.mark.parametrize("unit", HOSTILE_UNITS)
+def test_a_huge_question_is_cut_and_leaves_its_neighbours_alone(unit, prose):
     # A pattern that took quadratic time would not get through this at all.
-    corpus = build_corpus(["Short one?", unit * (200_000 // len(unit)), "Another"], RICH)
+    texts = ["Short one?", unit * (200_000 // len(unit)), "Another"]
+    corpus = build_corpus(texts, replace(RICH, prose=prose))
     first, huge, last = documents_of(corpus)
     assert (first, last) == ([["Short", "one", "?"]], [["Another"]])
     assert len(huge) <= 12 and max(map(len, huge)) <= 40

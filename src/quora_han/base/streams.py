@@ -1,5 +1,6 @@
-"""The bytes of an input file, whether it is plain, gzipped or a member of a zip."""
+"""The bytes of an input file, whether it is plain, compressed or a member of a zip."""
 
+import bz2
 import codecs
 import gzip
 import io
@@ -7,7 +8,7 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, cast
@@ -26,7 +27,12 @@ STILL_PACKED = {
         "a workbook or an archive. Save it as plain text, or end its name in .zip if it is a zip"
     ),
     rb"\x1f\x8b": "gzip data. Unpack it, or end its name in .gz",
+    rb"BZh\d1AY&SY": "bzip2 data. Unpack it, or end its name in .bz2",
+    rb"\xfd7zXZ\0|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|(?s:.{257})ustar[ \0]": (
+        "an archive of a kind that is not read. Unpack it first"
+    ),
 }
+UNPACKERS: dict[str, Callable] = {".gz": gzip.open, ".bz2": bz2.open}
 
 
 def source_label(path: Path, member: str | None) -> str:
@@ -45,9 +51,10 @@ def read_faults_named(label: str) -> Iterator[None]:
         raise InputError(
             f"{label}: the archive is cut off or damaged ({error}). Download it again."
         ) from None
-    except OSError as error:
+    except OSError as error:  # bzip2 reports damage with no number.
+        remedy = "Check the path" if error.errno else "Download it again"
         raise InputError(
-            f"{label}: cannot be read ({error.strerror or error}). Check the path."
+            f"{label}: cannot be read ({error.strerror or error}). {remedy}."
         ) from None
 
 
@@ -71,7 +78,9 @@ def zip_members(path: Path) -> dict[str, zipfile.ZipInfo]:
 
 
 @contextmanager
-def open_input_bytes(path: Path, member: str | None) -> Iterator[IO[bytes]]:
+def open_input_bytes(
+    path: Path, member: str | None, impostors: dict[bytes, str]
+) -> Iterator[IO[bytes]]:
     """Open for reading. Any read fault inside the block becomes an InputError."""
     label = source_label(path, member)
     with read_faults_named(label), ExitStack() as stack:
@@ -85,7 +94,7 @@ def open_input_bytes(path: Path, member: str | None) -> Iterator[IO[bytes]]:
                 raise InputError(
                     f"{label}: cannot be unpacked ({error}). Unpack it, and pass the file itself."
                 ) from None
-        elif path.suffix.lower() == ".gz":
-            stream = cast(IO[bytes], stack.enter_context(gzip.open(stream)))
-        refuse_impostors(stream, label, FAILED_DOWNLOADS | STILL_PACKED)
+        elif unpacker := UNPACKERS.get(path.suffix.lower()):
+            stream = stack.enter_context(unpacker(stream))
+        refuse_impostors(stream, label, impostors | FAILED_DOWNLOADS | STILL_PACKED)
         yield stream

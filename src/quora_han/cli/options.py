@@ -46,7 +46,7 @@ vectors_option = click.option(
     "--vectors", type=PATH, multiple=True, metavar="STORE", help="A vector store. Repeats."
 )
 reading_option = click.option(
-    "--set", "pairs", multiple=True, metavar="KEY=VALUE", help="A column or the encoding."
+    "--set", "pairs", multiple=True, metavar="KEY=VALUE", help="A column, or how to read."
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
 

@@ -18,7 +18,8 @@ MOUNT_LISTING_LIMIT = 60
 
 def table_reader(competition: str, settings: Settings) -> str:
     """Quora's own columns need only a few lines, which keeps its kernel short."""
-    keys = [key for key in RUN_WIDE_KEYS if key.endswith(("_column", "_label", "encoding"))]
+    endings = ("_column", "_label", "encoding", "header", "quoting")
+    keys = [key for key in RUN_WIDE_KEYS if key.endswith(endings)]
     is_plain = all(getattr(settings, key) == getattr(RunSettings, key) for key in keys)
     is_quora = competition == QUORA and is_plain and settings.task in ("auto", "binary")
     return QUORA_TABLES if is_quora else ANY_TABLES

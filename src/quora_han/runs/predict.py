@@ -1,4 +1,4 @@
-"""Scores a CSV of any size with a saved run."""
+"""Scores a table of any size with a saved run."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from quora_han.tables.columns import log_columns, with_columns_of_run
 from quora_han.tables.questions import iter_questions
 
 CHUNK_ROWS = 100_000
-READING_SETTINGS = ("id_column", "text_column", "encoding")
+READING_SETTINGS = ("id_column", "text_column", "encoding", "header", "quoting")
 
 
 def reading_settings(

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,8 @@ from quora_han.base.files import Json
 from quora_han.base.logs import log
 from quora_han.settings.settings import RunSettings, column_names
 from quora_han.tables.dataset import column_key
-from quora_han.tables.rows import read_columns, read_header
+from quora_han.tables.delimited import DelimitedTable
+from quora_han.tables.rows import open_table, read_columns
 from quora_han.tasks.classes import NO_WORDS, YES_WORDS, some_of
 from quora_han.tasks.labels import label_key
 
@@ -22,6 +23,11 @@ ID_NAME = re.compile(r"(.*[ _.-])?(?i:id|uid|uuid|guid|idx|index|qid)|.*[a-z](Id
 NOT_A_WORD = re.compile(r"://|^(?=.*\d)[!-~]+$")
 WORTHY_LETTERS = 15
 LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "intent", "y")
+USUAL_NAME = re.compile(
+    rf"(?i)(\w*[_ ])?({'|'.join(LABEL_NAMES)}|target|(q?id)|index"
+    r"|(text|question|sentence|comment|review|tweet|message|content|title|body)\d?)"
+)
+NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 
 def set_flag(key: str, names: list[str]) -> str:
@@ -31,18 +37,49 @@ def set_flag(key: str, names: list[str]) -> str:
 class Glance:
     """A table's header and its first rows."""
 
-    def __init__(self, path: Path, likely: Iterable[str], encoding: str) -> None:
-        self.path, self.encoding = path, encoding
-        self.header = read_header(path, likely, encoding)
-        self.names = [name.strip() for name in self.header.names if name.strip()]
+    def __init__(self, path: Path, likely: Sequence[str], settings: RunSettings) -> None:
+        self.path, self.table = path, open_table(path, likely, settings)
+        self.names = [name.strip() for name in self.table.names if name.strip()]
+        is_named = any(name in self and not name.isdigit() for name in likely)
+        if isinstance(self.table, DelimitedTable) and settings.header == "auto" and not is_named:
+            self.check_header()
+        if not settings.header and self.names[:1] == ["1"]:
+            first = [cells[0] for cells in self.values.values()]
+            if sum(bool(USUAL_NAME.fullmatch(cell)) for cell in first) >= min(2, len(first)):
+                log.warning(f"{path}: its first row may be a header. If so, --set header=true")
+
+    def check_header(self) -> None:
+        """A first row taken for a header would be lost in silence."""
+        is_from_pandas = self.names == list(map(str, range(len(self.names))))
+        if is_from_pandas or any(map(USUAL_NAME.fullmatch, self.names)) or not self.is_like_a_row():
+            return
+        numbers = {name.strip(): at + 1 for at, name in enumerate(self.table.names)}
+        text = max(self.names, key=self.letters)
+        flags = f"--set header=false --set text_column={numbers[text]}"
+        if others := [name for name in self.names if name != text and self.could_be_labels(name)]:
+            label = min(reversed(others), key=lambda name: len(set(self.values[name])))
+            flags += f" --set label_column={numbers[label]}"
+        raise InputError(
+            f"{self.table.place}: {some_of(list(map(brief_repr, self.names)), 12)} looks like a "
+            f"row, not a header. To name the columns by position, pass {flags}. "
+            "If it is a header, pass --set header=true."
+        )
+
+    def is_like_a_row(self) -> bool:
+        if any(name in map(str.strip, self.values[name]) for name in self.names):
+            return True
+        numeric = [n for n, cells in self.values.items() if all(map(NUMBER.fullmatch, cells))]
+        if numeric:
+            return all(map(NUMBER.fullmatch, numeric))
+        return any(len(name.split()) >= (4 if self.names[1:] else 2) for name in self.names)
 
     def __contains__(self, name: str) -> bool:
         return column_key(name) in map(column_key, self.names)
 
     @cached_property
     def values(self) -> dict[str, tuple[str, ...]]:
-        columns = read_columns(self.path, self.header, self.encoding, GLANCED_ROWS)
-        return dict(zip(map(str.strip, self.header.names), columns, strict=True))
+        columns = read_columns(self.table, GLANCED_ROWS)
+        return dict(zip(map(str.strip, self.table.names), columns, strict=True))
 
     def is_unique(self, name: str) -> bool:
         return len(set(map(str.strip, self.values[name])) - {""}) == len(self.values[name])
@@ -71,7 +108,7 @@ class Glance:
         flags += [f"for them all, {set_flag(key, options)}"] * (together and len(options) > 1)
         cause = f"{'several' if options[1:] else 'none'} could be the {key.split('_')[0]}"
         return InputError(
-            f"{self.path}, line {self.header.line}: no column {getattr(RunSettings, key)!r} among "
+            f"{self.table.place}: no column {getattr(RunSettings, key)!r} among "
             f"{some_of(list(map(brief_repr, self.names)), 12)}, and {cause}. "
             f"Pass {' or '.join(flags)}."
         )
@@ -124,8 +161,9 @@ def with_columns(
 
 def with_columns_of_run(settings: RunSettings, path: Path, given: Json) -> RunSettings:
     """A later file is read as the run's tables were, but it may have other ids, or none."""
-    settings = replace(settings, group_column="", weight_column="", **given)
-    table = Glance(path, named_columns(settings), settings.encoding)
+    settings = replace(settings, group_column="", weight_column="", quoting="auto")
+    settings = replace(settings, **given)
+    table = Glance(path, named_columns(settings), settings)
     settings = as_in(table, settings)
     if "id_column" not in given and settings.id_column and settings.id_column not in table:
         settings = replace(settings, id_column=likely_id(table, settings, None))

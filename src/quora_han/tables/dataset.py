@@ -15,8 +15,8 @@ from quora_han.tasks.task import Task
 
 Table = tuple[list[str], Sequence[Sequence]]  # A header, and the columns.
 EXTRA_ROW, TEST_ROW = -1, -2
-TABLE_SUFFIXES: tuple = (".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz")
-TABLE_SUFFIXES += (".jsonl", ".jsonl.zip", ".jsonl.gz", ".ndjson", ".parquet")
+TABLE_SUFFIXES = [".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz"]
+TABLE_SUFFIXES += [".jsonl", ".jsonl.zip", ".jsonl.gz", ".ndjson", ".parquet"]
 
 
 @dataclass

@@ -79,6 +79,13 @@ def separator_in(shown: set[str], classes: Sequence[str]) -> str:
     return next((mark for mark in "|;, " if any(mark in cell for cell in lists)), "|")
 
 
+def filled_columns(sample: Table) -> tuple[list[str], list[Sequence[str]]]:
+    filled = [
+        (name.strip(), cells) for name, cells in zip(*sample, strict=True) if name or any(cells)
+    ]
+    return [name for name, _ in filled], [cells for _, cells in filled]
+
+
 def submission_form(
     path: Path,
     sample: Table,
@@ -88,10 +95,7 @@ def submission_form(
     copied: set[str],
 ) -> SubmissionForm | None:
     """`copied` are the keys of the test file's columns. None means that the sample is no help."""
-    filled = [
-        (name.strip(), cells) for name, cells in zip(*sample, strict=True) if name or any(cells)
-    ]
-    header, columns = [name for name, _ in filled], [cells for _, cells in filled]
+    header, columns = filled_columns(sample)
     keys, id_column = list(map(column_key, header)), settings.id_column
     id_at = keys.index(column_key(id_column)) if id_column and column_key(id_column) in keys else 0
     has_id = id_column or (keys[1:] and label_key(header[0]) not in map(label_key, task.classes))

@@ -7,9 +7,10 @@ import numpy as np
 
 from quora_han.base.errors import InputError
 from quora_han.base.logs import log
-from quora_han.settings.settings import RunSettings
+from quora_han.settings.settings import RunSettings, column_names
 from quora_han.tables.columns import COLUMN_KEYS, Glance, log_columns, named_columns, with_columns
 from quora_han.tables.dataset import (
+    TABLE_SUFFIXES,
     Dataset,
     Questions,
     column_key,
@@ -24,11 +25,28 @@ from quora_han.tables.rows import read_columns
 from quora_han.tasks.classes import some_of
 from quora_han.tasks.task import Task
 
+USUAL_STEMS = ("train", "test", "sample_submission")
+
+
+def own_tables(folder: Path) -> list[Path]:
+    """Those that no competition would have named."""
+    tables = (path for path in sorted(folder.glob("[!.]*")) if path.is_file())
+    suffixes = tuple(suffix for suffix in TABLE_SUFFIXES if suffix != ".zip")
+    tables = (path for path in tables if path.name.lower().endswith(suffixes))
+    return [path for path in tables if path.name.lower().partition(".")[0] not in USUAL_STEMS]
+
 
 def missing_input(folder: Path, names: list[str]) -> InputError:
+    own = [path.name for path in own_tables(folder)]
+    if folder.name == "input" and not own and not find_table(folder, "train"):
+        remedy = "For a competition, `quora-han kaggle download` fetches its files. "
+    elif folder.exists():
+        remedy = f"It holds {some_of(own)}. " * bool(own)
+    else:
+        return InputError(f"{folder}: no such file or folder. Name a table or a folder in --input.")
     return InputError(
-        f"{folder}: missing {', '.join(names)}. Put the competition's files there; "
-        "`quora-han kaggle download` fetches them. To train on one table, name it with --input."
+        f"{folder}: missing {', '.join(names)}. {remedy}"
+        "To train on one table, pass it to `quora-han train --input`."
     )
 
 
@@ -36,16 +54,34 @@ class InputTables:
     """The tables at a path, and the settings that read them."""
 
     def __init__(self, source: Path, asked: RunSettings, require_test: bool = False) -> None:
-        train = source if source.is_file() else find_table(source, "train")
-        test, sample = find_table(source, "test"), find_table(source, "sample_submission")
+        train, test, sample = (find_table(source, stem) for stem in USUAL_STEMS)
+        if not (train or test or sample) and len(own := own_tables(source)) == 1:
+            train = own[0]
+            log.info("training on %s, the folder's only table", train)
+        train = source if source.is_file() else train
         if train is None or (require_test and test is None):
             needed = {"train.csv": train, "test.csv": test or not require_test}
             raise missing_input(source, [name for name, found in needed.items() if not found])
-        self.train = Glance(train, named_columns(asked), asked.encoding)
+        self.train = Glance(train, named_columns(asked), asked)
         likely = [*self.train.names, *named_columns(asked)]
-        self.test = Glance(test, likely, asked.encoding) if test else None
-        self.sample = Glance(sample, likely, asked.encoding) if sample and test else None
-        self.asked, self.settings = asked, with_columns(asked, self.train, self.test, self.sample)
+        self.test = Glance(test, likely, asked) if test else None
+        plain = replace(asked, header=True, quoting="auto")
+        self.sample = Glance(sample, likely, plain) if sample and test else None
+        # A column's number in one file says nothing of another.
+        others = (self.test, self.sample) if asked.header else ()
+        self.asked, self.settings = asked, with_columns(asked, self.train, *others)
+
+    def unlabelled(self, table: Glance) -> Questions:
+        """Without a header, columns that stood after the labels have moved up."""
+        settings, labels = self.settings, column_names(self.settings.label_column)
+        kept = [name for name in self.train.names if name not in labels]
+        if not settings.header and len(table.names) == len(kept):
+            moved = dict(zip(kept, table.names, strict=True))
+            texts = tuple(moved.get(name, name) for name in column_names(settings.text_column))
+            settings = replace(
+                settings, text_column=texts, id_column=moved.get(settings.id_column, "")
+            )
+        return read_questions(table.path, settings)
 
     def labelled(self, table: Glance, task: Task | None = None) -> tuple[Questions, Task]:
         """An id that was inferred from the test file need not be in this one."""
@@ -64,20 +100,17 @@ def read_inputs(
     log_choices(settings, task)
     train = training_part(train, task, settings, tables.train.path)
     if extra_train:
-        extra = Glance(extra_train, named_columns(settings), settings.encoding)
+        extra = Glance(extra_train, named_columns(settings), settings)
         extras.append(without_leaks(tables.labelled(extra, task)[0], train))
     if tables.test:
-        test = read_questions(tables.test.path, settings)
+        test = tables.unlabelled(tables.test)
         shared = set(test.ids).intersection(train.ids) if settings.id_column else None
         if shared and settings.id_column in tables.train:
             log.warning("%d test ids also appear in training, such as %r", len(shared), min(shared))
     rows = dataset_of(task, settings, train, test, *extras)
     rows.chosen = {key: getattr(settings, key) for key in COLUMN_KEYS}
     if (sample := tables.sample) and tables.test:
-        content = (
-            sample.header.names,
-            read_columns(sample.path, sample.header, asked.encoding, None),
-        )
+        content = sample.table.names, read_columns(sample.table)
         copied = set(map(column_key, tables.test.names))
         form = submission_form(sample.path, content, task, test.ids, settings, copied)
         rows.submission = form or rows.submission

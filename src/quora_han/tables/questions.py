@@ -13,7 +13,7 @@ from quora_han.base.errors import InputError, brief_repr
 from quora_han.base.logs import log
 from quora_han.settings.settings import RunSettings, column_names
 from quora_han.tables.dataset import Questions
-from quora_han.tables.rows import read_table
+from quora_han.tables.rows import line_word, read_table
 from quora_han.tasks.choice import task_of_labels
 from quora_han.tasks.task import Place, Task
 
@@ -26,17 +26,17 @@ def identified_rows(
     """Yield (line, id, values). The values start with the columns that the settings `keys` name."""
     keys += ("id_column",) * bool(settings.id_column)
     wanted = [(key, name) for key in keys for name in column_names(getattr(settings, key))]
-    first_lines: dict[str, int] = {}
-    for number, (line, values) in enumerate(read_table(path, wanted, settings.encoding)):
+    first_lines, unit = dict[str, int](), line_word(path)
+    for number, (line, values) in enumerate(read_table(path, wanted, settings)):
         if not settings.id_column:
             yield line, str(number), values
             continue
         question_id = values[-1].strip()
         if not question_id:
-            raise InputError(f"{path}, line {line}: the id is missing. Give the row its own id.")
+            raise InputError(f"{path}, {unit} {line}: the id is missing. Give the row its own id.")
         if first_lines.setdefault(question_id, line) != line:
             raise InputError(
-                f"{path}, line {line}: the id {brief_repr(question_id)} is repeated from line "
+                f"{path}, {unit} {line}: the id {brief_repr(question_id)} is repeated from {unit} "
                 f"{first_lines[question_id]}. Remove one row, or give each its own id."
             )
         yield line, question_id, values
@@ -51,8 +51,8 @@ def text_rows(
         text = values[0] if parts == 1 else "\n\n".join(filter(None, values[:parts]))
         if len(text) > MAX_QUESTION_CHARS:
             raise InputError(
-                f"{path}, line {line}: the question has {len(text):,} characters, past the "
-                f"limit of {MAX_QUESTION_CHARS:,}. Shorten it, or remove the row."
+                f"{path}, {line_word(path)} {line}: the question has {len(text):,} characters, "
+                f"past the limit of {MAX_QUESTION_CHARS:,}. Shorten it, or remove the row."
             )
         yield line, question_id, text, values[parts:]
 
@@ -69,7 +69,8 @@ def read_with(path: Path, settings: RunSettings, *keys: str) -> tuple[Questions,
         log.warning("%s: every question is empty. Check the setting text_column.", path)
     width = len(cells) // len(lines)
     columns = [cells[at::width] for at in range(width - bool(settings.id_column))]
-    return rows, columns, lambda row: f"{path}, line {lines[row]}"
+    label = f"{path}, {line_word(path)}"
+    return rows, columns, lambda row: f"{label} {lines[row]}"
 
 
 def read_questions(path: Path, settings: RunSettings) -> Questions:

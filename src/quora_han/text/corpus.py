@@ -56,7 +56,9 @@ class ChunkTable:
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts end to end, and the text that each id belongs to."""
         starts = range(0, len(texts), CACHED_DOCUMENTS)
-        chunks = chain.from_iterable(self.chunks(texts[at : at + CACHED_DOCUMENTS]) for at in starts)
+        chunks = chain.from_iterable(
+            self.chunks(texts[at : at + CACHED_DOCUMENTS]) for at in starts
+        )
         ids = np.fromiter(map(self.chunk_ids.__getitem__, chunks), np.int64)
         self.learn_new_chunks()
         places, lengths = ragged_take(self.offsets, ids)

@@ -9,7 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from quora_han.base.logs import progress_bar
-from quora_han.base.streams import open_input_bytes, read_faults_named, source_label, zip_members
+from quora_han.base.streams import (
+    UNPACKERS,
+    open_input_bytes,
+    read_faults_named,
+    source_label,
+    zip_members,
+)
 from quora_han.vectors.files import FoundVectors, VectorFile
 from quora_han.vectors.text_format import VectorBlock, VectorSelection, text_vector_blocks
 from quora_han.vectors.unknown import UNK_SAMPLE_VECTORS, UnknownVector
@@ -17,6 +23,18 @@ from quora_han.vectors.word2vec import binary_vector_blocks
 
 VECTOR_CHUNK_BYTES = 1 << 20
 VECTOR_CHUNKS_AHEAD = 8
+AS_TEXT = "Write each word and its numbers on a line of a .txt file"
+# Known by their first bytes, and never opened: a pickle can run code.
+OTHER_CONTAINERS = {
+    rb"\x80[\x02-\x05]|c(copy_reg|gensim[.\w]+)\n|\(dp\d\n": (
+        "a pickle, such as a gensim model, and is not opened because it could run code. If you "
+        "trust it, load it yourself and export it with gensim's save_word2vec_format"
+    ),
+    rb"\xba\x16\x4f\x2f": "a fastText model. Pass the .vec file that comes with it",
+    rb"\x93NUMPY": f"a numpy array, which has no words. {AS_TEXT}",
+    rb"\x89HDF|SQLite format 3|PAR1\x15|(?s:.{2})\0{6}\{\"": f"a database or tensors. {AS_TEXT}",
+    rb"\{\s*\"": f"JSON. {AS_TEXT}",
+}
 
 
 class AnyVectorFile(VectorFile):
@@ -38,9 +56,9 @@ class AnyVectorFile(VectorFile):
 
     def chunks(self) -> Generator[bytes, None, None]:
         """The bytes, read ahead in a thread so that inflating overlaps parsing."""
-        total = None if self.path.suffix.lower() == ".gz" else self.fingerprint()["bytes"]
+        total = None if self.path.suffix.lower() in UNPACKERS else self.fingerprint()["bytes"]
         with (
-            open_input_bytes(self.path, self.member) as stream,
+            open_input_bytes(self.path, self.member, OTHER_CONTAINERS) as stream,
             ThreadPoolExecutor(1) as reader,
             progress_bar(f"{self.name} vectors", total, unit="B", unit_scale=True) as bar,
         ):

@@ -22,7 +22,7 @@ COMPETITION_VECTOR_NAMES = {
     "wiki-news-300d": "fasttext",
     "googlenews-vectors": "word2vec",
 }
-VECTOR_FILE_NAME = re.compile(r"(?!readme|licen[sc]e|\.).*\.(txt|vec|bin)(\.gz)?", re.IGNORECASE)
+VECTOR_FILE_NAME = re.compile(r"(?!readme|licen[sc]e|\.).*\.(txt|vec|bin)(\.gz|\.bz2)?", re.I)
 
 
 @dataclass
@@ -41,7 +41,7 @@ class VectorFile:
 
     @property
     def file_name(self) -> PurePosixPath:
-        return PurePosixPath(PurePosixPath(self.member or self.path).name.removesuffix(".gz"))
+        return PurePosixPath(re.sub(r"(?i).*/|\.(gz|bz2)$", "", self.member or self.path.name))
 
     @property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """The vector files and stores that a user names."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from quora_han.vectors.sources import VectorShelf, by_set_name
 from quora_han.vectors.store import open_store
 
 
-def locate_vector_file(path: Path, member: str | None = None) -> AnyVectorFile:
+def locate_vector_file(
+    path: Path, member: str | None = None, remedy: str = "Choose one with --member"
+) -> AnyVectorFile:
     """`member` is a member's name or a short one. The default is GloVe, or the only file."""
     if not path.is_file():
         raise InputError(f"{path}: no such file. Pass a vector file, or a zip that holds one.")
@@ -31,7 +34,7 @@ def locate_vector_file(path: Path, member: str | None = None) -> AnyVectorFile:
         listed = ", ".join(brief_repr(str(file.member)) for file in files[:20]) or "nothing"
         raise InputError(
             f"{path}: {'several members match' if matches else 'no member matches'} {name!r}. "
-            f"Choose one with --member; the zip holds {listed}."
+            f"The zip holds {listed}. {remedy}."
         )
     return matches[0]
 
@@ -41,10 +44,15 @@ class StreamShelf(VectorShelf):
 
 
 def given_sources(paths: Sequence[Path]) -> dict[str, VectorSource]:
-    return by_set_name(
-        locate_vector_file(path) if path.is_file() else open_store(path)
-        for path in dict.fromkeys(paths)
-    )
+    return by_set_name(map(given_source, dict.fromkeys(paths)))
+
+
+def given_source(path: Path) -> VectorSource:
+    """Only `embed` has --member."""
+    if not path.is_file():
+        return open_store(path)
+    embed = f"quora-han embed {shlex.quote(str(path))} --member NAME --out STORE"
+    return locate_vector_file(path, None, f"Run `{embed}`, and pass --vectors STORE")
 
 
 def as_paths(paths: Path | str | Sequence[Path | str]) -> list[Path]:

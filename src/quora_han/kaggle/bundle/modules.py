@@ -12,7 +12,7 @@ from quora_han.base.errors import InputError
 
 Import = ast.Import | ast.ImportFrom
 
-KAGGLE_LIBRARIES = {"keras", "numpy", "pandas", "scipy", "sklearn", "tensorflow", "tqdm"}
+KAGGLE_LIBRARIES = {"keras", "numpy", "pandas", "pyarrow", "scipy", "sklearn", "tensorflow", "tqdm"}
 # In Python 3.11, where the bundler may run, but gone from the 3.13 that Kaggle runs.
 REMOVED_FROM_PYTHON = {
     *("aifc", "asynchat", "asyncore", "audioop", "cgi", "cgitb", "chunk", "crypt", "distutils"),

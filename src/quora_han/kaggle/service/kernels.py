@@ -24,8 +24,9 @@ from quora_han.kaggle.service.polling import wait_for, with_retries
 from quora_han.runs.submission import check_against_sample, check_submission
 from quora_han.settings.settings import RunSettings
 from quora_han.tables.dataset import find_table
+from quora_han.tables.form import filled_columns
 from quora_han.tables.questions import read_ids
-from quora_han.tables.rows import read_columns, read_header
+from quora_han.tables.rows import open_table, read_columns
 
 FINAL_STATES = {"COMPLETE", "ERROR", "CANCEL_ACKNOWLEDGED"}
 NOT_STARTED = "not started"
@@ -148,9 +149,9 @@ def check_output(version: Version, folder: Path, input_dir: Path) -> None:
             ids = read_ids(test_file, RunSettings()) if test_file else None
             rows = check_submission(submission, ids)
         elif test_file:
-            header = read_header(test_file, ["id"], "utf-8")
-            first = read_columns(test_file, header, "utf-8", None)[0]
-            rows = check_against_sample(submission, header.names, first)
+            sample = open_table(test_file, ["id"], RunSettings())
+            header, columns = filled_columns((sample.names, read_columns(sample)))
+            rows = check_against_sample(submission, header, columns[0])
         else:
             rows = check_against_sample(submission, None, None)
     except (InputError, RunError) as error:
