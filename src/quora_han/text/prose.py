@@ -72,7 +72,7 @@ def list_items(text: str) -> Edits:
 
 def sentence_ends(text: str) -> Edits:
     for found in STOP.finditer(text):
-        before = text[max(0, found.start() - LOOK_BACK) : found.start() + 1]
+        before = text[max(0, found.start() - LOOK_BACK) : found.start() + 1].rpartition("\0")[2]
         if found["sure"] or ends_sentence(before, found["closers"], found["after"]):
             yield found.end(), found.end(), SENTENCE_BREAK
 
