@@ -22,6 +22,7 @@ from benchmarks.generate import (
     source_folder,
     vector_lines,
 )
+from benchmarks.hostile import HOSTILE_UNITS
 from benchmarks.timing import timed
 from benchmarks.vector_peers import load_dict
 from quora_han import load_settings, train

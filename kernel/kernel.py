@@ -16,15 +16,15 @@ KERNEL_PLUGINS = []  # Their code is at the end.
 # Contents, by line
 #    85  The presets
 #   248  Attention and the CNN
-#   647  Every setting
-#  1158  The Hierarchical Attention Network
-#  1413  The text rules
-#  2248  The linear model
-#  2647  The threshold
-#  3076  The training loop
-#  3625  The time budget
-#  4442  The stages of a run
-#  4515  Where it starts
+#   649  Every setting
+#  1160  The Hierarchical Attention Network
+#  1415  The text rules
+#  2243  The linear model
+#  2604  The threshold
+#  3037  The training loop
+#  3563  The time budget
+#  4380  The stages of a run
+#  4453  Where it starts
 
 import atexit
 import codecs
@@ -56,7 +56,7 @@ import zlib
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import (
     BrokenExecutor, FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
@@ -481,7 +481,9 @@ LEARNERS: dict[str, tuple[str, ...]] = {
 # These travel only in a kernel whose settings ask for them.
 VECTOR_CORRECTION = "learners.neural.correction:VectorCorrection"
 TENSORBOARD_EVENTS = "learners.neural.events:tensorboard_events"
+OWN_TEXT_RULES = "text.own_rules:own_editor"
 ANY_VECTOR_FILE = "vectors.any_file:AnyVectorFile"
+ANY_LABELS, OTHER_METRICS = "tasks.labels:binary_labels", "tasks.other_metrics:other_scorer"
 ANY_TABLES, QUORA_TABLES = "tables.inputs:read_inputs", "kaggle.quora:read_quora"
 
 
@@ -1373,7 +1375,7 @@ def list_items(text: str) -> Edits:
 
 def sentence_ends(text: str) -> Edits:
     for found in STOP.finditer(text):
-        before = text[max(0, found.start() - LOOK_BACK) : found.start() + 1]
+        before = text[max(0, found.start() - LOOK_BACK) : found.start() + 1].rpartition("\0")[2]
         if found["sure"] or ends_sentence(before, found["closers"], found["after"]):
             yield found.end(), found.end(), SENTENCE_BREAK
 
@@ -1435,15 +1437,8 @@ class TextRules:
         return cls(member.punctuation, member.normalize, words, sentences, added, member.prose)
 
     def editors(self) -> list[Callable[[str], Edits]]:
-        rewritten = cache(lambda chunk: reduce(lambda text, rule: rule(text), self.added, chunk))
-
-        def own_rules(text: str) -> Edits:
-            for chunk in re.finditer(r"[^\s\0]+", text):
-                if (new := rewritten(chunk[0])) != chunk[0]:
-                    yield *chunk.span(), new.replace("\0", "\1")
-
-        built_in: list = [entities, markup, list_items, sentence_ends] * self.prose
-        return [own_rules] * bool(self.added) + built_in
+        own = [find_part(OWN_TEXT_RULES)(self.added)] if self.added else []
+        return own + [entities, markup, list_items, sentence_ends] * self.prose
 
 
 def edited(text: str, editor: Callable[[str], Edits]) -> str:
@@ -2606,44 +2601,6 @@ def dataset_of(
     return Dataset(task, train.ids, test.ids, texts, targets, folds, np.concatenate(weights))
 
 
-# src/quora_han/tasks/labels.py ====================================================================
-# The label column's spellings, turned into 0 and 1.
-
-MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
-WHOLE_NUMBER_LABEL = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]0*)?(?:e\+?0+)?")
-
-
-def label_key(spelling: str) -> str:
-    """One key for all spellings of a label: 1, 1.0, 1,00 and TRUE are the same."""
-    key = normalize("NFKC", spelling).strip().casefold()
-    if number := WHOLE_NUMBER_LABEL.fullmatch(key):
-        return str(int(number[1]))
-    return {"true": "1", "false": "0"}.get(key, key)
-
-
-def binary_labels(
-    spellings: list[str], place: Place, negative_label: str, positive_label: str
-) -> np.ndarray:
-    keys = {spelling: label_key(spelling) for spelling in dict.fromkeys(spellings)}
-    counts, positive = Counter(map(keys.__getitem__, spellings)), label_key(positive_label)
-    others = [key for key, _ in counts.most_common() if key != positive]
-    negative = next((key for key in others if key == label_key(negative_label)), [*others, ""][0])
-    # Without a positive row, only a lone label that can be the opposite class is believable.
-    is_lone_negative = len(others) == 1 and (positive != "1" or negative in ("0", "-1"))
-    if wrong := [s for s, key in keys.items() if key != positive and key in MISSING_LABELS]:
-        cause = f"the label is missing (found {wrong[0]!r}). Fill it in, or remove the row."
-    elif positive not in counts and not is_lone_negative:
-        wrong, found = list(keys), ", ".join(map(brief_repr, list(keys)[:5]))
-        cause = f"no label equals the setting positive_label ({positive_label!r}); found {found}. "
-        cause += "Set positive_label to the one to be found."
-    elif wrong := [s for s, key in keys.items() if key not in (positive, negative)]:
-        cause = f"a third label, {brief_repr(wrong[0])}, beside {positive_label!r} and "
-        cause += f"{brief_repr(negative)}. Correct it, or remove the row."
-    else:
-        return np.array([keys[spelling] == positive for spelling in spellings], np.int8)
-    raise InputError(f"{place(spellings.index(wrong[0]))}: {cause}")
-
-
 # src/quora_han/tasks/thresholds.py ================================================================
 # Where to cut one output's probabilities, so that `probability >= threshold` serves best.
 
@@ -2725,7 +2682,7 @@ class Binary(YesOrNo):
     name, outputs = "binary", 1
 
     def encode(self, columns: list[list[str]], place: Place) -> np.ndarray:
-        return binary_labels(columns[0], place, *self.classes)[:, None]
+        return find_part(ANY_LABELS)(columns[0], place, *self.classes)[:, None]
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return targets[:, 0]
@@ -2770,11 +2727,16 @@ class Binary(YesOrNo):
 # src/quora_han/kaggle/quora.py ====================================================================
 # The Quora contest's tables. They are regular, and need none of the allowances of `tables/`.
 
+OTHER_TABLES = "This kernel reads Quora's plain CSV. For other tables, bundle with --competition."
+
+
 def read_quora(folder: Path, settings: Settings) -> Dataset:
     task = Binary(("0", "1"), settings.metric.replace("auto", "f1"), settings.threshold)
     path, (ids, texts, labels) = quora_columns(folder, "train", "target")
-    targets = task.encode([labels], lambda row: f"{path}, row {row + 1}")
-    train = training_part(Questions(ids, texts, targets), task, settings, path)
+    targets = pd.to_numeric(pd.Series(labels), errors="coerce").to_numpy()[:, None]
+    if len(wrong := np.flatnonzero(~np.isin(targets, (0, 1)))):
+        raise InputError(f"{path}, row {wrong[0] + 1}: the target is not 0 or 1. {OTHER_TABLES}")
+    train = training_part(Questions(ids, texts, targets.astype(np.int8)), task, settings, path)
     test_ids, test_texts = quora_columns(folder, "test")[1]
     return dataset_of(task, settings, train, Questions(test_ids, test_texts))
 
@@ -2790,8 +2752,7 @@ def quora_columns(folder: Path, stem: str, *more: str) -> tuple[Path, list[list[
         return path, [table[name].tolist() for name in ("qid", "question_text", *more)]
     except (KeyError, ValueError, zipfile.BadZipFile) as error:
         cause = f"no column {error}" if isinstance(error, KeyError) else str(error).strip()
-        remedy = "This kernel reads Quora's plain CSV. For other tables, bundle with --competition."
-        raise InputError(f"{path}: {cause}. {remedy}") from None
+        raise InputError(f"{path}: {cause}. {OTHER_TABLES}") from None
 
 
 # src/quora_han/learners/neural/devices.py =========================================================
@@ -3260,6 +3221,9 @@ def open_shared(folder: Path) -> Any:
 # src/quora_han/tasks/metrics.py ===================================================================
 # The metrics. Each is a function of how often every row counts, so that resampling is cheap.
 
+OTHER_METRIC_NAMES = ("accuracy", "auc", "log_loss")
+
+
 class Answers(NamedTuple):
     targets: np.ndarray
     probabilities: np.ndarray
@@ -3273,20 +3237,10 @@ def score_of(task: Task, answers: Answers, metric: str = "") -> float:
     return float(scorer(task, answers, metric or task.metric)(np.ones(len(answers.targets))))
 
 
-def better_sign(task: Task) -> int:
-    return -1 if task.metric == "log_loss" else 1
-
-
 def scorer(task: Task, answers: Answers, metric: str) -> Callable[[np.ndarray], float]:
-    targets, probabilities, decided = answers
-    if metric == "auc":
-        ranks = [np.unique(column, return_inverse=True)[1] for column in probabilities.T]
-        return partial(mean_auc, targets.T, ranks)
-    if metric == "accuracy":
-        return partial(weighted_mean, (targets == decided).all(axis=1))
-    if metric == "log_loss":
-        losses = task.loss(targets, task.logits(probabilities), 1)
-        return partial(weighted_mean, losses.sum(axis=1) if task.exclusive else losses.mean(axis=1))
+    targets, _, decided = answers
+    if metric in OTHER_METRIC_NAMES:
+        return find_part(OTHER_METRICS)(task, answers, metric)
     if metric == "macro_f1":
         targets, decided = task.by_class(targets), task.by_class(decided)
     hits = 1.0 * targets * decided
@@ -3300,19 +3254,6 @@ def scorer(task: Task, answers: Answers, metric: str) -> Callable[[np.ndarray], 
         return ratios.sum() / (max(np.count_nonzero(totals), 1) if task.exclusive else len(ratios))
 
     return mean_ratio
-
-
-def weighted_mean(values: np.ndarray, counts: np.ndarray) -> float:
-    return counts @ values / counts.sum()
-
-
-def mean_auc(outputs: np.ndarray, ranks: list[np.ndarray], counts: np.ndarray) -> float:
-    areas = []
-    for labels, rank in zip(outputs, ranks, strict=True):
-        yes, no = (np.bincount(rank, counts * side) for side in (labels, 1 - labels))
-        if pairs := yes.sum() * no.sum():
-            areas.append(yes @ (no.cumsum() - no / 2) / pairs)
-    return float(np.mean(areas or 0.5))
 
 
 def average_precision(targets: np.ndarray, probabilities: np.ndarray) -> float:
@@ -3399,9 +3340,6 @@ class Worker(Protocol):
 
     def progress(self) -> float:
         """The share of the current job that is done."""
-
-
-WorkerOpener = Callable[[Path], AbstractContextManager[Sequence[Worker]]]
 
 
 class JobStopped(BaseException):

@@ -41,7 +41,7 @@ SENTENCES = {
 TABLES = {  # The advice that is followed, the labels, and the first text.
     "backslash-quotes": ({"quoting": "backslash"}, [1, 0], 'A "quiet" play.'),
     "jsonl-parquet": ({}, [0, 1] * 6, "table tunnel stone pencil cloud"),
-    "mixed-encoding": ({"encoding": "latin-1"}, [1, 0], "Storm \x96 roads shut"),
+    "mixed-encoding": ({"encoding": "latin-1"}, [1, 0], "Storm \x97 roads shut"),
     "no-header": (
         {"header": False, "text_column": "1", "label_column": "2"},
         [1, 0],
@@ -70,10 +70,10 @@ def test_own_file_name(tmp_path, name):
     assert len(run.oof()) == 12
 
 
-def test_repeated_texts(tmp_path, caplog):
+def test_repeated_texts(tmp_path, capsys):
     rows = read_inputs(CASES / "repeated-texts", RunSettings())
     assert len(set(zip(rows.texts, rows.folds, strict=True))) == len(set(rows.texts))
-    assert f"{2 * len(rows.texts) // 3} rows repeat a text" in caplog.text
+    assert f"{2 * len(rows.texts) // 3} rows repeat a text" in capsys.readouterr().err
     run = quora_han.train(CASES / "repeated-texts", tmp_path, quora_han.load_settings("tfidf"))
     assert run.metrics["oof_average_precision"] < 0.7
 
@@ -90,22 +90,24 @@ def test_title_length(tmp_path):
     assert done.returncode == 2 and re.search(r"\b51\b", done.stderr) and "50" in done.stderr
 
 
-def test_unspaced_script(tmp_path, caplog):
+def test_unspaced_script(tmp_path, capsys):
     folder, random = CASES / "unspaced-script", np.random.default_rng(0)
     clause = (folder / "text.txt").read_text().strip()
     # The telling word lies far past the first 30 bytes.
     texts = [
         "".join(random.permutation(list(clause * 4))) + ["下雨", "出门"][row % 2] + clause
-        for row in range(40)
+        for row in range(200)
     ]
     table = tmp_path / "weather.csv"
     table.write_text("text,label\n" + "".join(f"{x},{at % 2}\n" for at, x in enumerate(texts)))
-    run = quora_han.train(table, tmp_path / "linear", quora_han.load_settings("tfidf", folds=2))
-    assert run.metrics["oof_average_precision"] > 0.95
+    for prose in (True, False):
+        settings = quora_han.load_settings("tfidf", folds=2, prose=prose)
+        run = quora_han.train(table, tmp_path / str(prose), settings)
+        assert (run.metrics["oof_average_precision"] > 0.95) == prose
     table.write_text(table.read_text().replace(",0\n", " 今天,0\n"))
     settings = quora_han.load_settings("standard", folds=2, epochs=1, units=4)
     quora_han.train(table, tmp_path / "network", settings, vectors=folder / "vectors.vec")
-    assert "a script without spaces has no vectors. Part its words" in caplog.text
+    assert "a script without spaces has no vectors. Part its words" in capsys.readouterr().err
 
 
 def test_other_vector_containers():
@@ -116,9 +118,9 @@ def test_other_vector_containers():
 def test_zip_of_several_widths(tmp_path):
     train = ["train", "--sample", *TINY_ARGUMENTS, "--set=epochs=1", "--vectors"]
     refused = run_command(*train, CASES / "zip-of-several-widths/words.zip", cwd=tmp_path)
+    assert refused.returncode == 2 and "pass --vectors STORE" in refused.stderr, refused.stderr
     member = re.search(r"holds '(.+?)'", refused.stderr)[1]
     advised = re.search(r"`quora-han (.+)`", refused.stderr)[1].replace("NAME", member)
-    assert refused.returncode == 2 and "pass --vectors STORE" in refused.stderr
     assert run_command(*shlex.split(advised), cwd=tmp_path).returncode == 0
     done = run_command(*train, "STORE", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -126,4 +128,4 @@ def test_zip_of_several_widths(tmp_path):
 
 def test_every_case_has_a_test():
     named = {name[5:].replace("_", "-") for name in globals() if name.startswith("test_")}
-    assert {path.name for path in CASES.iterdir()} <= {*SENTENCES, *TABLES, *named}
+    assert {path.name for path in CASES.glob("*/")} <= {*SENTENCES, *TABLES, *named}

@@ -160,7 +160,8 @@ def test_in_a_notebook_cell_with_a_store_alone_the_kernel_matches_train(tmp_path
     [
         ("qid,text,target\na,b,1\n", "no column 'question_text'"),
         ("qid,question_text,target\na,b,1\na,c,0\n", "repeated id"),
-        ("qid,question_text,target\na,b,1\nb,c,\n", "row 2: the label is missing"),
+        ("qid,question_text,target\na,b,1\nb,c,\n", "row 2: the target is not 0 or 1"),
+        ("qid,question_text,target\na,b,1.0\nb,c,2\n", "row 2: the target is not 0 or 1"),
         ("", "train.csv"),
     ],
 )

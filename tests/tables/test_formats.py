@@ -123,10 +123,10 @@ def test_the_advice_leads_to_every_row(tmp_path, content, advice, texts):
     assert (followed, rows.texts, rows.targets[:, 0].tolist()) == (advice, texts, [1, 0])
 
 
-def test_a_csv_that_reads_both_ways_draws_a_warning(tmp_path, caplog):
+def test_a_csv_that_reads_both_ways_draws_a_warning(tmp_path, capsys):
     content = 'qid,question_text,target\na,"Best,1\nb,13",0\nc,Fine,1\n'
     assert read_as_advised(saved(tmp_path, "a.csv", content))[0].ids == ["a", "c"]
-    assert "line 2: a quote joins 2 lines" in caplog.text
+    assert "line 2: a quote joins 2 lines" in capsys.readouterr().err
 
 
 @given(st.lists(st.text('"\\ ,a', min_size=1, max_size=5), min_size=1, max_size=5))
@@ -161,7 +161,7 @@ def test_own_data_is_never_told_to_download(tmp_path, names):
 
 
 @pytest.mark.parametrize("groups", [False, True])
-def test_copies_in_any_case_or_spacing_share_a_fold(tmp_path, caplog, groups):
+def test_copies_in_any_case_or_spacing_share_a_fold(tmp_path, capsys, groups):
     forms = ("Text number {}", "TEXT  NUMBER {} ", "text\tnumber{}")
     rows = [(form.format(at), at % 2, at) for at in range(30) for form in forms]
     frame = pd.DataFrame(rows, columns=["text", "label", "first"])
@@ -173,4 +173,4 @@ def test_copies_in_any_case_or_spacing_share_a_fold(tmp_path, caplog, groups):
     for column in ["first", "author"][: 1 + groups]:
         assert frame.groupby(column).fold.nunique().max() == 1
     assert frame.fold.nunique() == 3
-    assert "60 rows repeat a text, 1 with a conflicting label" in caplog.text
+    assert "60 rows repeat a text, 1 with a conflicting label" in capsys.readouterr().err

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 from quora_han import load_settings
 from quora_han.settings.presets import PRESETS
+from quora_han.text.corpus import build_corpus
 from quora_han.text.rules import TextRules
 from quora_han.text.sentences import split_sentences
 from quora_han.vectors.lookup import other_spellings
@@ -64,7 +66,13 @@ def test_tokens(text, expected):
 
 
 def test_a_long_sentence_goes_on_as_a_new_one():
-    assert spelled("a b c d e. F", TextRules(False, False, 2, 9, prose=True)) == "a b | c d | e | F"
+    rules = TextRules(False, False, 2, 9, prose=True)
+    assert spelled("It was a long day. Yes", rules) == "It was | a long | day | Yes"
+
+
+def test_a_text_is_read_apart_from_the_one_before_it():
+    corpus = build_corpus(["Before", ". 0"], PROSE)
+    assert corpus.select(np.array([1]))[1].tolist() == [2]
 
 
 def test_tokens_point_at_what_was_typed_through_every_edit():

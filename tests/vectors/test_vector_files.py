@@ -1,4 +1,7 @@
+import bz2
 import gzip
+import io
+import pickle
 import tracemalloc
 import zipfile
 from contextlib import suppress
@@ -50,6 +53,8 @@ def assert_holds(file, vectors):
 
 SAME_AS_CLEAN = {
     "clean.txt": CLEAN,
+    "packed.vec.bz2": bz2.compress(b"3 3\n" + CLEAN),
+    "packed.bin.bz2": bz2.compress(as_binary(EXPECTED)),
     "header.vec": b"3 3\n" + CLEAN,
     "mark.vec": b"\xef\xbb\xbf3 3\r\n" + CLEAN,
     "mark.txt": b"\xef\xbb\xbf" + CLEAN,
@@ -250,3 +255,21 @@ def test_damage_gives_finite_vectors_or_a_message(tmp_path_factory, name, at, no
     with suppress(InputError):
         found = saved(tmp_path_factory.getbasetemp(), content, name).lookup(list(EXPECTED))
         assert np.isfinite(found.matrix).all()
+
+
+np.save(ARRAY := io.BytesIO(), np.ones((3, 3)))
+NOT_VECTORS = {
+    "a pickle": ("v.kv", pickle.dumps(EXPECTED)),
+    "fastText model. Pass the .vec": ("v.bin", b"\xba\x16\x4f\x2f\x0c\0\0\0"),
+    "numpy array, which has no words": ("v.npy", ARRAY.getvalue()),
+    "database or tensors": ("v.magnitude", b"SQLite format 3\0"),
+    "JSON": ("v.json", b'{"the": [0.5, 1]}'),
+    "cut|damaged": ("v.txt.bz2", bz2.compress(CLEAN)[:-9]),
+}
+
+
+@pytest.mark.parametrize("message", NOT_VECTORS)
+def test_other_containers_are_named(tmp_path, message):
+    name, content = NOT_VECTORS[message]
+    with pytest.raises(InputError, match=message):
+        saved(tmp_path, content, name).lookup(["the"])

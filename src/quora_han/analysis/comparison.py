@@ -12,7 +12,8 @@ from quora_han.base.logs import printable
 from quora_han.runs.results import value_range
 from quora_han.runs.run import Run, as_run
 from quora_han.tasks.intervals import score_interval
-from quora_han.tasks.metrics import better_sign, score_of
+from quora_han.tasks.metrics import score_of
+from quora_han.tasks.other_metrics import better_sign
 
 INTERVAL_NOTE = (
     "The difference is in {score}, from the first run. Its interval is a paired bootstrap "

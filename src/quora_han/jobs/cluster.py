@@ -2,9 +2,9 @@
 
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from quora_han.base.logs import log
 from quora_han.base.process import own_process
 from quora_han.jobs.job import Job, JobResult
 from quora_han.jobs.runner import run_job
-from quora_han.jobs.workers import JobStopped, Worker, WorkerOpener
+from quora_han.jobs.workers import JobStopped, Worker
 from quora_han.plugins.loading import plugins_for_workers
 
 try:
@@ -101,7 +101,7 @@ def cluster_workers(client: distributed.Client, scratch: Path) -> Iterator[Seque
                 client.unregister_worker_plugin(plugin.name)
 
 
-def cluster_opener(address: str) -> WorkerOpener:
+def cluster_opener(address: str) -> Callable[[Path], AbstractContextManager[Sequence[Worker]]]:
     """Connect now, so that a wrong address fails before any work."""
     try:
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)

@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -33,9 +33,6 @@ class Worker(Protocol):
 
     def progress(self) -> float:
         """The share of the current job that is done."""
-
-
-WorkerOpener = Callable[[Path], AbstractContextManager[Sequence[Worker]]]
 
 
 class JobStopped(BaseException):

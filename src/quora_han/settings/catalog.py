@@ -17,7 +17,9 @@ LEARNERS: dict[str, tuple[str, ...]] = {
 # These travel only in a kernel whose settings ask for them.
 VECTOR_CORRECTION = "learners.neural.correction:VectorCorrection"
 TENSORBOARD_EVENTS = "learners.neural.events:tensorboard_events"
+OWN_TEXT_RULES = "text.own_rules:own_editor"
 ANY_VECTOR_FILE = "vectors.any_file:AnyVectorFile"
+ANY_LABELS, OTHER_METRICS = "tasks.labels:binary_labels", "tasks.other_metrics:other_scorer"
 ANY_TABLES, QUORA_TABLES = "tables.inputs:read_inputs", "kaggle.quora:read_quora"
 
 

@@ -212,6 +212,7 @@ def likely_text(table: Glance, settings: RunSettings, test: Glance | None) -> st
     names = [name for name in names if test and name in test] or names
     sizes = {name: table.letters(name) for name in names if not ID_NAME.fullmatch(name)}
     options = [name for name in sizes if 2 * sizes[name] > max(sizes.values())]
+    options = [name for name in options if column_key(name) not in LABEL_NAMES] or options
     if len(options) != 1:
         raise table.unclear("text_column", options, True)
     if len(worthy := [name for name in sizes if sizes[name] > WORTHY_LETTERS]) > 1:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from quora_han.base.errors import InputError
-from quora_han.tasks.labels import binary_labels
+from quora_han.settings.catalog import ANY_LABELS, find_part
 from quora_han.tasks.task import Decision, Place, Task
 from quora_han.tasks.thresholds import chosen_threshold
 
@@ -36,7 +36,7 @@ class Binary(YesOrNo):
     name, outputs = "binary", 1
 
     def encode(self, columns: list[list[str]], place: Place) -> np.ndarray:
-        return binary_labels(columns[0], place, *self.classes)[:, None]
+        return find_part(ANY_LABELS)(columns[0], place, *self.classes)[:, None]
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return targets[:, 0]

@@ -1,12 +1,14 @@
 """The metrics. Each is a function of how often every row counts, so that resampling is cheap."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from quora_han.settings.catalog import OTHER_METRICS, find_part
 from quora_han.tasks.task import Task
+
+OTHER_METRIC_NAMES = ("accuracy", "auc", "log_loss")
 
 
 class Answers(NamedTuple):
@@ -22,20 +24,10 @@ def score_of(task: Task, answers: Answers, metric: str = "") -> float:
     return float(scorer(task, answers, metric or task.metric)(np.ones(len(answers.targets))))
 
 
-def better_sign(task: Task) -> int:
-    return -1 if task.metric == "log_loss" else 1
-
-
 def scorer(task: Task, answers: Answers, metric: str) -> Callable[[np.ndarray], float]:
-    targets, probabilities, decided = answers
-    if metric == "auc":
-        ranks = [np.unique(column, return_inverse=True)[1] for column in probabilities.T]
-        return partial(mean_auc, targets.T, ranks)
-    if metric == "accuracy":
-        return partial(weighted_mean, (targets == decided).all(axis=1))
-    if metric == "log_loss":
-        losses = task.loss(targets, task.logits(probabilities), 1)
-        return partial(weighted_mean, losses.sum(axis=1) if task.exclusive else losses.mean(axis=1))
+    targets, _, decided = answers
+    if metric in OTHER_METRIC_NAMES:
+        return find_part(OTHER_METRICS)(task, answers, metric)
     if metric == "macro_f1":
         targets, decided = task.by_class(targets), task.by_class(decided)
     hits = 1.0 * targets * decided
@@ -49,19 +41,6 @@ def scorer(task: Task, answers: Answers, metric: str) -> Callable[[np.ndarray], 
         return ratios.sum() / (max(np.count_nonzero(totals), 1) if task.exclusive else len(ratios))
 
     return mean_ratio
-
-
-def weighted_mean(values: np.ndarray, counts: np.ndarray) -> float:
-    return counts @ values / counts.sum()
-
-
-def mean_auc(outputs: np.ndarray, ranks: list[np.ndarray], counts: np.ndarray) -> float:
-    areas = []
-    for labels, rank in zip(outputs, ranks, strict=True):
-        yes, no = (np.bincount(rank, counts * side) for side in (labels, 1 - labels))
-        if pairs := yes.sum() * no.sum():
-            areas.append(yes @ (no.cumsum() - no / 2) / pairs)
-    return float(np.mean(areas or 0.5))
 
 
 def average_precision(targets: np.ndarray, probabilities: np.ndarray) -> float:

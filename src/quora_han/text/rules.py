@@ -7,11 +7,10 @@ distinct chunk, and everything else is array work.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, reduce
 from typing import NamedTuple
 from unicodedata import category, normalize
 
-from quora_han.settings.catalog import AddedPart
+from quora_han.settings.catalog import OWN_TEXT_RULES, AddedPart, find_part
 from quora_han.settings.settings import MemberSettings
 from quora_han.text.prose import (
     Edits,
@@ -42,15 +41,8 @@ class TextRules:
         return cls(member.punctuation, member.normalize, words, sentences, added, member.prose)
 
     def editors(self) -> list[Callable[[str], Edits]]:
-        rewritten = cache(lambda chunk: reduce(lambda text, rule: rule(text), self.added, chunk))
-
-        def own_rules(text: str) -> Edits:
-            for chunk in re.finditer(r"[^\s\0]+", text):
-                if (new := rewritten(chunk[0])) != chunk[0]:
-                    yield *chunk.span(), new.replace("\0", "\1")
-
-        built_in: list = [entities, markup, list_items, sentence_ends] * self.prose
-        return [own_rules] * bool(self.added) + built_in
+        own = [find_part(OWN_TEXT_RULES)(self.added)] if self.added else []
+        return own + [entities, markup, list_items, sentence_ends] * self.prose
 
 
 def edited(text: str, editor: Callable[[str], Edits]) -> str:

@@ -1,7 +1,8 @@
 """Training on a user's machine: with a lock, cached vector stores, plug-ins and resuming."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from quora_han.base.errors import InputError
 from quora_han.base.files import Json
 from quora_han.base.logs import log
 from quora_han.jobs.plan import PlannedModel
-from quora_han.jobs.workers import WorkerOpener, local_workers
+from quora_han.jobs.workers import Worker, local_workers
 from quora_han.plugins.loading import plugins_for_workers
 from quora_han.runs.claim import ClaimedFolder
 from quora_han.runs.folder import RUN_VERSION
@@ -26,7 +27,7 @@ from quora_han.vectors.given import StreamShelf, as_paths, given_sources
 from quora_han.vectors.sources import VectorShelf
 
 MAX_WORKERS = 256
-WorkerChoice = int | WorkerOpener | None
+WorkerChoice = int | Callable[[Path], AbstractContextManager[Sequence[Worker]]] | None
 
 
 def train(

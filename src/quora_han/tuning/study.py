@@ -21,7 +21,7 @@ from quora_han.settings.config import VERSION_1_VALUES, as_version_1
 from quora_han.settings.settings import Settings
 from quora_han.tables.dataset import Dataset
 from quora_han.tables.inputs import read_inputs
-from quora_han.tasks.metrics import better_sign
+from quora_han.tasks.other_metrics import better_sign
 from quora_han.tasks.task import Task
 from quora_han.training.local import WorkerChoice, workers_for
 from quora_han.training.prepare import Preparation

@@ -16,7 +16,8 @@ from quora_han.jobs.workers import Worker
 from quora_han.settings.settings import Member
 from quora_han.tables.dataset import Dataset
 from quora_han.tasks.blend import cross_fit
-from quora_han.tasks.metrics import average_precision, better_sign, score_of
+from quora_han.tasks.metrics import average_precision, score_of
+from quora_han.tasks.other_metrics import better_sign
 from quora_han.tuning.space import Space
 
 

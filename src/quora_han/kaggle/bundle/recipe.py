@@ -10,13 +10,17 @@ from quora_han.kaggle.bundle.metadata import Competition
 from quora_han.kaggle.competition import table_reader
 from quora_han.learners.learner import learner_class
 from quora_han.settings.catalog import (
+    ANY_TABLES,
     ANY_VECTOR_FILE,
     LEARNERS,
+    OTHER_METRICS,
+    OWN_TEXT_RULES,
     TENSORBOARD_EVENTS,
     VECTOR_CORRECTION,
 )
 from quora_han.settings.combine import combine_settings
 from quora_han.settings.settings import Settings
+from quora_han.tasks.metrics import OTHER_METRIC_NAMES
 from quora_han.vectors.files import COMPETITION_VECTOR_NAMES
 
 DEFAULT_PRESET = "ensemble"
@@ -61,8 +65,10 @@ class Recipe:
                 places += [TENSORBOARD_EVENTS] * member.tensorboard
                 sets = {name.removesuffix("?") for name in member.vectors}
                 places += [ANY_VECTOR_FILE] * bool(sets - TEXT_VECTOR_SETS)
-        places.append(table_reader(self.competition.slug, self.combined()))
-        places += ["plugins.adding"] * bool(self.plugins)
+        places.append(reader := table_reader(self.competition.slug, self.combined()))
+        if reader == ANY_TABLES or self.combined().metric in OTHER_METRIC_NAMES:
+            places.append(OTHER_METRICS)
+        places += ["plugins.adding", OWN_TEXT_RULES] * bool(self.plugins)
         return list(dict.fromkeys(place.partition(":")[0] for place in places))
 
 
