@@ -116,7 +116,7 @@ def test_other_vector_containers():
 
 
 def test_zip_of_several_widths(tmp_path):
-    train = ["train", "--sample", *TINY_ARGUMENTS, "--set=epochs=1", "--vectors"]
+    train = ["train", "--sample", "--out=run", *TINY_ARGUMENTS, "--set=epochs=1", "--vectors"]
     refused = run_command(*train, CASES / "zip-of-several-widths/words.zip", cwd=tmp_path)
     assert refused.returncode == 2 and "pass --vectors STORE" in refused.stderr, refused.stderr
     member = re.search(r"holds '(.+?)'", refused.stderr)[1]

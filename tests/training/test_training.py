@@ -253,6 +253,6 @@ def test_resume_refuses_other_settings_data_or_vectors(tmp_path, tiny_run, sampl
     with pytest.raises(InputError, match="vectors changed"):
         train(tmp_path, options={"resume": True, "vectors": [tmp_path / "other.txt"]})
     TRAIN.replace("Why", "How", regex=True).to_csv(sample_copy / "train.csv", index=False)
-    with pytest.raises(InputError, match="data changed"):
+    with pytest.raises(InputError, match="data or its folds changed"):
         train(tmp_path, sample_copy, {"resume": True})
     assert train(tmp_path, options={"resume": True}).oof().equals(tiny_run.oof())

@@ -42,8 +42,10 @@ def missing_input(folder: Path, names: list[str]) -> InputError:
         remedy = "For a competition, `quora-han kaggle download` fetches its files. "
     elif folder.exists():
         remedy = f"It holds {some_of(own)}. " * bool(own)
+    elif folder.suffix:
+        return InputError(f"{folder}: no such file. Name a table or a folder in --input.")
     else:
-        return InputError(f"{folder}: no such file or folder. Name a table or a folder in --input.")
+        remedy = "There is no such folder. "
     return InputError(
         f"{folder}: missing {', '.join(names)}. {remedy}"
         "To train on one table, pass it to `quora-han train --input`."
