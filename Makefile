@@ -22,7 +22,11 @@ $(READY): pyproject.toml requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 	@touch $@
 
-install: $(READY) ## Make .venv
+install: $(READY) ## Make .venv. EXTRAS=transformer adds PyTorch
+ifneq ($(EXTRAS),)
+	$(BIN)/pip install --quiet --constraint requirements.txt --constraint constraints.txt \
+		--editable ".[$(EXTRAS)]"
+endif
 
 submit: $(READY) ## Train on INPUT (default input/, or the sample) and write submission.csv
 	@$(BIN)/python -m quora_han.cli.submit $(ARGS)

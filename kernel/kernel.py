@@ -16,15 +16,15 @@ KERNEL_PLUGINS = []  # Their code is at the end.
 # Contents, by line
 #    85  The presets
 #   248  Attention and the CNN
-#   649  Every setting
-#  1160  The Hierarchical Attention Network
-#  1415  The text rules
-#  2243  The linear model
-#  2604  The threshold
-#  3037  The training loop
-#  3563  The time budget
-#  4380  The stages of a run
-#  4453  Where it starts
+#   651  Every setting
+#  1171  The Hierarchical Attention Network
+#  1426  The text rules
+#  2252  The linear model
+#  2613  The threshold
+#  3040  The training loop
+#  3568  The time budget
+#  4370  The stages of a run
+#  4444  Where it starts
 
 import atexit
 import codecs
@@ -128,13 +128,13 @@ ENSEMBLE = STANDARD | {
         {"name": "bigru", "seeds": "auto"} | BILSTM | {"cell": "gru", "units": 96},
     ],
 }
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Any] = {
     "han": {},
     "standard": STANDARD,
     "ensemble": ENSEMBLE,
     "bilstm": BILSTM,
     "tfidf": TFIDF,
-}
+} | {name: f"settings.pretrained:{name.upper()}" for name in ("transformer", "best", "distilled")}
 
 
 # src/quora_han/base/process.py ====================================================================
@@ -477,11 +477,13 @@ LEARNERS: dict[str, tuple[str, ...]] = {
     "han": (NETWORK_LEARNER, "learners.neural.han:Han"),
     "flat": (NETWORK_LEARNER, "learners.neural.flat:FlatRnn"),
     "linear": ("learners.linear:LinearLearner",),
+    "transformer": ("learners.transformer.learner:TransformerLearner",),
+    "outside": ("learners.outside:OutsideLearner",),
 }
 # These travel only in a kernel whose settings ask for them.
 VECTOR_CORRECTION = "learners.neural.correction:VectorCorrection"
 TENSORBOARD_EVENTS = "learners.neural.events:tensorboard_events"
-OWN_TEXT_RULES = "text.own_rules:own_editor"
+OWN_TEXT_RULES, TEACHING = "text.own_rules:own_editor", "training.teaching:TaughtTraining"
 ANY_VECTOR_FILE = "vectors.any_file:AnyVectorFile"
 ANY_LABELS, OTHER_METRICS = "tasks.labels:binary_labels", "tasks.other_metrics:other_scorer"
 ANY_TABLES, QUORA_TABLES = "tables.inputs:read_inputs", "kaggle.quora:read_quora"
@@ -676,6 +678,7 @@ class RunSettings:
     weight_column: str = setting("", new=True)
     header: bool | str = setting("auto", bool, words=("auto",), new=True)
     quoting: str = setting("auto", one_of=("auto", "double", "none", "backslash"), new=True)
+    teach_on_test: bool = setting(False, new=True)
 
 
 def column_names(value: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -719,6 +722,14 @@ class MemberSettings:
     cnn_filters: int = setting(48, within=(1, 1024))
     dropout: float = setting(0.0, within=(0, 0.9))
     spatial_dropout: float | str = setting(0.0, within=(0, 0.9), words=("auto",))
+
+    # A transformer, and teaching
+    encoder: str = setting("sentence-transformers/all-MiniLM-L6-v2", new=True)
+    encoder_revision: str = setting("", new=True)
+    max_tokens: int = setting(512, within=(8, 8192), new=True)
+    teacher: tuple[str, ...] = setting((), str, each=(0, MAX_MEMBERS), new=True)
+    teaching_weight: float = setting(1.0, within=(1e-6, 1000), new=True)
+    in_blend: bool = setting(True, new=True)
 
     # Training
     epochs: int | str = setting(5, within=(1, 10_000), words=("auto",))
@@ -1436,9 +1447,9 @@ class TextRules:
         words, sentences = (limit if isinstance(limit, int) else most for limit, most in asked)
         return cls(member.punctuation, member.normalize, words, sentences, added, member.prose)
 
-    def editors(self) -> list[Callable[[str], Edits]]:
+    def editors(self, sentences: bool = True) -> list[Callable[[str], Edits]]:
         own = [find_part(OWN_TEXT_RULES)(self.added)] if self.added else []
-        return own + [entities, markup, list_items, sentence_ends] * self.prose
+        return own + [entities, markup, *[list_items, sentence_ends] * sentences] * self.prose
 
 
 def edited(text: str, editor: Callable[[str], Edits]) -> str:
@@ -2078,6 +2089,12 @@ class Task(ABC):
     def fit_decision(self, targets: np.ndarray, probabilities: np.ndarray) -> Decision: ...
     @abstractmethod
     def decide(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray: ...
+    @abstractmethod
+    def by_class(self, values: np.ndarray) -> np.ndarray: ...  # A column for each of `classes`.
+    @abstractmethod
+    def columns(self, stem: str) -> list[str]: ...
+    @abstractmethod
+    def predictions(self, decided: np.ndarray) -> np.ndarray: ...  # One value for each row.
 
     @property
     def outputs(self) -> int:
@@ -2095,32 +2112,21 @@ class Task(ABC):
 
     def plain(self, values: np.ndarray) -> np.ndarray:
         """In the shape that users see."""
-        return values
-
-    def by_class(self, values: np.ndarray) -> np.ndarray:
-        """With a column for each of `classes`."""
-        return values
-
-    def columns(self, stem: str) -> list[str]:
-        return [f"{stem}:{name}" for name in self.classes]
-
-    def class_names(self, decided: np.ndarray, mark: str = "|") -> list[str]:
-        names = np.array(self.classes, object)
-        return [mark.join(names[row]) for row in self.by_class(decided).astype(bool)]
-
-    def predictions(self, decided: np.ndarray) -> np.ndarray:
-        """Each row's answer as one value."""
-        return np.array(self.class_names(decided), object)
+        return values[..., 0] if self.outputs == 1 else values
 
     def first_logits(self, targets: np.ndarray) -> np.ndarray:
-        """Where a network starts: at the base rates, which would take it many steps to find."""
-        return self.logits((targets.sum(axis=0, keepdims=True) + 1) / (len(targets) + 2))[0]
+        return np.zeros(self.outputs)  # One rate is soon found, and the write-up starts here.
+
+    def stress(self, targets: np.ndarray) -> np.ndarray:
+        """How much each row or output counts in a blend."""
+        return np.ones(1)
 
 
 # src/quora_han/learners/learner.py ================================================================
 # What every kind of model offers. Fitting gives weights, and weights give a predictor.
 
 Weights = dict[str, np.ndarray]
+TENSOR_FILE = ".safetensors"  # The bytes under this name are kept as a file of their own.
 Features = TypeVar("Features")
 
 
@@ -2140,12 +2146,11 @@ class Fitting:
     """What a learner may know about one job. The held-out labels are not among it."""
 
     rows: np.ndarray
-    targets: np.ndarray  # One for each of `rows`.
+    targets: np.ndarray  # One for each of `rows`. A teacher's lie between 0 and 1.
     row_weights: np.ndarray  # Likewise, as a column with a mean of 1.
     seed: tuple[int, int]
     pace: Pace
     curve_point: Callable[[Predictor], dict[str, float]]  # To be recorded, never to steer.
-    needed: tuple[object, ...] = ()  # The results of the jobs that this one waited for.
 
 
 @dataclass
@@ -2161,7 +2166,7 @@ class Learner(ABC, Generic[Features]):
 
     member: Member
     task: Task
-    uses_vectors = uses_card = False
+    uses_vectors = uses_card = uses_encoder = False
     search_ranges: ClassVar[Json] = {}  # What `tune` varies by default: (low, high) or [choices].
 
     @abstractmethod
@@ -2177,6 +2182,10 @@ class Learner(ABC, Generic[Features]):
 
     @abstractmethod
     def load(self, weights: Weights) -> Predictor[Features]: ...
+
+    def settled(self, asked: Settings) -> Self:
+        """With its own choices made. It fetches what it needs, or refuses, before any work."""
+        return self
 
     def card_fault(self) -> str:
         """Why this process cannot train on its card, or nothing if it can."""
@@ -2507,7 +2516,7 @@ def dealt_folds(strata: np.ndarray, groups: np.ndarray, settings: RunSettings) -
 # A run's rows in one order, each with its fold.
 
 Table = tuple[list[str], Sequence[Sequence]]  # A header, and the columns.
-EXTRA_ROW, TEST_ROW = -1, -2
+EXTRA_ROW, TEST_ROW, UNLABELLED_ROW = -1, -2, -3
 TABLE_SUFFIXES = [".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz"]
 TABLE_SUFFIXES += [".jsonl", ".jsonl.zip", ".jsonl.gz", ".ndjson", ".parquet"]
 
@@ -2535,14 +2544,14 @@ def plain_submission(task: Task, ids: list[str], chances: np.ndarray, decided: n
 
 @dataclass
 class Dataset:
-    """Training rows, then extra rows, then test rows."""
+    """Training rows, then extra rows, test rows and those for a teacher to label."""
 
     task: Task
     train_ids: list[str]
     test_ids: list[str]
     texts: list[str]
     targets: np.ndarray  # Zero for test rows.
-    folds: np.ndarray  # The fold that scores each row, or EXTRA_ROW, or TEST_ROW.
+    folds: np.ndarray  # The fold that scores each row, or its kind, such as TEST_ROW.
     weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Test rows have none.
     chosen: Json = field(default_factory=dict)  # The settings that followed from the tables.
     submission: Callable[[Task, list[str], np.ndarray, np.ndarray], Table] = plain_submission
@@ -2667,10 +2676,10 @@ class YesOrNo(Task):
         return logit(np.clip(probabilities, 1e-7, 1 - 1e-7))
 
     def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
-        return np.where(targets, weight, 1.0) * (np.logaddexp(0, logits) - targets * logits)
+        return (1 + (weight - 1.0) * targets) * np.logaddexp(0, logits) - weight * targets * logits
 
     def slope(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
-        return np.where(targets, weight, 1.0) * (expit(logits) - targets)
+        return (1 + (weight - 1.0) * targets) * expit(logits) - weight * targets
 
     def decide(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray:
         return probabilities >= decision
@@ -2708,9 +2717,6 @@ class Binary(YesOrNo):
     def reported(self) -> list[str]:
         return list(dict.fromkeys([*super().reported(), "f1"]))
 
-    def plain(self, values: np.ndarray) -> np.ndarray:
-        return values[..., 0]
-
     def by_class(self, values: np.ndarray) -> np.ndarray:
         return np.concatenate([1 - values, values], axis=-1)
 
@@ -2719,9 +2725,6 @@ class Binary(YesOrNo):
 
     def predictions(self, decided: np.ndarray) -> np.ndarray:
         return decided[:, 0].astype(int)
-
-    def first_logits(self, targets: np.ndarray) -> np.ndarray:
-        return np.zeros(1)  # One rate is soon found, and the write-up's model starts here.
 
 
 # src/quora_han/kaggle/quora.py ====================================================================
@@ -3177,7 +3180,7 @@ class Job:
     train_seconds: float = math.inf  # The deadline, relative because clocks differ in a cluster.
     may_grow: bool = False  # Past its share, up to its deadline, if the estimate was gloomy.
     probe: bool = False  # Only measure the cost.
-    needed: tuple["JobResult", ...] = ()
+    rows: str = "rows"  # In the scratch folder. A student's name holds {fold}.
 
 
 @dataclass(frozen=True)
@@ -3198,7 +3201,7 @@ class JobResult:
     fitted: Fitted
     steps_planned: int
     steps_taken: int
-    logits: dict[str, np.ndarray] = field(default_factory=dict)  # Of "held_out" and "test" rows.
+    logits: dict[str, np.ndarray] = field(default_factory=dict)  # By the kind of row.
     events: bytes = b""  # A TensorBoard file, when asked for.
     notes: list[str] = field(default_factory=list)  # For the log, which only the parent writes.
     usage: dict[str, float] = field(default_factory=dict)
@@ -3279,13 +3282,15 @@ def run_job(job: Job, scratch: Path, report: Callable[[float], None] = lambda _:
 
 
 def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) -> JobResult:
-    learner, (targets, weights, folds) = job.learner, open_shared(scratch / "rows")
-    train = np.flatnonzero((folds != job.fold) & (folds != TEST_ROW))
-    held_out, test = np.flatnonzero(folds == job.fold), np.flatnonzero(folds == TEST_ROW)
+    targets, weights, folds = open_shared(scratch / job.rows.format(fold=job.fold))
+    kinds = {"held_out": job.fold, "test": TEST_ROW, "unlabelled": UNLABELLED_ROW}
+    train = np.flatnonzero(~np.isin(folds[: len(weights)], (job.fold, TEST_ROW)))  # With labels.
+    learner, held_out = job.learner, np.flatnonzero(folds == job.fold)
     steps, watched = learner.steps(len(train)), held_out[:: math.ceil(len(held_out) / CURVE_ROWS)]
     planned, most = max(1, round(steps * job.share)), steps * job.may_grow
     pace = Pace(planned, job.train_seconds, most, job.probe, report)
-    features, scored = open_shared(scratch / job.features), np.concatenate([held_out, test])
+    features = open_shared(scratch / job.features)
+    scored = np.flatnonzero(np.isin(folds, list(kinds.values())))
 
     def curve_point(predictor: Predictor) -> dict[str, float]:
         if job.probe or not targets[watched].any():
@@ -3297,7 +3302,7 @@ def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) ->
         return {"held_out_loss": loss, "held_out_average_precision": precision}
 
     lesson = train, targets[train], weights[train, None] / (weights[train].mean() or 1)
-    fitting = Fitting(*lesson, (job.seed, job.fold), pace, curve_point, job.needed)
+    fitting = Fitting(*lesson, (job.seed, job.fold), pace, curve_point)
     fitted = learner.fit(features, fitting)
     predict = partial(learner.load(fitted.weights).logits, features)
     cost = Cost(steps, pace.step_seconds() * steps, 0)
@@ -3307,7 +3312,7 @@ def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) ->
         predict_seconds = seconds_to_predict(predict, scored)
     else:
         check_finite((logits := predict(scored)).sum(), "a prediction")
-        result.logits = {"held_out": logits[: len(held_out)], "test": logits[len(held_out) :]}
+        result.logits = {name: logits[folds[scored] == kind] for name, kind in kinds.items()}
         result.events = learner.board_events(features, fitted.history) if job.tensorboard else b""
         predict_seconds = time.monotonic() - pace.last_done
     result.cost = replace(cost, other_seconds=pace.set_up_seconds + predict_seconds)
@@ -3693,7 +3698,8 @@ def combine_settings(preset: str, *layers: Json) -> Settings:
         raise InputError(f"Unknown preset {preset!r}. Choose one of {', '.join(PRESETS)}.")
     flat: Json = {}
     tables: list[Json] = []
-    for layer in (PRESETS[preset], *map(checked_layer, layers)):
+    first = find_part(place) if isinstance(place := PRESETS[preset], str) else place
+    for layer in (first, *map(checked_layer, layers)):
         values = {key: value for key, value in layer.items() if key != "members"}
         flat |= values
         tables = layer.get("members", [table | values for table in tables])
@@ -3804,10 +3810,12 @@ class RunFolder:
 
     def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None:
         path, fitted = self.path / job_file(model, fold), result.fitted
-        if result.events:
-            name = f"tensorboard/{model.member}-{path.stem}/events.out.tfevents.0"
-            with atomic_path(self.path / name) as partial:
-                partial.write_bytes(result.events)
+        events = self.path / f"tensorboard/{model.member}-{path.stem}/events.out.tfevents.0"
+        tensors = bytes(fitted.weights.pop(TENSOR_FILE, b""))
+        for place, content in ((events, result.events), (path.with_suffix(TENSOR_FILE), tensors)):
+            if content:
+                with atomic_path(place) as partial:
+                    partial.write_bytes(content)
         record = {"steps_planned": result.steps_planned, "steps_taken": result.steps_taken}
         facts = record | {"history": fitted.history, "device": fitted.device} | result.usage
         arrays: Json = {f"weight.{name}": value for name, value in fitted.weights.items()}
@@ -3858,7 +3866,7 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
     members = probabilities.shape[-1]
     if members == 1 and task.metric != "log_loss":  # Only log loss gains from calibrating.
         return Blend([1.0], 0.0, task)
-    logits, stress = task.logits(probabilities).reshape(-1, members), metric_stress(task, targets)
+    logits, stress = task.logits(probabilities).reshape(-1, members), task.stress(targets)
 
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         blended = (logits @ values[:-1] + values[-1]).reshape(targets.shape)
@@ -3872,15 +3880,6 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
     options = {"gtol": 1e-7, "ftol": 1e-12}
     fitted = minimize(objective, start, jac=True, bounds=bounds, options=options)
     return Blend(fitted.x[:-1].tolist(), float(fitted.x[-1]), task)
-
-
-def metric_stress(task: Task, targets: np.ndarray) -> np.ndarray:
-    """A metric that is a mean over the classes cares as much for a rare one. So does its blend."""
-    if task.metric not in ("macro_f1", "auc") or task.outputs == 1:
-        return np.ones(1)
-    rarity = 1 / (targets.sum(axis=0) + 10)
-    stress = (targets @ rarity)[:, None] if task.exclusive else rarity
-    return stress / stress.mean()
 
 
 def cross_fit(
@@ -4056,7 +4055,6 @@ class Ticket:
 
     job: Job
     label: str
-    needs: Sequence["Ticket"] = ()  # It starts when these have ended, and gets their results.
     result: JobResult | None = None
     failure: str = ""
     retried: bool = False
@@ -4089,20 +4087,12 @@ class Dispatcher:
                 if not self.next_for(worker):
                     self.on_idle(worker)
                 if ticket := self.next_for(worker):
-                    self.running[self.start(ticket, worker)] = ticket, worker
+                    self.running[worker.submit(self.before_start(ticket))] = ticket, worker
                     self.waiting.remove(ticket)
         return bool(self.running)
 
     def next_for(self, worker: Worker) -> Ticket | None:
-        ready = (t for t in self.waiting if all(need.result or need.failure for need in t.needs))
-        return next((ticket for ticket in ready if worker in self.lane(ticket.job)), None)
-
-    def start(self, ticket: Ticket, worker: Worker) -> Future[JobResult]:
-        needed = tuple(need.result for need in ticket.needs if need.result)
-        if len(needed) == len(ticket.needs):
-            return worker.submit(replace(self.before_start(ticket), needed=needed))
-        (doomed := Future[JobResult]()).set_exception(RunError("a job that it needs has failed"))
-        return doomed
+        return next((ticket for ticket in self.waiting if worker in self.lane(ticket.job)), None)
 
     def collect(self, future: Future[JobResult]) -> Ticket | None:
         (ticket, _), error = self.running.pop(future), future.exception()
@@ -4138,7 +4128,7 @@ class Ledger(Protocol):
 @dataclass
 class Scheduler:
     models: list[PlannedModel]
-    jobs: dict[str, Job]  # Each member's first.
+    jobs: dict[str, Job]  # The first of each member that is to train now.
     folds: int
     workers: Sequence[Worker]
     ledger: Ledger
@@ -4180,7 +4170,7 @@ class Scheduler:
         return self.clock() - (self.budget.started if self.budget else 0)
 
     def planned(self) -> list[PlannedModel]:
-        return [model for model in self.models if model.share and not model.failure]
+        return [m for m in self.models if m.share and not m.failure and m.member in self.jobs]
 
     def complete(self) -> list[PlannedModel]:
         return [model for model in self.planned() if not self.missing[model]]
@@ -4269,7 +4259,7 @@ class Scheduler:
             return RunError(f"No model finished. {failed.label}: {failed.failure}")
         if self.opened or not self.budget:
             return RunError("No model finished inside time_budget. Raise it, or train less.")
-        name = self.models[0].member
+        name = next(model.member for model in self.models if model.member in self.jobs)
         cost, workers = self.costs[name], len(self.dispatcher.lane(self.jobs[name]))
         shortest = cost.seconds(least_useful_share(cost))
         ends = max(after_jobs([self.now()] * workers, self.folds, shortest))
@@ -4320,7 +4310,7 @@ class Preparation:
             kind = learner_class(asked)
             vectors = shelf.weights_for(asked) if kind.uses_vectors else {}
             member = resolve_member(name, asked, shape(TextRules.of(asked)), vectors)
-            self.learners[name] = kind(member, dataset.task)
+            self.learners[name] = kind(member, dataset.task).settled(asked)
         self.members = [learner.member for learner in self.learners.values()]
         self.texts = Texts(dataset.texts, self.members, shelf.open)
         self.jobs: dict[str, Job] = {}  # Each member's first.
@@ -4443,7 +4433,8 @@ class Training:
 
     def cross_validate(self, prepared: Preparation, plan: list, resumed: bool) -> list:
         folder, rows, folds = self.folder, prepared.dataset, self.settings.folds
-        seconds, learners = self.settings.time_budget, [prepared.learners[m.member] for m in plan]
+        learners = [prepared.learners[m.member] for m in plan if m.member in prepared.jobs]
+        seconds = self.settings.time_budget
         budget = Budget(seconds, self.started, rows.size()) if seconds else None
         with self.open_workers(folder.scratch, learners * folds) as workers:
             scheduler = Scheduler(plan, prepared.jobs, folds, workers, folder, budget, resumed)
@@ -4465,7 +4456,9 @@ def kernel_training(settings: Settings, started: float, competition: str) -> Tra
         raise InputError(f"{out}: holds files that are not a run's. Move them away.")
     workers = partial(local_workers, workers=None, set_up=tuple if runs_as_script() else None)
     read = partial(read_mounts, root, settings, competition)
-    return Training(RunFolder(out), settings, read, workers, started)
+    is_taught = any(member.teacher for member in settings.named_members().values())
+    kind = find_part(TEACHING) if is_taught else Training
+    return kind(RunFolder(out), settings, read, workers, started)
 
 
 def make_submission(settings: Settings, started: float, competition: str) -> None:

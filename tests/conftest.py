@@ -1,9 +1,11 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +21,7 @@ from quora_han.settings.combine import DataShape, resolve_member
 from quora_han.settings.rules import SETTING_RULES
 
 own_process()  # So that results here equal those of the command, bit for bit.
+os.environ["MKL_NUM_THREADS"] = "1"  # PyTorch's threads crawl when tests share the cores.
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
@@ -99,6 +102,27 @@ def plugins_forgotten():
         for names in (LEARNERS, SETTING_RULES, *ADDED_PARTS.values()):
             stack.enter_context(mock.patch.dict(names))
         yield
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    """A folder with a random BERT of one layer, which knows the sample's words."""
+    if not (find_spec("torch") or os.environ.get("CI")):
+        pytest.skip("needs `make install EXTRAS=transformer`")
+    from quora_han.learners.transformer.backend import seeded_torch, transformers
+
+    folder = tmp_path_factory.mktemp("encoders") / "tiny-bert"
+    texts = " ".join(pd.read_csv(SAMPLE / "train.csv").question_text).lower()
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(re.findall(r"\w+", texts)))]
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 66}
+    config = transformers.BertConfig(
+        vocab_size=len(words), num_hidden_layers=1, num_attention_heads=2, **sizes
+    )
+    with seeded_torch(0):
+        encoder = transformers.BertModel(config)
+    encoder.save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(words))
+    return str(folder)
 
 
 @pytest.fixture

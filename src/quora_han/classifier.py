@@ -38,7 +38,7 @@ from quora_han.vectors.given import as_paths, given_sources
 from quora_han.vectors.sources import VectorShelf
 
 # Enough to predict with, and none of the training texts.
-KEPT_FILES = ("run.json", "metrics.json", "config.toml", "models/*/*.npz")
+KEPT_FILES = ("run.json", "metrics.json", "config.toml", "models/*/*")
 
 
 class HANClassifier(ClassifierMixin, BaseEstimator):

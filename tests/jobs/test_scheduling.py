@@ -1,7 +1,7 @@
 """The plan, the deadlines and the handling of failures, on a fake clock."""
 
 import math
-from concurrent.futures import BrokenExecutor, wait
+from concurrent.futures import BrokenExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,7 +11,6 @@ from conftest import tiny_member
 from benchmarks.contest import BUSY_FLOOR, CARD_SPEEDS, simulate
 from benchmarks.simulation import World
 from quora_han.base.errors import InputError, RunError
-from quora_han.jobs.dispatch import Dispatcher, Ticket
 from quora_han.jobs.job import Cost, Job
 from quora_han.jobs.plan import Budget, PlannedModel, describe_cuts, fit_plan, models_in_rounds
 from quora_han.learners.linear import LinearLearner
@@ -145,27 +144,6 @@ def test_the_simulated_contest_trains_every_member_and_keeps_the_cards_busy(spee
     contest = simulate(speed)
     assert list(contest.seeds) == contest.members
     assert contest.busy >= BUSY_FLOOR and contest.seconds < contest.budget
-
-
-def test_a_job_waits_for_those_that_it_needs_and_fails_with_them(monkeypatch):
-    world = world_of(fault=lambda job: RunError("NaN") if job.features == "broken" else None)
-    teacher, broken = (Ticket(job_of(name), name) for name in ("teacher", "broken"))
-    student, orphan = (
-        Ticket(job_of("student"), "", [teacher]),
-        Ticket(job_of("orphan"), "", [broken]),
-    )
-    monkeypatch.setattr(
-        "quora_han.jobs.dispatch.wait",
-        lambda futures, *rest: (
-            wait(futures, 0)
-            if any(future.done() for future in futures)
-            else world.wait(futures, *rest)
-        ),
-    )
-    list(Dispatcher(world.workers, waiting=[student, orphan, teacher, broken]).rounds())
-    assert [job.features for job, _ in world.submitted] == ["teacher", "broken", "student"]
-    assert world.submitted[-1][0].needed == (teacher.result,) and student.result
-    assert "that it needs has failed" in orphan.failure
 
 
 @pytest.mark.parametrize(("allowed", "steps"), [(math.inf, 100), (101, 100), (40, 40), (-5, 2)])

@@ -15,6 +15,7 @@ import pytest
 from conftest import ROOT
 from fake_kaggle import COMPETITION, run_without_package, stand_in_driver
 
+from quora_han import load_settings, train
 from quora_han.base.errors import InputError
 from quora_han.kaggle.bundle.recipe import new_recipe
 from quora_han.kaggle.bundle.script import build_script
@@ -153,6 +154,23 @@ def test_in_a_notebook_cell_with_a_store_alone_the_kernel_matches_train(tmp_path
     assert done.returncode == 0, done.stdout
     assert "Running in one process" in done.stdout
     assert_same_result(working, reference)
+
+
+@pytest.mark.slow
+def test_a_kernel_distils_from_a_mounted_encoder_as_train_does(tmp_path, tiny_encoder):
+    mount(tmp_path / "input" / COMPETITION, *TABLES, "embeddings.zip")
+    shutil.copytree(tiny_encoder, tmp_path / "input/datasets/ada/an-encoder")
+    write_kernel(tmp_path / "working/kernel.py", "distilled", teach_on_test=True)
+    done = run_without_package(["kernel.py"], tmp_path / "working", tmp_path / "input")
+    assert done.returncode == 0, done.stdout
+    settings = load_settings("distilled", **SMALL, teach_on_test=True, encoder=tiny_encoder)
+    assert_same_result(tmp_path / "working", train(SAMPLE, tmp_path / "run", settings).path)
+
+
+def test_the_default_kernel_is_free_of_outside_weights():
+    assert not re.search(
+        r"import (torch|transformers)", build_script(PACKAGE, new_recipe(None, {}))
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -146,6 +147,24 @@ def test_a_linear_kernel_for_another_competition_needs_no_vectors(fake, kaggle, 
     kaggle(*PUSH, "--competition", "moods", "--preset", "tfidf")
     assert (OUTPUT / "submission.csv").read_text().startswith("id,rude,why,how\n")
     assert json.loads(Path("kernel-metadata.json").read_text())["competition_sources"] == ["moods"]
+
+
+@slow
+def test_an_encoder_is_uploaded_and_the_kernel_runs_from_it(fake, kaggle, tmp_path, tiny_encoder):
+    serve_task(fake, tmp_path / "files", "multiclass")
+    fake.executes_kernels = True
+    shutil.copytree(tiny_encoder, "My BERT")
+    Path("My BERT/pytorch_model.bin").write_text("stays at home")
+    settings = ["--set=encoder=My BERT", "--set=folds=2", "--set=epochs=1"]
+    done = kaggle(*PUSH, "--competition", "moods", "--preset", "transformer", *settings)
+    assert "breaks the rules" not in done.err and b"stays at home" not in fake.blobs.values()
+    assert (OUTPUT / "submission.csv").read_text().startswith("id,opening\n")
+    attached = json.loads(Path("kernel-metadata.json").read_text())["dataset_sources"]
+    assert attached == ["dummy/quora-han-encoder-my-bert"]
+    assert "import tensorflow" not in Path("kernel/kernel.py").read_text()
+    fake.executes_kernels = False
+    done = kaggle(*PUSH, "--competition", COMPETITION)
+    assert "breaks the rules" in done.err and "is unchanged" in done.err
 
 
 def test_a_runs_file_is_uploaded_once(fake, kaggle):

@@ -14,7 +14,15 @@ from quora_han.settings.catalog import LEARNERS
 
 TRAIN, TEST = (pd.read_csv(SAMPLE / f"{name}.csv") for name in ("train", "test"))
 TEXTS = TEST.question_text.tolist()
-each_model = pytest.mark.parametrize("model", [*LEARNERS, "own"])
+
+
+@pytest.fixture(params=[*(name for name in LEARNERS if name != "outside"), "own"])
+def model(request):
+    """The settings that choose it. An outside model is only a table of predictions."""
+    if request.param != "transformer":
+        return {"model": request.param, "learning_rate": 0.01}
+    encoder = request.getfixturevalue("tiny_encoder")
+    return {"model": "transformer", "encoder": encoder, "learning_rate": 0.002}
 
 
 @pytest.fixture(autouse=True)
@@ -22,11 +30,8 @@ def example():
     quora_han.load_plugin(EXAMPLE)
 
 
-@each_model
 def test_it_fits_saves_loads_and_answers_alike_alone_in_a_batch_and_in_threads(tmp_path, model):
-    quora_han.train(
-        SAMPLE, tmp_path / "run", tiny_settings(model=model, epochs=12, learning_rate=0.01)
-    )
+    quora_han.train(SAMPLE, tmp_path / "run", tiny_settings(**model, epochs=12))
     run, written = (
         quora_han.load_run(tmp_path / "run"),
         read_result_table(tmp_path / "run/test.csv"),
@@ -42,11 +47,10 @@ def test_it_fits_saves_loads_and_answers_alike_alone_in_a_batch_and_in_threads(t
     assert max(abs(word.effect) for word in quora_han.explain(run, doubtful).words) > 0.01
 
 
-@each_model
 def test_fits_in_threads_do_not_spoil_each_other(tmp_path, model):
     def train(name, seed):
         return quora_han.train(
-            SAMPLE, tmp_path / name, tiny_settings(model=model, seed=seed, fold_seed=seed)
+            SAMPLE, tmp_path / name, tiny_settings(**model, seed=seed, fold_seed=seed)
         )
 
     with ThreadPoolExecutor(2) as threads:
@@ -56,25 +60,21 @@ def test_fits_in_threads_do_not_spoil_each_other(tmp_path, model):
         assert (run.path / "train.log").read_text().count("plan: ") == 1
 
 
-@each_model
 @pytest.mark.parametrize("task", ["multiclass", "multilabel"])
 def test_it_learns_every_task(tmp_path, model, task):
-    settings = tiny_settings(model=model, epochs=12, learning_rate=0.01)
+    settings = tiny_settings(**model, epochs=12)
     run = quora_han.train(write_task(tmp_path / "input", task), tmp_path / "run", settings)
     assert run.metrics["task"] == task and run.metrics["score"] > 0.7
     written = run.table("test.csv").iloc[:, 1:]
     np.testing.assert_allclose(run.predict_proba(TEXTS), written, atol=1e-5)
 
 
-@each_model
 def test_it_follows_the_weights_of_the_rows(tmp_path, model):
     """Every text stands twice, and the copy with the wrong label weighs nothing."""
     right = TRAIN.assign(weight=2)
     wrong = TRAIN.assign(qid=TRAIN.qid + "x", target=1 - TRAIN.target, weight=0)
     pd.concat([right, wrong]).assign(pair=lambda t: t.qid.str[:20]).to_csv(tmp_path / "rows.csv")
-    settings = tiny_settings(
-        model=model, epochs=8, learning_rate=0.01, weight_column="weight", group_column="pair"
-    )
+    settings = tiny_settings(**model, epochs=8, weight_column="weight", group_column="pair")
     vectors = [SAMPLE / "embeddings.zip"]
     scored = quora_han.train(
         tmp_path / "rows.csv", tmp_path / "run", settings, vectors=vectors

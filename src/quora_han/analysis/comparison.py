@@ -1,6 +1,7 @@
 """Runs side by side, with an interval that tells progress from noise."""
 
 from dataclasses import dataclass
+from html import escape
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,9 @@ import pandas as pd
 from quora_han.base.errors import InputError
 from quora_han.base.files import Json
 from quora_han.base.logs import printable
+from quora_han.runs.imported import runs_or_predictions
 from quora_han.runs.results import value_range
-from quora_han.runs.run import Run, as_run
+from quora_han.runs.run import Run
 from quora_han.tasks.intervals import score_interval
 from quora_han.tasks.metrics import score_of
 from quora_han.tasks.other_metrics import better_sign
@@ -47,12 +49,12 @@ class Comparison:
         return printable("\n".join([self.table().to_string(), "", *self.notes]))
 
     def _repr_html_(self) -> str:
-        return self.table().to_html() + "".join(f"<p>{note}</p>" for note in self.notes)
+        return self.table().to_html() + "".join(f"<p>{escape(note)}</p>" for note in self.notes)
 
 
 def compare(*runs: Run | Path | str) -> Comparison:
     """Set runs beside the first. They must have scored the same rows."""
-    opened = [as_run(run) for run in runs]
+    opened = runs_or_predictions(runs)
     if len(opened) < 2:
         raise InputError("Name two or more runs to compare. The first is the baseline.")
     task, tables = opened[0].task, [run.oof().sort_values("qid") for run in opened]
@@ -83,7 +85,7 @@ def compare(*runs: Run | Path | str) -> Comparison:
         )
     names = column_names(opened)
     settings = pd.DataFrame([described(run) for run in opened], names).T.fillna("-")
-    notes = [INTERVAL_NOTE.format(score=key)]
+    notes = [INTERVAL_NOTE.format(score=key), *(note for run in opened for note in run.remarks)]
     if any(run.task.metric != task.metric for run in opened):
         notes.append(f"All are scored by {task.metric}, though not all were trained for it.")
     if not all(np.array_equal(table["fold"], tables[0]["fold"]) for table in tables):

@@ -161,11 +161,11 @@ def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
     """Upload a vector store as a private dataset, unless it is unchanged."""
     from quora_han.kaggle.bundle.project import last_name
     from quora_han.kaggle.service.client import resolve_owner
-    from quora_han.kaggle.service.datasets import upload_store
+    from quora_han.kaggle.service.datasets import store_upload, upload_dataset
     from quora_han.vectors.store import open_store
 
-    opened = open_store(store)
-    click.echo(upload_store(opened, resolve_owner(last_name(owner).owner), timeout))
+    upload = store_upload(open_store(store))
+    click.echo(upload_dataset(upload, resolve_owner(last_name(owner).owner), timeout))
 
 
 @kaggle.command()

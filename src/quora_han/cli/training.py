@@ -50,6 +50,10 @@ def embed(source: Path, out: Path | None, member: str | None) -> None:
 @click.command()
 @click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder to make.")
 @training_options
+@click.option(
+    "--unlabelled", type=FILE, multiple=True, help="Texts for a teacher to label. Repeats."
+)
+@click.option("--teacher", type=PATH, metavar="RUN", help="A run on the same folds, to learn from.")
 @click.option("--resume", is_flag=True, help="Finish an interrupted run.")
 @overwrite_option
 @click.option("--no-report", is_flag=True, help="Do not write report.html.")
@@ -113,7 +117,11 @@ def predict(
 @overwrite_option
 @plugin_option()
 def blend(runs: tuple[Path, ...], out: Path, overwrite: bool) -> None:
-    """Make one run from several that share their folds, without training."""
-    from quora_han.runs.blend import blend_runs
+    """Make one run from several that share their folds, without training.
 
-    click.echo(blend_runs([quora_han.load_run(run) for run in runs], out, overwrite).summary())
+    A folder with only oof.csv and test.csv counts as a run.
+    """
+    from quora_han.runs.blend import blend_runs
+    from quora_han.runs.imported import runs_or_predictions
+
+    click.echo(blend_runs(runs_or_predictions(runs), out, overwrite).summary())

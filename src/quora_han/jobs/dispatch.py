@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from quora_han.base.errors import RunError
 from quora_han.base.logs import log
@@ -16,7 +16,6 @@ class Ticket:
 
     job: Job
     label: str
-    needs: Sequence["Ticket"] = ()  # It starts when these have ended, and gets their results.
     result: JobResult | None = None
     failure: str = ""
     retried: bool = False
@@ -49,20 +48,12 @@ class Dispatcher:
                 if not self.next_for(worker):
                     self.on_idle(worker)
                 if ticket := self.next_for(worker):
-                    self.running[self.start(ticket, worker)] = ticket, worker
+                    self.running[worker.submit(self.before_start(ticket))] = ticket, worker
                     self.waiting.remove(ticket)
         return bool(self.running)
 
     def next_for(self, worker: Worker) -> Ticket | None:
-        ready = (t for t in self.waiting if all(need.result or need.failure for need in t.needs))
-        return next((ticket for ticket in ready if worker in self.lane(ticket.job)), None)
-
-    def start(self, ticket: Ticket, worker: Worker) -> Future[JobResult]:
-        needed = tuple(need.result for need in ticket.needs if need.result)
-        if len(needed) == len(ticket.needs):
-            return worker.submit(replace(self.before_start(ticket), needed=needed))
-        (doomed := Future[JobResult]()).set_exception(RunError("a job that it needs has failed"))
-        return doomed
+        return next((ticket for ticket in self.waiting if worker in self.lane(ticket.job)), None)
 
     def collect(self, future: Future[JobResult]) -> Ticket | None:
         (ticket, _), error = self.running.pop(future), future.exception()

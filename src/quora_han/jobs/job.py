@@ -23,7 +23,7 @@ class Job:
     train_seconds: float = math.inf  # The deadline, relative because clocks differ in a cluster.
     may_grow: bool = False  # Past its share, up to its deadline, if the estimate was gloomy.
     probe: bool = False  # Only measure the cost.
-    needed: tuple["JobResult", ...] = ()
+    rows: str = "rows"  # In the scratch folder. A student's name holds {fold}.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class JobResult:
     fitted: Fitted
     steps_planned: int
     steps_taken: int
-    logits: dict[str, np.ndarray] = field(default_factory=dict)  # Of "held_out" and "test" rows.
+    logits: dict[str, np.ndarray] = field(default_factory=dict)  # By the kind of row.
     events: bytes = b""  # A TensorBoard file, when asked for.
     notes: list[str] = field(default_factory=list)  # For the log, which only the parent writes.
     usage: dict[str, float] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from quora_han.base.logs import log_only_to, peak_memory_gib
 from quora_han.jobs.job import Cost, Job, JobResult, open_shared
 from quora_han.learners.learner import Fitting, Predictor, check_finite
 from quora_han.learners.pace import Pace
-from quora_han.tables.dataset import TEST_ROW
+from quora_han.tables.dataset import TEST_ROW, UNLABELLED_ROW
 from quora_han.tasks.metrics import average_precision
 
 CURVE_ROWS = PROBE_ROWS = 2000
@@ -29,13 +29,15 @@ def run_job(job: Job, scratch: Path, report: Callable[[float], None] = lambda _:
 
 
 def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) -> JobResult:
-    learner, (targets, weights, folds) = job.learner, open_shared(scratch / "rows")
-    train = np.flatnonzero((folds != job.fold) & (folds != TEST_ROW))
-    held_out, test = np.flatnonzero(folds == job.fold), np.flatnonzero(folds == TEST_ROW)
+    targets, weights, folds = open_shared(scratch / job.rows.format(fold=job.fold))
+    kinds = {"held_out": job.fold, "test": TEST_ROW, "unlabelled": UNLABELLED_ROW}
+    train = np.flatnonzero(~np.isin(folds[: len(weights)], (job.fold, TEST_ROW)))  # With labels.
+    learner, held_out = job.learner, np.flatnonzero(folds == job.fold)
     steps, watched = learner.steps(len(train)), held_out[:: math.ceil(len(held_out) / CURVE_ROWS)]
     planned, most = max(1, round(steps * job.share)), steps * job.may_grow
     pace = Pace(planned, job.train_seconds, most, job.probe, report)
-    features, scored = open_shared(scratch / job.features), np.concatenate([held_out, test])
+    features = open_shared(scratch / job.features)
+    scored = np.flatnonzero(np.isin(folds, list(kinds.values())))
 
     def curve_point(predictor: Predictor) -> dict[str, float]:
         if job.probe or not targets[watched].any():
@@ -47,7 +49,7 @@ def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) ->
         return {"held_out_loss": loss, "held_out_average_precision": precision}
 
     lesson = train, targets[train], weights[train, None] / (weights[train].mean() or 1)
-    fitting = Fitting(*lesson, (job.seed, job.fold), pace, curve_point, job.needed)
+    fitting = Fitting(*lesson, (job.seed, job.fold), pace, curve_point)
     fitted = learner.fit(features, fitting)
     predict = partial(learner.load(fitted.weights).logits, features)
     cost = Cost(steps, pace.step_seconds() * steps, 0)
@@ -57,7 +59,7 @@ def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) ->
         predict_seconds = seconds_to_predict(predict, scored)
     else:
         check_finite((logits := predict(scored)).sum(), "a prediction")
-        result.logits = {"held_out": logits[: len(held_out)], "test": logits[len(held_out) :]}
+        result.logits = {name: logits[folds[scored] == kind] for name, kind in kinds.items()}
         result.events = learner.board_events(features, fitted.history) if job.tensorboard else b""
         predict_seconds = time.monotonic() - pace.last_done
     result.cost = replace(cost, other_seconds=pace.set_up_seconds + predict_seconds)

@@ -31,7 +31,7 @@ class Ledger(Protocol):
 @dataclass
 class Scheduler:
     models: list[PlannedModel]
-    jobs: dict[str, Job]  # Each member's first.
+    jobs: dict[str, Job]  # The first of each member that is to train now.
     folds: int
     workers: Sequence[Worker]
     ledger: Ledger
@@ -73,7 +73,7 @@ class Scheduler:
         return self.clock() - (self.budget.started if self.budget else 0)
 
     def planned(self) -> list[PlannedModel]:
-        return [model for model in self.models if model.share and not model.failure]
+        return [m for m in self.models if m.share and not m.failure and m.member in self.jobs]
 
     def complete(self) -> list[PlannedModel]:
         return [model for model in self.planned() if not self.missing[model]]
@@ -162,7 +162,7 @@ class Scheduler:
             return RunError(f"No model finished. {failed.label}: {failed.failure}")
         if self.opened or not self.budget:
             return RunError("No model finished inside time_budget. Raise it, or train less.")
-        name = self.models[0].member
+        name = next(model.member for model in self.models if model.member in self.jobs)
         cost, workers = self.costs[name], len(self.dispatcher.lane(self.jobs[name]))
         shortest = cost.seconds(least_useful_share(cost))
         ends = max(after_jobs([self.now()] * workers, self.folds, shortest))

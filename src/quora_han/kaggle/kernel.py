@@ -16,6 +16,7 @@ from quora_han.jobs.workers import local_workers
 from quora_han.kaggle.competition import read_mounts
 from quora_han.runs.folder import RunFolder
 from quora_han.runs.results import run_summary
+from quora_han.settings.catalog import TEACHING, find_part
 from quora_han.settings.combine import combine_settings
 from quora_han.settings.settings import Settings
 from quora_han.training.stages import Training
@@ -33,7 +34,9 @@ def kernel_training(settings: Settings, started: float, competition: str) -> Tra
         raise InputError(f"{out}: holds files that are not a run's. Move them away.")
     workers = partial(local_workers, workers=None, set_up=tuple if runs_as_script() else None)
     read = partial(read_mounts, root, settings, competition)
-    return Training(RunFolder(out), settings, read, workers, started)
+    is_taught = any(member.teacher for member in settings.named_members().values())
+    kind = find_part(TEACHING) if is_taught else Training
+    return kind(RunFolder(out), settings, read, workers, started)
 
 
 def make_submission(settings: Settings, started: float, competition: str) -> None:

@@ -53,7 +53,7 @@ class Forecast:
 
     def speeds(self) -> Iterator[str]:
         folds = self.prepared.dataset.folds
-        rows = np.count_nonzero((folds != 0) & (folds != TEST_ROW))
+        rows = np.count_nonzero((folds != 0) & (folds > TEST_ROW))
         yield f"{'member':<16}{'device (path)':<16}{'documents a second':>20}{'seconds a fold':>16}"
         for name, result in self.results.items():
             passes = self.jobs[name].learner.steps(1)  # A lone row takes one step in each pass.

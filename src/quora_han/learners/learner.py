@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -13,10 +13,11 @@ from quora_han.base.files import Json
 from quora_han.learners.pace import Pace
 from quora_han.learners.texts import Texts
 from quora_han.settings.catalog import LEARNERS, find_part
-from quora_han.settings.settings import Member, MemberSettings
+from quora_han.settings.settings import Member, MemberSettings, Settings
 from quora_han.tasks.task import Task
 
 Weights = dict[str, np.ndarray]
+TENSOR_FILE = ".safetensors"  # The bytes under this name are kept as a file of their own.
 Features = TypeVar("Features")
 
 
@@ -36,12 +37,11 @@ class Fitting:
     """What a learner may know about one job. The held-out labels are not among it."""
 
     rows: np.ndarray
-    targets: np.ndarray  # One for each of `rows`.
+    targets: np.ndarray  # One for each of `rows`. A teacher's lie between 0 and 1.
     row_weights: np.ndarray  # Likewise, as a column with a mean of 1.
     seed: tuple[int, int]
     pace: Pace
     curve_point: Callable[[Predictor], dict[str, float]]  # To be recorded, never to steer.
-    needed: tuple[object, ...] = ()  # The results of the jobs that this one waited for.
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Learner(ABC, Generic[Features]):
 
     member: Member
     task: Task
-    uses_vectors = uses_card = False
+    uses_vectors = uses_card = uses_encoder = False
     search_ranges: ClassVar[Json] = {}  # What `tune` varies by default: (low, high) or [choices].
 
     @abstractmethod
@@ -73,6 +73,10 @@ class Learner(ABC, Generic[Features]):
 
     @abstractmethod
     def load(self, weights: Weights) -> Predictor[Features]: ...
+
+    def settled(self, asked: Settings) -> Self:
+        """With its own choices made. It fetches what it needs, or refuses, before any work."""
+        return self
 
     def card_fault(self) -> str:
         """Why this process cannot train on its card, or nothing if it can."""

@@ -13,6 +13,7 @@ from quora_han.base.names import unused_name
 from quora_han.jobs.plan import PlannedModel
 from quora_han.runs.claim import ClaimedFolder
 from quora_han.runs.folder import job_file
+from quora_han.runs.imported import ImportedRun
 from quora_han.runs.results import Outcome
 from quora_han.runs.run import Run
 from quora_han.settings.settings import RUN_WIDE_KEYS, Settings
@@ -25,15 +26,17 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
     """Copy the runs' members into `out`, and fit a new blend and threshold over them all."""
     if len({run.path.resolve() for run in runs} - {out.resolve()}) < max(len(runs), 2):
         raise InputError("Name two or more different runs, and another folder for --out.")
+    runs = sorted(runs, key=lambda run: isinstance(run, ImportedRun))  # A run has the form.
     searches = [run.settings.threshold for run in runs]
     promises = [search for search in searches if ":" in str(search)]
     threshold = [*promises, "smooth" if "smooth" in searches else "auto"][0]
     flat = replace(runs[0].settings, threshold=threshold, time_budget=0, name="", members=())
+    flat = replace(flat, teacher=(), teach_on_test=False)  # Teachers stay in their own runs.
     task, folder = replace(runs[0].task, threshold=threshold), ClaimedFolder(out)
     rows = shared_rows(runs, task)
     if any(run.task.metric != task.metric for run in runs):
         log.warning("the runs differ in their metrics, and the blend follows %s", task.metric)
-    run_wide = {key: getattr(flat, key) for key in RUN_WIDE_KEYS}
+    shared = {key: getattr(flat, key) for key in (*RUN_WIDE_KEYS, "teacher")}
     members: dict[str, Settings] = {}
     vectors: Json = {}
     copies: list[tuple[Run, PlannedModel, PlannedModel]] = []
@@ -45,7 +48,7 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
             name = unused_name(old_name, set(members))
             sets = tuple(renamed.get(old, old) for old in member.vectors)
             seeds = len(run.models[old_name])
-            members[name] = replace(member, name=name, vectors=sets, seeds=seeds, **run_wide)
+            members[name] = replace(member, name=name, vectors=sets, seeds=seeds, **shared)
             copies += [(run, model, replace(model, member=name)) for model in run.models[old_name]]
     settings = replace(flat, members=tuple(members.values()))
     plan = [model for _, _, model in copies]
@@ -60,7 +63,9 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
             write_bytes(runs[0].files["lengths.npy"], out / "lengths.npy")
             for run, old, new in copies:
                 for fold in range(settings.folds):
-                    write_bytes(run.files[job_file(old, fold)], out / job_file(new, fold))
+                    stem, target = job_file(old, fold).removesuffix("npz"), job_file(new, fold)
+                    for file in (name for name in run.files if name.startswith(stem)):
+                        write_bytes(run.files[file], (out / target).with_suffix(Path(file).suffix))
             outcome = Outcome(folder, plan, rows)
             metrics = outcome.score()
             outcome.write_tables()
@@ -74,17 +79,14 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
 
 
 def shared_rows(runs: Sequence[Run], task: Task) -> Dataset:
-    def test_ids(run: Run) -> list[str]:
-        return run.table("test.csv")["qid"].tolist() if run.metrics["rows"]["test"] else []
-
     first, keys = runs[0], ["qid", "fold", *task.columns("target")]
-    table, ids = first.oof()[keys], test_ids(first)
+    table, ids = first.oof()[keys], first.test_ids()
     for run in runs[1:]:
         is_alike = run.task.name == task.name and run.oof().reindex(columns=keys).equals(table)
-        if not is_alike or test_ids(run) != ids:
+        if not is_alike or run.test_ids() != ids:
             raise InputError(
-                f"{run.path} and {first.path} differ in their rows or folds. Train both on the "
-                "same files, with the same folds, fold_seed and train_rows."
+                f"{run.path} and {first.path} differ in their rows or folds, or in test.csv. "
+                "Train both on the same files, with the same folds, fold_seed and train_rows."
             )
     targets, folds = table[keys[2:]].to_numpy(), table["fold"].to_numpy()
     rows = Dataset(task, table["qid"].tolist(), ids, [], targets, folds)

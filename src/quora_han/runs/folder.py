@@ -22,6 +22,7 @@ from quora_han.base.files import (
 from quora_han.base.logs import log_line
 from quora_han.jobs.job import JobResult
 from quora_han.jobs.plan import PlannedModel
+from quora_han.learners.learner import TENSOR_FILE
 from quora_han.settings.combine import config_text
 from quora_han.settings.rules import checked_value
 from quora_han.settings.settings import Settings
@@ -66,10 +67,12 @@ class RunFolder:
 
     def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None:
         path, fitted = self.path / job_file(model, fold), result.fitted
-        if result.events:
-            name = f"tensorboard/{model.member}-{path.stem}/events.out.tfevents.0"
-            with atomic_path(self.path / name) as partial:
-                partial.write_bytes(result.events)
+        events = self.path / f"tensorboard/{model.member}-{path.stem}/events.out.tfevents.0"
+        tensors = bytes(fitted.weights.pop(TENSOR_FILE, b""))
+        for place, content in ((events, result.events), (path.with_suffix(TENSOR_FILE), tensors)):
+            if content:
+                with atomic_path(place) as partial:
+                    partial.write_bytes(content)
         record = {"steps_planned": result.steps_planned, "steps_taken": result.steps_taken}
         facts = record | {"history": fitted.history, "device": fitted.device} | result.usage
         arrays: Json = {f"weight.{name}": value for name, value in fitted.weights.items()}

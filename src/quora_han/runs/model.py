@@ -10,7 +10,7 @@ from quora_han.base.errors import InputError
 from quora_han.base.files import Json, read_versioned_json
 from quora_han.jobs.hardware import core_count
 from quora_han.jobs.plan import PlannedModel
-from quora_han.learners.learner import Learner, Predictor, learner_class
+from quora_han.learners.learner import TENSOR_FILE, Learner, Predictor, learner_class
 from quora_han.learners.texts import Texts
 from quora_han.runs.folder import RUN_VERSION, job_file, opened_job
 from quora_han.runs.saved_vectors import SavedVectors
@@ -79,15 +79,18 @@ class SavedModel:
         return self.task.predictions(self.task.decide(self.probabilities(texts), self.decision))
 
     def probabilities(self, texts: Iterable[str], fold: int | None = None) -> np.ndarray:
-        prepared = self.texts(checked_texts(texts))
-        rows, means = np.arange(len(prepared.strings)), []
-        if not len(rows):
+        if not (strings := checked_texts(texts)):
             return np.empty((0, self.task.outputs))
+        return self.blend(self.member_probabilities(strings, fold))
+
+    def member_probabilities(self, strings: list[str], fold: int | None) -> np.ndarray:
+        """(rows, outputs, members)."""
+        prepared, rows, means = self.texts(strings), np.arange(len(strings)), []
         for name, learner in self.learners.items():
             features = learner.prepare(prepared)
             logits = [p.logits(features, rows, core_count()) for p in self.predictors(name, fold)]
             means.append(np.mean(list(map(self.task.probabilities, logits)), axis=0))
-        return self.blend(np.stack(means, axis=-1))
+        return np.stack(means, axis=-1)
 
     def texts(self, strings: list[str]) -> Texts:
         members = [learner.member for learner in self.learners.values()]
@@ -104,5 +107,7 @@ class SavedModel:
                 # Version 1 keeps tuned_words beside the weights, without their prefix.
                 keys = [key for key in job if key.startswith("weight.") or key == "tuned_words"]
                 weights = {key.removeprefix("weight."): job[key] for key in keys}
+            if (tensors := file.removesuffix(".npz") + TENSOR_FILE) in self.files:
+                weights[TENSOR_FILE] = np.frombuffer(self.files[tensors], np.uint8)
             self.loaded[file] = self.learners[model.member].load(weights)
         return self.loaded[file]

@@ -21,6 +21,8 @@ class Run(SavedModel):
     It stays the run that was loaded. If it needs a file that has since changed, it raises.
     """
 
+    remarks: Sequence[str] = ()  # What a reader of its scores should know.
+
     def __init__(self, path: Path, vectors: Sequence[Path] = ()) -> None:
         snapshot = Snapshot(path)
         if "run.json" not in snapshot:
@@ -42,6 +44,9 @@ class Run(SavedModel):
     def oof(self) -> pd.DataFrame:
         """The out-of-fold table: qid, fold, and each output's target and probability."""
         return self.table("oof.csv")
+
+    def test_ids(self) -> list[str]:
+        return self.table("test.csv")["qid"].tolist() if self.metrics["rows"]["test"] else []
 
     def answers(self, table: pd.DataFrame | None = None) -> Answers:
         """Every training row, decided as the other folds chose, as it is in the score.

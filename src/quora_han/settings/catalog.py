@@ -13,11 +13,13 @@ LEARNERS: dict[str, tuple[str, ...]] = {
     "han": (NETWORK_LEARNER, "learners.neural.han:Han"),
     "flat": (NETWORK_LEARNER, "learners.neural.flat:FlatRnn"),
     "linear": ("learners.linear:LinearLearner",),
+    "transformer": ("learners.transformer.learner:TransformerLearner",),
+    "outside": ("learners.outside:OutsideLearner",),
 }
 # These travel only in a kernel whose settings ask for them.
 VECTOR_CORRECTION = "learners.neural.correction:VectorCorrection"
 TENSORBOARD_EVENTS = "learners.neural.events:tensorboard_events"
-OWN_TEXT_RULES = "text.own_rules:own_editor"
+OWN_TEXT_RULES, TEACHING = "text.own_rules:own_editor", "training.teaching:TaughtTraining"
 ANY_VECTOR_FILE = "vectors.any_file:AnyVectorFile"
 ANY_LABELS, OTHER_METRICS = "tasks.labels:binary_labels", "tasks.other_metrics:other_scorer"
 ANY_TABLES, QUORA_TABLES = "tables.inputs:read_inputs", "kaggle.quora:read_quora"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from quora_han.base.errors import InputError
 from quora_han.base.files import Json
-from quora_han.settings.catalog import ADDED_PARTS
+from quora_han.settings.catalog import ADDED_PARTS, find_part
 from quora_han.settings.presets import PRESETS
 from quora_han.settings.rules import checked_value
 from quora_han.settings.settings import RUN_WIDE_KEYS, Member, Settings
@@ -33,7 +33,8 @@ def combine_settings(preset: str, *layers: Json) -> Settings:
         raise InputError(f"Unknown preset {preset!r}. Choose one of {', '.join(PRESETS)}.")
     flat: Json = {}
     tables: list[Json] = []
-    for layer in (PRESETS[preset], *map(checked_layer, layers)):
+    first = find_part(place) if isinstance(place := PRESETS[preset], str) else place
+    for layer in (first, *map(checked_layer, layers)):
         values = {key: value for key, value in layer.items() if key != "members"}
         flat |= values
         tables = layer.get("members", [table | values for table in tables])

@@ -16,7 +16,18 @@ from quora_han.settings.settings import Settings
 
 MAX_CONFIG_BYTES = 1_000_000
 # The keys that not every version 2 run has, with the values that it meant.
-LATER_VALUES = {"prose": False, "header": "auto", "quoting": "auto"}
+LATER_VALUES: Json = {
+    "prose": False,
+    "header": "auto",
+    "quoting": "auto",
+    "encoder": Settings.encoder,
+    "encoder_revision": "",
+    "max_tokens": 512,
+    "teacher": (),
+    "teaching_weight": 1.0,
+    "in_blend": True,
+    "teach_on_test": False,
+}
 # What a version 1 file means where it is silent, whatever the presets say.
 VERSION_1_VALUES = LATER_VALUES | {
     "threshold": "auto",

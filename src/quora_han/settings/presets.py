@@ -45,10 +45,10 @@ ENSEMBLE = STANDARD | {
         {"name": "bigru", "seeds": "auto"} | BILSTM | {"cell": "gru", "units": 96},
     ],
 }
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Any] = {
     "han": {},
     "standard": STANDARD,
     "ensemble": ENSEMBLE,
     "bilstm": BILSTM,
     "tfidf": TFIDF,
-}
+} | {name: f"settings.pretrained:{name.upper()}" for name in ("transformer", "best", "distilled")}

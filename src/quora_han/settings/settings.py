@@ -36,6 +36,7 @@ class RunSettings:
     weight_column: str = setting("", new=True)
     header: bool | str = setting("auto", bool, words=("auto",), new=True)
     quoting: str = setting("auto", one_of=("auto", "double", "none", "backslash"), new=True)
+    teach_on_test: bool = setting(False, new=True)
 
 
 def column_names(value: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -79,6 +80,14 @@ class MemberSettings:
     cnn_filters: int = setting(48, within=(1, 1024))
     dropout: float = setting(0.0, within=(0, 0.9))
     spatial_dropout: float | str = setting(0.0, within=(0, 0.9), words=("auto",))
+
+    # A transformer, and teaching
+    encoder: str = setting("sentence-transformers/all-MiniLM-L6-v2", new=True)
+    encoder_revision: str = setting("", new=True)
+    max_tokens: int = setting(512, within=(8, 8192), new=True)
+    teacher: tuple[str, ...] = setting((), str, each=(0, MAX_MEMBERS), new=True)
+    teaching_weight: float = setting(1.0, within=(1e-6, 1000), new=True)
+    in_blend: bool = setting(True, new=True)
 
     # Training
     epochs: int | str = setting(5, within=(1, 10_000), words=("auto",))

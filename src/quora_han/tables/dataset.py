@@ -14,7 +14,7 @@ from quora_han.tables.folds import first_copies, folds_of, kept_rows
 from quora_han.tasks.task import Task
 
 Table = tuple[list[str], Sequence[Sequence]]  # A header, and the columns.
-EXTRA_ROW, TEST_ROW = -1, -2
+EXTRA_ROW, TEST_ROW, UNLABELLED_ROW = -1, -2, -3
 TABLE_SUFFIXES = [".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz"]
 TABLE_SUFFIXES += [".jsonl", ".jsonl.zip", ".jsonl.gz", ".ndjson", ".parquet"]
 
@@ -42,14 +42,14 @@ def plain_submission(task: Task, ids: list[str], chances: np.ndarray, decided: n
 
 @dataclass
 class Dataset:
-    """Training rows, then extra rows, then test rows."""
+    """Training rows, then extra rows, test rows and those for a teacher to label."""
 
     task: Task
     train_ids: list[str]
     test_ids: list[str]
     texts: list[str]
     targets: np.ndarray  # Zero for test rows.
-    folds: np.ndarray  # The fold that scores each row, or EXTRA_ROW, or TEST_ROW.
+    folds: np.ndarray  # The fold that scores each row, or its kind, such as TEST_ROW.
     weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Test rows have none.
     chosen: Json = field(default_factory=dict)  # The settings that followed from the tables.
     submission: Callable[[Task, list[str], np.ndarray, np.ndarray], Table] = plain_submission

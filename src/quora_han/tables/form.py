@@ -13,6 +13,7 @@ from quora_han.settings.settings import RunSettings
 from quora_han.tables.dataset import Table, column_key
 from quora_han.tasks.classes import some_of
 from quora_han.tasks.labels import label_key
+from quora_han.tasks.many import class_names
 from quora_han.tasks.task import Task
 
 OPPOSITES = (("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("negative", "positive"))
@@ -43,7 +44,7 @@ class SubmissionForm:
                 spelled = np.array(spell(task.classes, shown), object)
                 columns[at] = spelled[decided.argmax(axis=1)].tolist()
             else:
-                columns[at] = task.class_names(decided, separator_in(shown, task.classes))
+                columns[at] = class_names(task, decided, separator_in(shown, task.classes))
         return self.header, columns
 
 

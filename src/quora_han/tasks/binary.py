@@ -21,10 +21,10 @@ class YesOrNo(Task):
         return logit(np.clip(probabilities, 1e-7, 1 - 1e-7))
 
     def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
-        return np.where(targets, weight, 1.0) * (np.logaddexp(0, logits) - targets * logits)
+        return (1 + (weight - 1.0) * targets) * np.logaddexp(0, logits) - weight * targets * logits
 
     def slope(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
-        return np.where(targets, weight, 1.0) * (expit(logits) - targets)
+        return (1 + (weight - 1.0) * targets) * expit(logits) - weight * targets
 
     def decide(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray:
         return probabilities >= decision
@@ -62,9 +62,6 @@ class Binary(YesOrNo):
     def reported(self) -> list[str]:
         return list(dict.fromkeys([*super().reported(), "f1"]))
 
-    def plain(self, values: np.ndarray) -> np.ndarray:
-        return values[..., 0]
-
     def by_class(self, values: np.ndarray) -> np.ndarray:
         return np.concatenate([1 - values, values], axis=-1)
 
@@ -73,6 +70,3 @@ class Binary(YesOrNo):
 
     def predictions(self, decided: np.ndarray) -> np.ndarray:
         return decided[:, 0].astype(int)
-
-    def first_logits(self, targets: np.ndarray) -> np.ndarray:
-        return np.zeros(1)  # One rate is soon found, and the write-up's model starts here.

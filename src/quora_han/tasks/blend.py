@@ -33,7 +33,7 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
     members = probabilities.shape[-1]
     if members == 1 and task.metric != "log_loss":  # Only log loss gains from calibrating.
         return Blend([1.0], 0.0, task)
-    logits, stress = task.logits(probabilities).reshape(-1, members), metric_stress(task, targets)
+    logits, stress = task.logits(probabilities).reshape(-1, members), task.stress(targets)
 
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         blended = (logits @ values[:-1] + values[-1]).reshape(targets.shape)
@@ -47,15 +47,6 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
     options = {"gtol": 1e-7, "ftol": 1e-12}
     fitted = minimize(objective, start, jac=True, bounds=bounds, options=options)
     return Blend(fitted.x[:-1].tolist(), float(fitted.x[-1]), task)
-
-
-def metric_stress(task: Task, targets: np.ndarray) -> np.ndarray:
-    """A metric that is a mean over the classes cares as much for a rare one. So does its blend."""
-    if task.metric not in ("macro_f1", "auc") or task.outputs == 1:
-        return np.ones(1)
-    rarity = 1 / (targets.sum(axis=0) + 10)
-    stress = (targets @ rarity)[:, None] if task.exclusive else rarity
-    return stress / stress.mean()
 
 
 def cross_fit(

@@ -7,11 +7,12 @@ from scipy.special import log_softmax, softmax
 
 from quora_han.base.errors import InputError
 from quora_han.tasks.classes import class_numbers, warn_of_rare
+from quora_han.tasks.many import ManyOutputs
 from quora_han.tasks.multilabel import label_columns
-from quora_han.tasks.task import Decision, Place, Task
+from quora_han.tasks.task import Decision, Place
 
 
-class Multiclass(Task):
+class Multiclass(ManyOutputs):
     """No class is the positive one, so the loss leaves `weight` out."""
 
     name, link = "multiclass", "softmax"

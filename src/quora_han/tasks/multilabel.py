@@ -9,11 +9,12 @@ from quora_han.base.errors import InputError, brief_repr
 from quora_han.tasks.binary import YesOrNo
 from quora_han.tasks.classes import NO_WORDS, YES_WORDS, class_numbers, warn_of_rare
 from quora_han.tasks.labels import label_key
+from quora_han.tasks.many import ManyOutputs
 from quora_han.tasks.task import Decision, Place
 from quora_han.tasks.thresholds import chosen_threshold
 
 
-class Multilabel(YesOrNo):
+class Multilabel(ManyOutputs, YesOrNo):
     name, exclusive = "multilabel", False
 
     def encode(self, columns: list[list[str]], place: Place) -> np.ndarray:

@@ -40,6 +40,12 @@ class Task(ABC):
     def fit_decision(self, targets: np.ndarray, probabilities: np.ndarray) -> Decision: ...
     @abstractmethod
     def decide(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray: ...
+    @abstractmethod
+    def by_class(self, values: np.ndarray) -> np.ndarray: ...  # A column for each of `classes`.
+    @abstractmethod
+    def columns(self, stem: str) -> list[str]: ...
+    @abstractmethod
+    def predictions(self, decided: np.ndarray) -> np.ndarray: ...  # One value for each row.
 
     @property
     def outputs(self) -> int:
@@ -57,23 +63,11 @@ class Task(ABC):
 
     def plain(self, values: np.ndarray) -> np.ndarray:
         """In the shape that users see."""
-        return values
-
-    def by_class(self, values: np.ndarray) -> np.ndarray:
-        """With a column for each of `classes`."""
-        return values
-
-    def columns(self, stem: str) -> list[str]:
-        return [f"{stem}:{name}" for name in self.classes]
-
-    def class_names(self, decided: np.ndarray, mark: str = "|") -> list[str]:
-        names = np.array(self.classes, object)
-        return [mark.join(names[row]) for row in self.by_class(decided).astype(bool)]
-
-    def predictions(self, decided: np.ndarray) -> np.ndarray:
-        """Each row's answer as one value."""
-        return np.array(self.class_names(decided), object)
+        return values[..., 0] if self.outputs == 1 else values
 
     def first_logits(self, targets: np.ndarray) -> np.ndarray:
-        """Where a network starts: at the base rates, which would take it many steps to find."""
-        return self.logits((targets.sum(axis=0, keepdims=True) + 1) / (len(targets) + 2))[0]
+        return np.zeros(self.outputs)  # One rate is soon found, and the write-up starts here.
+
+    def stress(self, targets: np.ndarray) -> np.ndarray:
+        """How much each row or output counts in a blend."""
+        return np.ones(1)

@@ -40,9 +40,9 @@ class TextRules:
         words, sentences = (limit if isinstance(limit, int) else most for limit, most in asked)
         return cls(member.punctuation, member.normalize, words, sentences, added, member.prose)
 
-    def editors(self) -> list[Callable[[str], Edits]]:
+    def editors(self, sentences: bool = True) -> list[Callable[[str], Edits]]:
         own = [find_part(OWN_TEXT_RULES)(self.added)] if self.added else []
-        return own + [entities, markup, list_items, sentence_ends] * self.prose
+        return own + [entities, markup, *[list_items, sentence_ends] * sentences] * self.prose
 
 
 def edited(text: str, editor: Callable[[str], Edits]) -> str:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +18,11 @@ from quora_han.runs.folder import RUN_VERSION
 from quora_han.runs.run import Run
 from quora_han.settings.config import as_version_1, load_settings
 from quora_han.settings.settings import BUILT_IN_KEYS, Settings
+from quora_han.tables.columns import with_columns_of_run
 from quora_han.tables.dataset import Dataset
 from quora_han.tables.inputs import read_inputs
+from quora_han.tables.questions import read_questions
+from quora_han.training.finished_teacher import FinishedTeacher, without_teachers
 from quora_han.training.prepare import Preparation
 from quora_han.training.progress import WatchedTraining
 from quora_han.training.stages import OpenWorkers
@@ -37,6 +41,8 @@ def train(
     *,
     vectors: Sequence[Path | str] = (),
     extra_train: Path | str | None = None,
+    unlabelled: Path | str | Sequence[Path | str] = (),
+    teacher: Path | str | None = None,
     resume: bool = False,
     overwrite: bool = False,
     workers: WorkerChoice = 1,
@@ -49,7 +55,8 @@ def train(
     `workers=None` suits the machine. More than one worker spawns processes, so a script must
     call this under `if __name__ == "__main__":`. `stream_vectors` reads the vector files without
     making a store. The time budget counts from `started`, on the `time.monotonic` clock, or else
-    from this call.
+    from this call. Teachers label the texts of the `unlabelled` tables, and the finished run
+    `teacher` takes the place of the settings' own.
     """
     started = time.monotonic() if started is None else started
     chosen, source = settings or load_settings(), Path(input_dir)
@@ -61,12 +68,23 @@ def train(
         shelf = StreamShelf if stream_vectors else StoreShelf
         return rows, shelf(given_sources(as_paths(vectors)), source)
 
+    def read_unlabelled(rows: Dataset) -> list[str]:
+        known, texts = replace(chosen, **rows.chosen | {"id_column": ""}), []
+        for path in dict.fromkeys(as_paths(unlabelled)):
+            texts += read_questions(path, with_columns_of_run(known, path, {})).texts
+        return texts
+
+    outside = FinishedTeacher(Path(teacher), as_paths(vectors)) if teacher else None
+    if outside:
+        chosen = without_teachers(chosen)
+        if outside.run.folder == Path(out).resolve():
+            raise InputError(f"{out}: this is the teacher. Choose another folder.")
     opener, folder = workers_for(workers), ClaimedFolder(Path(out))
     with folder.claimed(resume=resume, overwrite=overwrite):
         kind = ResumedTraining if resume and folder.has_work() else WatchedTraining
         if kind is ResumedTraining and began_as_version_1(folder, chosen):
             chosen = as_version_1(chosen)
-        kind(folder, chosen, read, opener, started).run()
+        kind(folder, chosen, read, opener, started, read_unlabelled, outside).run()
         return Run(Path(out))
 
 
@@ -115,8 +133,12 @@ class ResumedTraining(WatchedTraining):
             added = sorted(member.keys() - BUILT_IN_KEYS)
             if keys := [key for key in added if member[key] != old.get(key)]:
                 return f"a plug-in's defaults changed ({', '.join(keys)}). Restore them"
+            if old.get("encoder_revision", "") != member["encoder_revision"]:
+                return f"the encoder of {name} changed. Restore it"
+        if saved.get("teacher", "") != record["teacher"]:
+            return "the teacher changed. Pass the same --teacher"
         if saved["data_digest"] != record["data_digest"]:
-            return "the data or its folds changed. Pass the same --input and --extra-train"
+            return "the data or its folds changed. Repeat --input, --extra-train and --unlabelled"
         if digests(saved) != digests(record):
             return "the vectors changed. Pass the same --vectors"
         return ""

@@ -32,7 +32,7 @@ class Preparation:
             kind = learner_class(asked)
             vectors = shelf.weights_for(asked) if kind.uses_vectors else {}
             member = resolve_member(name, asked, shape(TextRules.of(asked)), vectors)
-            self.learners[name] = kind(member, dataset.task)
+            self.learners[name] = kind(member, dataset.task).settled(asked)
         self.members = [learner.member for learner in self.learners.values()]
         self.texts = Texts(dataset.texts, self.members, shelf.open)
         self.jobs: dict[str, Job] = {}  # Each member's first.

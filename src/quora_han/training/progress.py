@@ -3,12 +3,12 @@
 from quora_han.base.logs import progress_bar
 from quora_han.jobs.scheduler import Scheduler
 from quora_han.training.prepare import Preparation
-from quora_han.training.stages import Training
+from quora_han.training.teaching import TaughtTraining
 
 BAR_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
 
 
-class WatchedTraining(Training):
+class WatchedTraining(TaughtTraining):
     def cross_validate(self, prepared: Preparation, plan: list, resumed: bool) -> list:
         with progress_bar("train", 1, bar_format=BAR_FORMAT, smoothing=0) as self.bar:
             return super().cross_validate(prepared, plan, resumed)

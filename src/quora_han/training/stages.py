@@ -83,7 +83,8 @@ class Training:
 
     def cross_validate(self, prepared: Preparation, plan: list, resumed: bool) -> list:
         folder, rows, folds = self.folder, prepared.dataset, self.settings.folds
-        seconds, learners = self.settings.time_budget, [prepared.learners[m.member] for m in plan]
+        learners = [prepared.learners[m.member] for m in plan if m.member in prepared.jobs]
+        seconds = self.settings.time_budget
         budget = Budget(seconds, self.started, rows.size()) if seconds else None
         with self.open_workers(folder.scratch, learners * folds) as workers:
             scheduler = Scheduler(plan, prepared.jobs, folds, workers, folder, budget, resumed)

@@ -96,6 +96,8 @@ def only_member(settings: Settings) -> Settings:
             f"tune searches one model, and these settings have {len(others) + 1} members. "
             "Use --preset standard, or a config file of one member."
         )
+    if member.teacher or member.teach_on_test:
+        raise InputError("tune searches a model without teachers. Leave out teacher settings.")
     if member.time_budget or member.seeds != 1:
         log.warning("tune ignores time_budget and seeds: each trial trains one seed in full")
     return member

@@ -12,6 +12,7 @@ from quora_han.runs.run import Run, as_run
 from quora_han.tables.questions import checked_texts
 from quora_han.tasks.classes import some_of
 from quora_han.tasks.labels import label_key
+from quora_han.tasks.many import class_names
 
 # Each effect costs a copy of the text, so these bound the sum over the copies.
 EFFECT_WORDS, EFFECT_CHARACTERS = 250_000, 3_000_000
@@ -55,7 +56,7 @@ def explain(run: Run | Path | str, text: str, class_name: str | None = None) -> 
     explanation = Explanation(text, probability, threshold, shown_member(run), sentences, notes)
     if run.task.outputs > 1 or named is not None:
         explanation.class_name = run.classes[number]
-        explanation.answer = run.task.class_names(decided)[0]
+        explanation.answer = class_names(run.task, decided)[0]
     return explanation
 
 
@@ -95,8 +96,8 @@ def explain_mistakes(run: Run | Path | str, *, attention: bool = True) -> list[E
         if answers:
             targets, chances, _ = answers.take(np.array([row["row"]]))
             mistake.class_name = run.classes[row["output"]]
-            mistake.answer = run.task.class_names(run.task.decide(chances, run.decision))[0]
-            labelled = run.task.class_names(targets)[0] or "no label"
+            mistake.answer = class_names(run.task, run.task.decide(chances, run.decision))[0]
+            labelled = class_names(run.task, targets)[0] or "no label"
             notes.append(f"Labelled {labelled}; predicted {mistake.predicted}.")
         mistakes.append(mistake)
     return mistakes

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quora_han.tasks.many import class_names
 from quora_han.tasks.metrics import Answers, score_of
 from quora_han.tasks.task import Decision, Task
 
@@ -63,7 +64,7 @@ def commonest_mix_ups(task: Task, answers: Answers) -> list[tuple[tuple[str, str
         return []
     wrong = answers.take((answers.targets != answers.decided).any(axis=1))
     pairs = zip(
-        *(task.class_names(part, ", ") for part in (wrong.targets, wrong.decided)), strict=True
+        *(class_names(task, part, ", ") for part in (wrong.targets, wrong.decided)), strict=True
     )
     return Counter(pairs).most_common(LISTED_MIX_UPS)
 

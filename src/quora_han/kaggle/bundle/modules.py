@@ -13,6 +13,8 @@ from quora_han.base.errors import InputError
 Import = ast.Import | ast.ImportFrom
 
 KAGGLE_LIBRARIES = {"keras", "numpy", "pandas", "pyarrow", "scipy", "sklearn", "tensorflow", "tqdm"}
+KAGGLE_LIBRARIES |= {"huggingface_hub", "safetensors", "tokenizers", "torch", "transformers"}
+KAGGLE_LIBRARIES |= {"triton"}  # It comes with PyTorch's CUDA build.
 # In Python 3.11, where the bundler may run, but gone from the 3.13 that Kaggle runs.
 REMOVED_FROM_PYTHON = {
     *("aifc", "asynchat", "asyncore", "audioop", "cgi", "cgitb", "chunk", "crypt", "distutils"),

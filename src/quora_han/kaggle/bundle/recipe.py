@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from quora_han.base.errors import InputError
 from quora_han.base.files import Json
 from quora_han.base.logs import log
 from quora_han.kaggle.bundle.metadata import Competition
@@ -15,12 +16,15 @@ from quora_han.settings.catalog import (
     LEARNERS,
     OTHER_METRICS,
     OWN_TEXT_RULES,
+    TEACHING,
     TENSORBOARD_EVENTS,
     VECTOR_CORRECTION,
 )
 from quora_han.settings.combine import combine_settings
+from quora_han.settings.presets import PRESETS
 from quora_han.settings.settings import Settings
 from quora_han.tasks.metrics import OTHER_METRIC_NAMES
+from quora_han.training.teaching import teachers_by_student
 from quora_han.vectors.files import COMPETITION_VECTOR_NAMES
 
 DEFAULT_PRESET = "ensemble"
@@ -56,6 +60,11 @@ class Recipe:
     def uses_vectors(self) -> bool:
         return any(learner_class(member).uses_vectors for member in self.members())
 
+    def encoders(self) -> list[tuple[str, str]]:
+        """Each one's name, and any revision that is asked for."""
+        using = (member for member in self.members() if learner_class(member).uses_encoder)
+        return list(dict.fromkeys((member.encoder, member.encoder_revision) for member in using))
+
     def modules(self) -> list[str]:
         """Those that no import leads to, as settings choose them. Each model comes first."""
         places = [place for member in self.members() for place in LEARNERS[member.model][::-1]]
@@ -68,6 +77,8 @@ class Recipe:
         places.append(reader := table_reader(self.competition.slug, self.combined()))
         if reader == ANY_TABLES or self.combined().metric in OTHER_METRIC_NAMES:
             places.append(OTHER_METRICS)
+        places += [PRESETS[self.preset]] * isinstance(PRESETS[self.preset], str)
+        places += [TEACHING] * any(member.teacher for member in self.members())
         places += ["plugins.adding", OWN_TEXT_RULES] * bool(self.plugins)
         return list(dict.fromkeys(place.partition(":")[0] for place in places))
 
@@ -75,7 +86,12 @@ class Recipe:
 def new_recipe(preset: str | None, settings: Json, plugins: Sequence[Path] = ()) -> Recipe:
     """Fill in the kernel's defaults, and check the settings now rather than on Kaggle."""
     recipe = Recipe(preset or DEFAULT_PRESET, KERNEL_DEFAULTS | settings, tuple(plugins))
-    recipe.combined()
+    settings_in_full = recipe.combined()
+    if bool(teachers_by_student(settings_in_full)) != settings_in_full.teach_on_test:
+        raise InputError(
+            "In a kernel, teachers label the texts of test.csv. Pass --set teach_on_test=true "
+            "where a member has a teacher, and only there."
+        )
     return recipe
 
 
@@ -84,6 +100,11 @@ def for_competition(recipe: Recipe, competition: Competition) -> Recipe:
         log.warning(
             "time_budget does not keep the kernel within the contest's %d seconds on a GPU.",
             KAGGLE_LIMIT_SECONDS,
+        )
+    if competition.is_quora and recipe.encoders():
+        log.warning(
+            "A transformer starts from outside weights, which breaks the rules of the Quora "
+            "contest. Submit a version with --preset ensemble."
         )
     return replace(recipe, competition=competition)
 

@@ -1,4 +1,4 @@
-"""Vector stores as private Kaggle datasets."""
+"""Vector stores and encoders as private Kaggle datasets."""
 
 import hashlib
 import json
@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quora_han.base.errors import RunError
-from quora_han.base.files import write_json
+from quora_han.base.files import remove_all, write_json
 from quora_han.base.locks import folder_lock
 from quora_han.base.logs import log
 from quora_han.kaggle.bundle.metadata import slugify
 from quora_han.kaggle.service.client import KaggleError, require, run_client
 from quora_han.kaggle.service.ledger import read_ledger, recall, record
 from quora_han.kaggle.service.polling import wait_for, with_retries
+from quora_han.learners.transformer.encoder import encoder_files, encoder_slug, find_encoder
 from quora_han.vectors.store import STORE_FILES, VectorStore
 
 UPLOAD_STAGING = Path(".cache/kaggle")
+VECTORS_PREFIX = "quora-han-vectors-"
 DEAD_STATES = {"failed", "deleted"}
 
 
@@ -27,15 +29,34 @@ class Status(NamedTuple):
 ABSENT = Status("not listed", 0)
 
 
-def dataset_slug(store: VectorStore) -> str:
-    return slugify(f"quora-han-vectors-{slugify(store.name)}"[:50])
+class Upload(NamedTuple):
+    slug: str
+    files: list[Path]
+    content: str  # It changes when the files do.
+    about: str
+    licence: str = "other"
 
 
-def upload_store(store: VectorStore, owner: str, timeout: float) -> str:
-    """Make `store` the ready, current version of its dataset. Returns owner/slug."""
-    dataset = f"{owner}/{dataset_slug(store)}"
+def store_upload(store: VectorStore) -> Upload:
+    return Upload(
+        slugify(f"{VECTORS_PREFIX}{slugify(store.name)}"[:50]),
+        [store.path / name for name in STORE_FILES],
+        f"{store.manifest.get('checksum')} {hashlib.sha256(store.tokens_json).hexdigest()}",
+        f"{store.name} vectors",
+        "PDDL" if store.name == "glove" else "other",
+    )
+
+
+def encoder_upload(name: str, revision: str) -> Upload:
+    encoder = find_encoder(name, revision)
+    files = encoder_files(encoder.folder)
+    return Upload(encoder_slug(name), files, encoder.revision, f"encoder at {encoder.revision}")
+
+
+def upload_dataset(upload: Upload, owner: str, timeout: float) -> str:
+    """Make `upload` the ready, current version of its dataset. Returns owner/slug."""
+    dataset, content = f"{owner}/{upload.slug}", upload.content
     key = f"upload of {dataset}"
-    content = f"{store.manifest.get('checksum')} {hashlib.sha256(store.tokens_json).hexdigest()}"
     before, last = with_retries(lambda: dataset_status(dataset)), recall(key)
     if (
         last
@@ -44,10 +65,10 @@ def upload_store(store: VectorStore, owner: str, timeout: float) -> str:
         and before.state not in DEAD_STATES
         and before.version <= last["version"]  # Less, while Kaggle still lists the previous one.
     ):
-        log.info("%s is unchanged since it was uploaded as %s.", store.path, dataset)
+        log.info("%s is unchanged since it was uploaded as %s.", upload.files[0].parent, dataset)
         expected = last["version"]
     else:
-        send_files(store, dataset, exists=before != ABSENT)
+        send_files(upload, dataset, exists=before != ABSENT)
         expected = before.version + 1
         record(key, {"content": content, "version": expected})
 
@@ -73,7 +94,7 @@ def upload_store(store: VectorStore, owner: str, timeout: float) -> str:
 
 
 def uploaded_datasets() -> list[str]:
-    """The stores that this project has uploaded."""
+    """Those that this project has uploaded."""
     uploads = (
         key for key, value in read_ledger().items() if key.startswith("upload of ") and value
     )
@@ -91,21 +112,20 @@ def dataset_status(dataset: str) -> Status:
     return Status(status["status"], status["current_version_number"] or 0)
 
 
-def send_files(store: VectorStore, dataset: str, *, exists: bool) -> None:
+def send_files(upload: Upload, dataset: str, *, exists: bool) -> None:
     owner, slug = dataset.split("/")
-    # Links in a folder of our own leave the store untouched, and send nothing else that is in it.
+    # Links in a folder of our own leave the files untouched, and send nothing else.
     staging = UPLOAD_STAGING / slug
     with folder_lock(staging):
-        for name in STORE_FILES:
-            (staging / name).unlink(missing_ok=True)
-            (staging / name).symlink_to((store.path / name).resolve())
-        licence = "PDDL" if store.name == "glove" else "other"
+        remove_all([path for path in staging.iterdir() if path.is_symlink()])
+        for path in upload.files:
+            (staging / path.name).symlink_to(path.resolve())
         write_json(
             staging / "dataset-metadata.json",
-            {"id": dataset, "title": slug, "licenses": [{"name": licence}]},
+            {"id": dataset, "title": slug, "licenses": [{"name": upload.licence}]},
         )
-        log.info("Uploading %s to %s", store.path, dataset)
-        command = ["version", "-m", f"{store.name} vectors"] if exists else ["create"]
+        log.info("Uploading %s to %s", upload.files[0].parent, dataset)
+        command = ["version", "-m", upload.about] if exists else ["create"]
         said = run_client(
             *("datasets", *command, "-p", str(staging)),
             if_forbidden=f"Check that you are logged in as {owner}.",

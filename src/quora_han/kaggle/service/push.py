@@ -17,10 +17,17 @@ from quora_han.kaggle.service.client import (
     resolve_owner,
     run_client,
 )
-from quora_han.kaggle.service.datasets import dataset_slug, upload_store, uploaded_datasets
+from quora_han.kaggle.service.datasets import (
+    VECTORS_PREFIX,
+    encoder_upload,
+    store_upload,
+    upload_dataset,
+    uploaded_datasets,
+)
 from quora_han.kaggle.service.kernels import Version
 from quora_han.kaggle.service.ledger import record, remember_competition
 from quora_han.kaggle.service.polling import with_retries
+from quora_han.learners.transformer.encoder import encoder_slug
 from quora_han.vectors.store import open_store
 
 VECTORS_NEEDED = (
@@ -32,14 +39,17 @@ VECTORS_NEEDED = (
 def push_project(
     name: KernelName, recipe: Recipe, store_folders: Sequence[Path], *, smoke: bool, timeout: float
 ) -> Version:
-    """Bundle the project, make sure that Kaggle has the stores, and push."""
-    stores = [open_store(folder) for folder in store_folders]
-    if len(set(map(dataset_slug, stores))) < len(stores):
+    """Bundle the project, make sure that Kaggle has its stores and encoders, and push."""
+    stores = [store_upload(open_store(folder)) for folder in store_folders]
+    if len({store.slug for store in stores}) < len(stores):
         raise InputError("Two of the stores hold vectors of the same name. Attach one of them.")
+    encoders = [encoder_upload(*encoder) for encoder in recipe.encoders()]
+    if len({encoder.slug for encoder in encoders}) < len(encoders):
+        raise InputError("Two encoders have one name. Save one in a folder under another.")
     pushed_recipe = replace(recipe, smoke=smoke)
     name = replace(name, owner=resolve_owner(name.owner))
     usual = usual_datasets(recipe)
-    if lacks_vectors(recipe) and not (stores or usual):
+    if lacks_vectors(recipe) and not (stores or usual_vectors(recipe)):
         raise InputError(VECTORS_NEEDED)
     write_bundle(Path(), name, recipe, usual)
     remember_competition(recipe.competition)
@@ -49,7 +59,8 @@ def push_project(
             "The contest allows no second data source, so a version with attached vectors may not "
             "be eligible for a score. Push without --vectors for the version that you submit."
         )
-    datasets = [upload_store(store, name.owner, timeout) for store in stores] or usual
+    datasets = [] if stores else usual_vectors(recipe)
+    datasets += [upload_dataset(upload, name.owner, timeout) for upload in (*stores, *encoders)]
     if datasets:
         log.info("Attaching %s", ", ".join(datasets))
     if (now := usual_datasets(recipe)) != usual:
@@ -62,8 +73,16 @@ def lacks_vectors(recipe: Recipe) -> bool:
 
 
 def usual_datasets(recipe: Recipe) -> list[str]:
+    slugs = {encoder_slug(name) for name, _ in recipe.encoders()}
+    uploads = uploaded_datasets() if slugs else []
+    encoders = {slug: name for name in uploads if (slug := name.partition("/")[2]) in slugs}
+    return [*usual_vectors(recipe), *encoders.values()]
+
+
+def usual_vectors(recipe: Recipe) -> list[str]:
     """Where the competition brings no vectors: the uploaded GloVe, or else the last upload."""
     uploads = uploaded_datasets() if lacks_vectors(recipe) else []
+    uploads = [name for name in uploads if f"/{VECTORS_PREFIX}" in name]
     return [name for name in uploads if name.endswith("-vectors-glove")][-1:] or uploads[-1:]
 
 

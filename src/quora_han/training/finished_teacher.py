@@ -1,0 +1,51 @@
+"""A finished run as the teacher of another."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from quora_han.base.errors import InputError
+from quora_han.base.logs import log
+from quora_han.runs.predict import CHUNK_ROWS
+from quora_han.runs.run import Run
+from quora_han.settings.settings import Settings
+from quora_han.tables.dataset import Dataset
+from quora_han.training.teaching import fixed_mean
+
+
+class FinishedTeacher:
+    def __init__(self, path: Path, vectors: Sequence[Path]) -> None:
+        self.run = Run(path)
+        self.digest = hashlib.sha256(self.run.files["oof.csv"]).hexdigest()
+        try:
+            for name in self.run.record["vectors"]:
+                self.run.vectors.source(name)
+        except InputError:  # Only now, since the student's vectors may be others.
+            self.run = Run(path, vectors)
+
+    def check(self, rows: Dataset) -> None:
+        run, table = self.run, self.run.oof()
+        if (run.task.name, run.task.classes) != (rows.task.name, rows.task.classes):
+            raise InputError(f"{run.path}: its task or classes differ. Name another --teacher.")
+        if table["qid"].tolist() != rows.train_ids or (table["fold"] != rows.scored()[1]).any():
+            raise InputError(
+                f"{run.path}: its rows or folds differ, so it has seen this run's held-out labels. "
+                "Train both on the same file, with the same folds, fold_seed and train_rows."
+            )
+        run.probabilities([""], 0)  # What it lacks to predict is named before any work.
+
+    def lesson(self, texts: list[str], fold: int) -> np.ndarray:
+        run, starts = self.run, range(0, len(texts), CHUNK_ROWS)
+        log.info("%s fold %d: labelling %d texts", run.path, fold, len(texts))
+        parts = [run.member_probabilities(texts[at : at + CHUNK_ROWS], fold) for at in starts]
+        run.loaded.clear()
+        weights = [member.teaching_weight for member in run.members.values()]
+        return fixed_mean(run.task, np.concatenate(parts), weights)
+
+
+def without_teachers(settings: Settings) -> Settings:
+    members = tuple(replace(m, teacher=()) for m in settings.members if m.in_blend)
+    return replace(settings, teacher=(), members=members)
