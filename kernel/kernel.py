@@ -18,13 +18,13 @@ KERNEL_PLUGINS = []  # Their code is at the end.
 #   248  Attention and the CNN
 #   651  Every setting
 #  1171  The Hierarchical Attention Network
-#  1426  The text rules
-#  2252  The linear model
-#  2613  The threshold
-#  3040  The training loop
-#  3568  The time budget
-#  4370  The stages of a run
-#  4444  Where it starts
+#  1425  The text rules
+#  2251  The linear model
+#  2612  The threshold
+#  3039  The training loop
+#  3567  The time budget
+#  4369  The stages of a run
+#  4443  Where it starts
 
 import atexit
 import codecs
@@ -1416,10 +1416,9 @@ def ends_glued_sentence(chunk: str, start: int, end: int) -> bool:
     before = chunk[max(0, start - LOOK_BACK) : end]
     if not (rest := re.match(r"(\W{0,3})(\w.*)", chunk[end : end + 15])):
         return False
-    is_likely = re.search(r"\w\w\W*\Z", before) and STARTER.match(rest[2])
-    is_likely = is_likely or (
-        before.rstrip(".")[-1:].islower() and re.match("[A-Z][a-z]{2}", rest[2])
-    )
+    has_starter = re.search(r"\w\w\W*\Z", before) and STARTER.match(rest[2])
+    has_capital = before.rstrip(".")[-1:].islower() and re.match("[A-Z][a-z]{2}", rest[2])
+    is_likely = has_starter or has_capital
     return bool(is_likely or chunk[start:end].strip(".…")) and ends_sentence(before, *rest.groups())
 
 
@@ -1453,7 +1452,7 @@ class TextRules:
 
 
 def edited(text: str, editor: Callable[[str], Edits]) -> str:
-    parts, done = [], 0
+    parts, done = list[str](), 0
     for start, end, new in editor(text):
         parts += text[done:start], new
         done = end

@@ -113,6 +113,7 @@ ADVISED = [
     ("1,one fine day\n0,no\n", HEADERLESS, ["one fine day", "no"]),
     ('\n"1";"so, so, so"\n"0";"not at all"\n', HEADERLESS, ["so, so, so", "not at all"]),
     ("1\tyes, yes\n0\tno, no\n", HEADERLESS, ["yes, yes", "no, no"]),
+    ("May report,,\n\nid,text,label\na,all fine,1\nb,not so,0\n", {}, ["all fine", "not so"]),
     ("What did you think of it,Stars\nall fine,1\nnot so,0\n", {}, ["all fine", "not so"]),
 ]
 
@@ -141,6 +142,12 @@ def test_an_unquoted_tsv_never_loses_a_row_in_silence(tmp_path_factory, texts):
         assert len(ids) == len(texts)
     tables = InputTables(tables.train.path, RunSettings(quoting="none"))
     assert tables.unlabelled(tables.train).texts == texts
+
+
+def test_a_short_first_row_is_no_title_where_there_is_no_header(tmp_path):
+    path = saved(tmp_path, "a.csv", "so it is,\nfine,1\npoor,0\n")
+    with pytest.raises(InputError, match="line 1: the label is missing"):
+        read_inputs(path, RunSettings(header=False, text_column="1", label_column="2"))
 
 
 def test_a_test_file_without_header_or_labels_has_its_columns_moved(tmp_path):

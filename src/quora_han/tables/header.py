@@ -62,14 +62,14 @@ def evenest(headers: list[TableHeader], file: TableFile) -> TableHeader:
 
 
 def nearest_header(file: TableFile, likely: Iterable[str]) -> TableHeader:
-    """The first line that has every likely name, or else the most."""
+    """The first line that has every likely name, or else the most. A lone cell is a title."""
     keys, nearest, nearest_score = set(map(column_key, likely)), [], (-1, False)
     for number, line in enumerate(islice(file.lines(), HEADER_SEARCH_LINES), 1):
         if number == 1 and line.lstrip("[ ").startswith('{"'):
             raise InputError(f"{file}, line 1: this is JSON Lines. End its name in .jsonl.")
         headers = readings(line, number, file)
         scores = [
-            (len(keys.intersection(map(column_key, h.names))), len(h.names) > 1) for h in headers
+            (len(keys.intersection(map(column_key, h.names))), any(h.names[1:])) for h in headers
         ]
         if scores and max(scores) > nearest_score:
             nearest_score = max(scores)
@@ -85,6 +85,9 @@ def nearest_header(file: TableFile, likely: Iterable[str]) -> TableHeader:
 
 def numbered_header(file: TableFile) -> TableHeader:
     """For a file without one: its columns are called 1, 2 and so on."""
-    first = nearest_header(file, [])
+    lines = (readings(line, number, file) for number, line in enumerate(file.lines(), 1))
+    if not (headers := next(filter(None, lines), None)):
+        raise no_rows(f"{file}, line 1", "no rows")
+    first = evenest(headers, file)
     names = [str(at + 1) for at in range(len(first.names))]
     return replace(first, line=first.line - 1, names=names, padded=False)

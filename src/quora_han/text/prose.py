@@ -102,8 +102,7 @@ def ends_glued_sentence(chunk: str, start: int, end: int) -> bool:
     before = chunk[max(0, start - LOOK_BACK) : end]
     if not (rest := re.match(r"(\W{0,3})(\w.*)", chunk[end : end + 15])):
         return False
-    is_likely = re.search(r"\w\w\W*\Z", before) and STARTER.match(rest[2])
-    is_likely = is_likely or (
-        before.rstrip(".")[-1:].islower() and re.match("[A-Z][a-z]{2}", rest[2])
-    )
+    has_starter = re.search(r"\w\w\W*\Z", before) and STARTER.match(rest[2])
+    has_capital = before.rstrip(".")[-1:].islower() and re.match("[A-Z][a-z]{2}", rest[2])
+    is_likely = has_starter or has_capital
     return bool(is_likely or chunk[start:end].strip(".…")) and ends_sentence(before, *rest.groups())

@@ -46,7 +46,7 @@ class TextRules:
 
 
 def edited(text: str, editor: Callable[[str], Edits]) -> str:
-    parts, done = [], 0
+    parts, done = list[str](), 0
     for start, end, new in editor(text):
         parts += text[done:start], new
         done = end

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -69,7 +68,7 @@ def train(
         return rows, shelf(given_sources(as_paths(vectors)), source)
 
     def read_unlabelled(rows: Dataset) -> list[str]:
-        known, texts = replace(chosen, **rows.chosen | {"id_column": ""}), []
+        known, texts = chosen.with_shared(rows.chosen | {"id_column": ""}), []
         for path in dict.fromkeys(as_paths(unlabelled)):
             texts += read_questions(path, with_columns_of_run(known, path, {})).texts
         return texts
