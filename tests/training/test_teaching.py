@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import tiny_settings, write_task
+from conftest import run_command, tiny_settings, write_task
 
 import quora_han
 from quora_han import InputError, load_settings
@@ -99,6 +99,8 @@ def test_a_resumed_student_is_the_same_and_the_run_blends(tmp_path, tiny_run):
     run = quora_han.train(SAMPLE, out, settings, resume=True)
     assert run.oof().equals(expected)
     assert list(blend_runs([run, tiny_run], tmp_path / "blend").members) == ["student", "han"]
+    bundled = run_command("bundle", "--from-run", "blend", cwd=tmp_path)
+    assert bundled.returncode == 0 and "which the kernel will not have" in bundled.stderr
 
 
 def test_a_student_without_teachers_is_dropped_and_the_rest_go_on(tmp_path, monkeypatch):
@@ -127,7 +129,7 @@ def test_teaching_that_cannot_work_is_refused_first(tmp_path, settings, message)
 
 def test_a_finished_teacher_must_share_the_folds_and_replaces_the_presets(tmp_path, tiny_run):
     settings = load_settings("distilled", folds=2, epochs=1, units=4, teach_on_test=True)
-    run = quora_han.train(SAMPLE, tmp_path / "run", settings, teacher=tiny_run.path)
+    run = quora_han.train(SAMPLE, tmp_path / "run", settings, teacher=tiny_run)
     assert [path.name for path in run.path.glob("models/*")] == ["han"]
     with pytest.raises(InputError, match="its rows or folds differ"):
         shuffled = settings.with_shared({"fold_seed": 1})

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import quora_han
+from quora_han.base.logs import log
 from quora_han.cli.options import FILE, Decorator, plugin_option
 from quora_han.settings.config import load_settings, parse_overrides
 
@@ -96,6 +97,8 @@ def asked_recipe(
     if from_run:
         run = quora_han.load_run(from_run)
         warn_of_other_vectors(run.record["vectors"] if competition.is_quora else ())
+        if run.record.get("teacher"):
+            log.warning("The run learned from another run, which the kernel will not have.")
         return tested_recipe(run.settings, overrides, plugins)
     if config:
         return tested_recipe(load_settings(preset or "standard", config), overrides, plugins)

@@ -56,7 +56,8 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
     costs: StageCosts = {}
     with folder.claimed(overwrite=overwrite), log_only_to(*LISTENERS.get(), folder.add_to_log):
         described = {name: member.flat() for name, member in members.items()}
-        folder.start({"data_digest": "", "vectors": vectors, "members": described}, settings)
+        record = {"data_digest": "", "teacher": "of a member" * any(map(was_taught, runs))}
+        folder.start(record | {"vectors": vectors, "members": described}, settings)
         log.info("blending %s", ", ".join(str(run.path) for run in runs))
         with stage("blend", costs):
             folder.save_plan(plan)
@@ -76,6 +77,10 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
             folder.write("analysis.json", coverage | {"mistakes": outcome.mistakes(texts)})
         outcome.finish(metrics, plan, costs)
     return Run(out)
+
+
+def was_taught(run: Run) -> bool:
+    return bool(run.record.get("teacher")) or any(m.teacher for m in run.members.values())
 
 
 def shared_rows(runs: Sequence[Run], task: Task) -> Dataset:

@@ -17,14 +17,14 @@ from quora_han.training.teaching import fixed_mean
 
 
 class FinishedTeacher:
-    def __init__(self, path: Path, vectors: Sequence[Path]) -> None:
-        self.run = Run(path)
+    def __init__(self, run: Run, vectors: Sequence[Path]) -> None:
+        self.run = run
         self.digest = hashlib.sha256(self.run.files["oof.csv"]).hexdigest()
         try:
             for name in self.run.record["vectors"]:
                 self.run.vectors.source(name)
         except InputError:  # Only now, since the student's vectors may be others.
-            self.run = Run(path, vectors)
+            self.run = Run(run.path, vectors)
 
     def check(self, rows: Dataset) -> None:
         run, table = self.run, self.run.oof()

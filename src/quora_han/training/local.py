@@ -14,7 +14,7 @@ from quora_han.jobs.workers import Worker, local_workers
 from quora_han.plugins.loading import plugins_for_workers
 from quora_han.runs.claim import ClaimedFolder
 from quora_han.runs.folder import RUN_VERSION
-from quora_han.runs.run import Run
+from quora_han.runs.run import Run, as_run
 from quora_han.settings.config import as_version_1, load_settings
 from quora_han.settings.settings import BUILT_IN_KEYS, Settings
 from quora_han.tables.columns import with_columns_of_run
@@ -41,7 +41,7 @@ def train(
     vectors: Sequence[Path | str] = (),
     extra_train: Path | str | None = None,
     unlabelled: Path | str | Sequence[Path | str] = (),
-    teacher: Path | str | None = None,
+    teacher: Run | Path | str | None = None,
     resume: bool = False,
     overwrite: bool = False,
     workers: WorkerChoice = 1,
@@ -73,7 +73,7 @@ def train(
             texts += read_questions(path, with_columns_of_run(known, path, {})).texts
         return texts
 
-    outside = FinishedTeacher(Path(teacher), as_paths(vectors)) if teacher else None
+    outside = FinishedTeacher(as_run(teacher), as_paths(vectors)) if teacher else None
     if outside:
         chosen = without_teachers(chosen)
         if outside.run.folder == Path(out).resolve():
