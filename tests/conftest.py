@@ -22,6 +22,7 @@ from quora_han.settings.rules import SETTING_RULES
 
 own_process()  # So that results here equal those of the command, bit for bit.
 os.environ["MKL_NUM_THREADS"] = "1"  # PyTorch's threads crawl when tests share the cores.
+os.environ["KAGGLE_API_ENVIRONMENT"] = "LOCALHOST"  # No slip in a test reaches the real Kaggle.
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
@@ -120,6 +121,7 @@ def tiny_encoder(tmp_path_factory):
     )
     with seeded_torch(0):
         encoder = transformers.BertModel(config)
+    encoder.get_input_embeddings().weight.data *= 50  # Or random positions drown the words.
     encoder.save_pretrained(folder)
     (folder / "vocab.txt").write_text("\n".join(words))
     return str(folder)

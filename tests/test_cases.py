@@ -120,7 +120,7 @@ def test_zip_of_several_widths(tmp_path):
     refused = run_command(*train, CASES / "zip-of-several-widths/words.zip", cwd=tmp_path)
     assert refused.returncode == 2 and "pass --vectors STORE" in refused.stderr, refused.stderr
     member = re.search(r"holds '(.+?)'", refused.stderr)[1]
-    advised = re.search(r"`quora-han (.+)`", refused.stderr)[1].replace("NAME", member)
+    advised = re.search(r"`quora-han (embed .+)`", refused.stderr)[1].replace("NAME", member)
     assert run_command(*shlex.split(advised), cwd=tmp_path).returncode == 0
     done = run_command(*train, "STORE", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

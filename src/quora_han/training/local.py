@@ -40,14 +40,14 @@ def train(
     *,
     vectors: Sequence[Path | str] = (),
     extra_train: Path | str | None = None,
-    unlabelled: Path | str | Sequence[Path | str] = (),
-    teacher: Run | Path | str | None = None,
     resume: bool = False,
     overwrite: bool = False,
     workers: WorkerChoice = 1,
     stream_vectors: bool = False,
     require_test: bool = False,
     started: float | None = None,
+    unlabelled: Path | str | Sequence[Path | str] = (),
+    teacher: Run | Path | str | None = None,
 ) -> Run:
     """Cross-validate on `input_dir`, a folder or one table, and return the run made in `out`.
 
