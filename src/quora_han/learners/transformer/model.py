@@ -78,6 +78,8 @@ class EncoderModel(Predictor[PackedStrings]):
                 safe = {"trust_remote_code": False, "local_files_only": True, "config": config}
                 reader = transformers.AutoTokenizer.from_pretrained(folder, **safe)
                 tokenizer = reader.backend_tokenizer
+                if torch_device().type == "cpu":  # With dropout, its fused attention is slower.
+                    safe["attn_implementation"] = "eager"
                 encoder, loading = transformers.AutoModel.from_pretrained(
                     folder, use_safetensors=True, output_loading_info=True, **safe
                 )
