@@ -19,12 +19,12 @@ KERNEL_PLUGINS = []  # Their code is at the end.
 #   651  Every setting
 #  1171  The Hierarchical Attention Network
 #  1425  The text rules
-#  2251  The linear model
-#  2612  The threshold
-#  3039  The training loop
-#  3567  The time budget
-#  4369  The stages of a run
-#  4443  Where it starts
+#  2259  The linear model
+#  2620  The threshold
+#  3047  The training loop
+#  3575  The time budget
+#  4377  The stages of a run
+#  4451  Where it starts
 
 import atexit
 import codecs
@@ -1516,8 +1516,7 @@ def split_chunk(chunk: str, rules: TextRules) -> list[Token]:
         return [t for match in PROSE_PATTERN.finditer(chunk) for t in prose_tokens(match, rules)]
     found = list(TOKEN_PATTERN.finditer(chunk))
     last_word = max((index for index, match in enumerate(found) if match["word"]), default=-1)
-    tokens: list[Token] = []
-    ends_sentence = False
+    tokens, ends_sentence = list[Token](), False
     for index, match in enumerate(found):
         text, (start, end) = match[0], match.span()
         if match["word"]:
@@ -1562,17 +1561,16 @@ def split_word(word: str, start: int, rules: TextRules) -> list[Token]:
     ending = CONTRACTION.search(word)
     cut = ending.start() if ending else len(word)
     stem = normalize("NFKC", word[:cut]) if rules.normalize else word[:cut]
-    tokens = [Token(stem, start, start + cut, False)]
-    if ending:
-        tokens.append(Token(ending[0], start + cut, start + len(word), False))
-    return tokens
+    first = Token(stem, start, start + cut, False)
+    return [first, Token(ending[0], first.end, start + len(word), False)] if ending else [first]
 
 
 # src/quora_han/text/corpus.py =====================================================================
 # A corpus as flat arrays: small, quick to cut into batches, and shared through memmaps.
 
-BLOCK_DOCUMENTS, CACHED_DOCUMENTS = 20_000, 100  # The words of so few stay in the CPU's cache.
-DOCUMENT_BREAK = "\0"
+BLOCK_DOCUMENTS, CACHED_DOCUMENTS = 20_000, 400  # The words of so few stay in the CPU's cache.
+DOCUMENT_BREAK, RECENT_BITS = "\0", 17
+BYTE_MASKS = np.array([256**size - 1 for size in range(9)], np.uint64).view(np.int64)
 
 
 @dataclass
@@ -1607,37 +1605,47 @@ class ChunkTable:
 
     def __init__(self, rules: TextRules) -> None:
         self.rules, self.editors = rules, rules.editors()
-        self.chunk_ids = defaultdict(count(1).__next__, {DOCUMENT_BREAK: 0})
+        self.chunk_ids = defaultdict(count(1).__next__, {DOCUMENT_BREAK.encode(): 0})
         self.token_ids = defaultdict(count(1).__next__, {"": 0})
-        self.offsets = np.array([0, 1])
-        self.items = np.array([-1], np.int32)
+        self.offsets, self.items = np.array([0, 1]), np.array([-1], np.int32)
+        self.recent = np.zeros((2**RECENT_BITS, 3), np.int64)  # A chunk's first 16 bytes; its id.
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts end to end, and the text that each id belongs to."""
-        starts = range(0, len(texts), CACHED_DOCUMENTS)
-        chunks = chain.from_iterable(
-            self.chunks(texts[at : at + CACHED_DOCUMENTS]) for at in starts
-        )
-        ids = np.fromiter(map(self.chunk_ids.__getitem__, chunks), np.int64)
+        starts = range(0, len(texts) or 1, CACHED_DOCUMENTS)
+        ids = np.concatenate([self.ids_of(texts[at : at + CACHED_DOCUMENTS]) for at in starts])
         self.learn_new_chunks()
         places, lengths = ragged_take(self.offsets, ids)
         return self.items[places], np.repeat(np.cumsum(ids == 0, dtype=np.int32), lengths)
 
-    def chunks(self, texts: Sequence[str]) -> list[str]:
+    def ids_of(self, texts: Sequence[str]) -> np.ndarray:
+        """Most chunks are short and recent, and so are found without making a string of each."""
         if self.rules.normalize:
             texts = [mask_math(text) if MATH_OPEN in text else text for text in texts]
         # The rules treat every control character alike, so the swap changes no token.
         parts = [text.replace(DOCUMENT_BREAK, "\1") for text in [*texts, ""]]
-        return reduce(edited, self.editors, f" {DOCUMENT_BREAK} ".join(parts)).split()
+        joined = reduce(edited, self.editors, f" {DOCUMENT_BREAK} ".join(parts))
+        content = f" {joined}{' ' * 16}".encode(errors="surrogatepass")
+        edges = np.flatnonzero(np.diff(np.frombuffer(content, np.uint8) == ord(" "))) + 1
+        starts, sizes = edges[::2], edges[1::2] - edges[::2]
+        eights = np.ndarray(len(content) - 7, "<i8", content, strides=1)  # From every byte.
+        head, tail = (eights[starts + n] & BYTE_MASKS.take(sizes - n, mode="clip") for n in (0, 8))
+        slots = ((head + tail * 31) * 0x61C8864680B583EB) >> (64 - RECENT_BITS)
+        old_head, old_tail, ids = self.recent.take(slots, axis=0).T
+        new = np.flatnonzero((old_head != head) | (old_tail != tail) | (sizes > 15))
+        spans = zip(starts[new].tolist(), sizes[new].tolist(), strict=True)
+        ids[new] = [self.chunk_ids[content[at : at + size]] for at, size in spans]
+        self.recent[slots[new]] = np.stack([head[new], tail[new], ids[new]], axis=1)
+        return ids
 
     def learn_new_chunks(self) -> None:
-        items: list[int] = []
-        ends = []
+        items, ends = list[int](), list[int]()
         for chunk in islice(self.chunk_ids, len(self.offsets) - 1, None):
-            if chunk.isascii() and chunk.isalnum():  # Most are one plain word.
-                items.append(self.token_ids[chunk])
+            if chunk.isalnum():  # Most are one plain word.
+                items.append(self.token_ids[chunk.decode()])
             else:
-                for token in split_chunk(chunk, self.rules):
+                parts = chunk.decode(errors="surrogatepass").split()  # At rarer kinds of space.
+                for token in (t for part in parts for t in split_chunk(part, self.rules)):
                     if token.text:
                         items.append(self.token_ids[token.text])
                     if token.closes:

@@ -93,12 +93,24 @@ any_rules = st.builds(TextRules, st.booleans(), st.booleans(), *limits, prose=st
 def test_the_corpus_holds_each_texts_own_sentences_within_the_limits(texts, rules):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(corpus_module, "BLOCK_DOCUMENTS", 3)
+        patch.setattr(corpus_module, "CACHED_DOCUMENTS", 2)
         corpus = build_corpus(texts, rules)
     whole = [[[t.text for t in sentence] for sentence in split_sentences(x, rules)] for x in texts]
     cut = [[s[: rules.max_words] for s in document[: rules.max_sentences]] for document in whole]
     assert documents_of(corpus) == [document or [[""]] for document in cut]
     count = [sum(len(s) for document in version for s in document) for version in (whole, cut)]
     assert corpus.cut_tokens == count[0] - count[1]
+
+
+@pytest.mark.parametrize("bits", [1, 17])
+def test_words_that_start_alike_or_share_a_slot_stay_apart(monkeypatch, bits):
+    monkeypatch.setattr(corpus_module, "RECENT_BITS", bits)
+    monkeypatch.setattr(corpus_module, "CACHED_DOCUMENTS", 2)
+    words = [letter * size + end for letter in "aé" for size in range(1, 20) for end in ("", "b")]
+    random = np.random.default_rng(0)
+    documents = random.choice(words, (200, 5)).tolist()
+    texts = [random.choice([" ", " ", "  ", "\t", "\xa0"]).join(each) for each in documents]
+    assert documents_of(build_corpus(texts, PLAIN)) == [[each] for each in documents]
 
 
 @given(texts, st.booleans())

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import chain, count, islice
+from itertools import count, islice
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from quora_han.base.logs import progress_bar
 from quora_han.base.ragged import offsets_of, places_within, ragged_take
 from quora_han.text.rules import MATH_OPEN, TextRules, edited, mask_math, split_chunk
 
-BLOCK_DOCUMENTS, CACHED_DOCUMENTS = 20_000, 100  # The words of so few stay in the CPU's cache.
-DOCUMENT_BREAK = "\0"
+BLOCK_DOCUMENTS, CACHED_DOCUMENTS = 20_000, 400  # The words of so few stay in the CPU's cache.
+DOCUMENT_BREAK, RECENT_BITS = "\0", 17
+BYTE_MASKS = np.array([256**size - 1 for size in range(9)], np.uint64).view(np.int64)
 
 
 @dataclass
@@ -48,37 +49,47 @@ class ChunkTable:
 
     def __init__(self, rules: TextRules) -> None:
         self.rules, self.editors = rules, rules.editors()
-        self.chunk_ids = defaultdict(count(1).__next__, {DOCUMENT_BREAK: 0})
+        self.chunk_ids = defaultdict(count(1).__next__, {DOCUMENT_BREAK.encode(): 0})
         self.token_ids = defaultdict(count(1).__next__, {"": 0})
-        self.offsets = np.array([0, 1])
-        self.items = np.array([-1], np.int32)
+        self.offsets, self.items = np.array([0, 1]), np.array([-1], np.int32)
+        self.recent = np.zeros((2**RECENT_BITS, 3), np.int64)  # A chunk's first 16 bytes; its id.
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts end to end, and the text that each id belongs to."""
-        starts = range(0, len(texts), CACHED_DOCUMENTS)
-        chunks = chain.from_iterable(
-            self.chunks(texts[at : at + CACHED_DOCUMENTS]) for at in starts
-        )
-        ids = np.fromiter(map(self.chunk_ids.__getitem__, chunks), np.int64)
+        starts = range(0, len(texts) or 1, CACHED_DOCUMENTS)
+        ids = np.concatenate([self.ids_of(texts[at : at + CACHED_DOCUMENTS]) for at in starts])
         self.learn_new_chunks()
         places, lengths = ragged_take(self.offsets, ids)
         return self.items[places], np.repeat(np.cumsum(ids == 0, dtype=np.int32), lengths)
 
-    def chunks(self, texts: Sequence[str]) -> list[str]:
+    def ids_of(self, texts: Sequence[str]) -> np.ndarray:
+        """Most chunks are short and recent, and so are found without making a string of each."""
         if self.rules.normalize:
             texts = [mask_math(text) if MATH_OPEN in text else text for text in texts]
         # The rules treat every control character alike, so the swap changes no token.
         parts = [text.replace(DOCUMENT_BREAK, "\1") for text in [*texts, ""]]
-        return reduce(edited, self.editors, f" {DOCUMENT_BREAK} ".join(parts)).split()
+        joined = reduce(edited, self.editors, f" {DOCUMENT_BREAK} ".join(parts))
+        content = f" {joined}{' ' * 16}".encode(errors="surrogatepass")
+        edges = np.flatnonzero(np.diff(np.frombuffer(content, np.uint8) == ord(" "))) + 1
+        starts, sizes = edges[::2], edges[1::2] - edges[::2]
+        eights = np.ndarray(len(content) - 7, "<i8", content, strides=1)  # From every byte.
+        head, tail = (eights[starts + n] & BYTE_MASKS.take(sizes - n, mode="clip") for n in (0, 8))
+        slots = ((head + tail * 31) * 0x61C8864680B583EB) >> (64 - RECENT_BITS)
+        old_head, old_tail, ids = self.recent.take(slots, axis=0).T
+        new = np.flatnonzero((old_head != head) | (old_tail != tail) | (sizes > 15))
+        spans = zip(starts[new].tolist(), sizes[new].tolist(), strict=True)
+        ids[new] = [self.chunk_ids[content[at : at + size]] for at, size in spans]
+        self.recent[slots[new]] = np.stack([head[new], tail[new], ids[new]], axis=1)
+        return ids
 
     def learn_new_chunks(self) -> None:
-        items: list[int] = []
-        ends = []
+        items, ends = list[int](), list[int]()
         for chunk in islice(self.chunk_ids, len(self.offsets) - 1, None):
-            if chunk.isascii() and chunk.isalnum():  # Most are one plain word.
-                items.append(self.token_ids[chunk])
+            if chunk.isalnum():  # Most are one plain word.
+                items.append(self.token_ids[chunk.decode()])
             else:
-                for token in split_chunk(chunk, self.rules):
+                parts = chunk.decode(errors="surrogatepass").split()  # At rarer kinds of space.
+                for token in (t for part in parts for t in split_chunk(part, self.rules)):
                     if token.text:
                         items.append(self.token_ids[token.text])
                     if token.closes:

@@ -110,8 +110,7 @@ def split_chunk(chunk: str, rules: TextRules) -> list[Token]:
         return [t for match in PROSE_PATTERN.finditer(chunk) for t in prose_tokens(match, rules)]
     found = list(TOKEN_PATTERN.finditer(chunk))
     last_word = max((index for index, match in enumerate(found) if match["word"]), default=-1)
-    tokens: list[Token] = []
-    ends_sentence = False
+    tokens, ends_sentence = list[Token](), False
     for index, match in enumerate(found):
         text, (start, end) = match[0], match.span()
         if match["word"]:
@@ -156,7 +155,5 @@ def split_word(word: str, start: int, rules: TextRules) -> list[Token]:
     ending = CONTRACTION.search(word)
     cut = ending.start() if ending else len(word)
     stem = normalize("NFKC", word[:cut]) if rules.normalize else word[:cut]
-    tokens = [Token(stem, start, start + cut, False)]
-    if ending:
-        tokens.append(Token(ending[0], start + cut, start + len(word), False))
-    return tokens
+    first = Token(stem, start, start + cut, False)
+    return [first, Token(ending[0], first.end, start + len(word), False)] if ending else [first]
