@@ -5,10 +5,9 @@ import os
 import re
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import distributed
 import numpy as np
@@ -23,7 +22,8 @@ from benchmarks.generate import (
     vector_lines,
 )
 from benchmarks.hostile import HOSTILE_UNITS
-from benchmarks.timing import timed
+from benchmarks.serving import serving
+from benchmarks.timing import Result, timed, whole_process
 from benchmarks.vector_peers import load_dict
 from quora_han import load_settings, train
 from quora_han.base.process import own_process
@@ -42,24 +42,6 @@ from quora_han.vectors.store import open_store
 ROWS, TEXT_LINES = 300_000, 500_000
 CROSS_VALIDATION = ["--set=folds=4", "--set=batch_size=512", "--set=epochs=1", "--no-report"]
 HAN = load_settings("han")
-
-
-class Result(NamedTuple):
-    work: str
-    peer_seconds: float
-    seconds: float
-    floor: float
-    goal: float
-
-
-def whole_process(*arguments: Any) -> tuple[float, str]:
-    began = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True
-    )
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    return time.perf_counter() - began, done.stdout
 
 
 def questions_and_store() -> tuple[Path, Path]:
@@ -229,7 +211,8 @@ def text() -> Iterator[Result]:
 
 
 def main(names: list[str]) -> int:
-    parts = {part.__name__: part for part in (text, vectors, step, prediction, cluster, training)}
+    every = text, vectors, step, prediction, cluster, training, serving
+    parts = {part.__name__: part for part in every}
     if unknown := set(names) - set(parts):
         raise SystemExit(f"Unknown part {min(unknown)}. Choose from {', '.join(parts)}.")
     print("| Work; peer | Peer, s | Ours, s | Ratio | Floor | Goal |\n|---|---|---|---|---|---|")
@@ -240,7 +223,7 @@ def main(names: list[str]) -> int:
             missed += below
             ratio = f"{peer / ours:.2f}×{' BELOW THE FLOOR' * below}"
             print(
-                f"| {work} | {peer:.1f} | {ours:.1f} | {ratio} | {floor}× | {goal}× |", flush=True
+                f"| {work} | {peer:.4g} | {ours:.4g} | {ratio} | {floor}× | {goal}× |", flush=True
             )
     return 1 if missed else 0
 

@@ -14,15 +14,15 @@ KERNEL_SETTINGS = {
 KERNEL_PLUGINS = []  # Their code is at the end.
 
 # Contents, by line
-#    85  The presets
-#   248  Attention and the CNN
-#   651  Every setting
-#  1171  The Hierarchical Attention Network
-#  1425  The text rules
-#  2259  The linear model
-#  2620  The threshold
-#  3047  The training loop
-#  3575  The time budget
+#    84  The presets
+#   242  Attention and the CNN
+#   645  Every setting
+#  1161  The Hierarchical Attention Network
+#  1415  The text rules
+#  2295  The linear model
+#  2619  The threshold
+#  3045  The training loop
+#  3573  The time budget
 #  4377  The stages of a run
 #  4451  Where it starts
 
@@ -79,7 +79,6 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.optimize import minimize
-from scipy.special import expit, logit
 from tqdm import tqdm
 
 # src/quora_han/settings/presets.py ================================================================
@@ -191,11 +190,6 @@ class RunError(Exception):
 
 class InputError(ValueError):
     """A fault in the user's files or options. The exit code is 2."""
-
-
-def brief_repr(value: str) -> str:
-    """A value from a file, short and safe enough for a message."""
-    return repr(value if len(value) <= 60 else value[:60] + "...")
 
 
 # src/quora_han/learners/neural/backend.py =========================================================
@@ -679,10 +673,6 @@ class RunSettings:
     header: bool | str = setting("auto", bool, words=("auto",), new=True)
     quoting: str = setting("auto", one_of=("auto", "double", "none", "backslash"), new=True)
     teach_on_test: bool = setting(False, new=True)
-
-
-def column_names(value: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
@@ -1603,12 +1593,12 @@ class Corpus:
 class ChunkTable:
     """Remembers each distinct chunk's token ids. Id -1 marks the end of a sentence."""
 
-    def __init__(self, rules: TextRules) -> None:
-        self.rules, self.editors = rules, rules.editors()
+    def __init__(self, rules: TextRules, bits: int) -> None:
+        self.rules, self.editors, self.bits = rules, rules.editors(), bits
         self.chunk_ids = defaultdict(count(1).__next__, {DOCUMENT_BREAK.encode(): 0})
         self.token_ids = defaultdict(count(1).__next__, {"": 0})
         self.offsets, self.items = np.array([0, 1]), np.array([-1], np.int32)
-        self.recent = np.zeros((2**RECENT_BITS, 3), np.int64)  # A chunk's first 16 bytes; its id.
+        self.recent = np.zeros((2**bits, 3), np.int64)  # A chunk's first 16 bytes; its id.
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts end to end, and the text that each id belongs to."""
@@ -1630,7 +1620,7 @@ class ChunkTable:
         starts, sizes = edges[::2], edges[1::2] - edges[::2]
         eights = np.ndarray(len(content) - 7, "<i8", content, strides=1)  # From every byte.
         head, tail = (eights[starts + n] & BYTE_MASKS.take(sizes - n, mode="clip") for n in (0, 8))
-        slots = ((head + tail * 31) * 0x61C8864680B583EB) >> (64 - RECENT_BITS)
+        slots = ((head + tail * 31) * 0x61C8864680B583EB) >> (64 - self.bits)
         old_head, old_tail, ids = self.recent.take(slots, axis=0).T
         new = np.flatnonzero((old_head != head) | (old_tail != tail) | (sizes > 15))
         spans = zip(starts[new].tolist(), sizes[new].tolist(), strict=True)
@@ -1679,9 +1669,9 @@ def cut_block(
 
 
 def build_corpus(texts: Sequence[str], rules: TextRules) -> Corpus:
-    table, starts = ChunkTable(rules), range(0, max(len(texts), 1), BLOCK_DOCUMENTS)
-    blocks, found = [], 0
-    for start in progress_bar("tokenise", len(starts), iterable=starts, unit="block", delay=1):
+    table = ChunkTable(rules, RECENT_BITS if len(texts) > CACHED_DOCUMENTS else 1)
+    starts, blocks, found = range(0, max(len(texts), 1), BLOCK_DOCUMENTS), [], 0
+    for start in progress_bar("tokenise", None, iterable=starts, delay=1) if starts[1:] else starts:
         block = texts[start : start + BLOCK_DOCUMENTS]
         items, owners = table.encode(block)
         found += int(np.count_nonzero(items > 0))
@@ -1695,8 +1685,7 @@ def build_corpus(texts: Sequence[str], rules: TextRules) -> Corpus:
 # src/quora_han/vectors/unknown.py =================================================================
 # The UNK vector, which a full and a partial read of a file must draw alike.
 
-UNK_SAMPLE_VECTORS = 10_000
-UNK_SEED = 2016
+UNK_SAMPLE_VECTORS, UNK_SEED = 10_000, 2016
 
 
 class UnknownVector:
@@ -2069,6 +2058,14 @@ Place = Callable[[int], str]  # Names a row in a message.
 GRADED_METRICS = ("auc", "log_loss")
 
 
+def expit(logits: np.ndarray) -> np.ndarray:  # An exported model runs without SciPy.
+    return 1 / (1 + np.exp(np.minimum(-logits, 80)))
+
+
+def log_odds(probabilities: np.ndarray) -> np.ndarray:
+    return np.log((kept := np.clip(probabilities, 1e-7, 1 - 1e-7)) / (1 - kept))
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     classes: tuple[str, ...] = ("0", "1")  # As the training table spells them.
@@ -2221,15 +2218,9 @@ def learner_class(member: MemberSettings) -> type[Learner]:
 
 class NetworkLearner(Learner[Embedded]):
     uses_vectors = uses_card = True
-    search_ranges: ClassVar[Json] = {
-        "learning_rate": (3e-4, 1e-2),
-        "epochs": (2, 8),
-        "units": (32, 128),
-        "dropout": (0.0, 0.5),
-        "spatial_dropout": (0.0, 0.5),
-        "positive_weight": (1.0, 4.0),
-        "cell": ["gru", "lstm"],
-    }
+    search_ranges: ClassVar[Json] = {"learning_rate": (3e-4, 1e-2), "epochs": (2, 8)}
+    search_ranges |= {"units": (32, 128), "dropout": (0.0, 0.5), "spatial_dropout": (0.0, 0.5)}
+    search_ranges |= {"positive_weight": (1.0, 4.0), "cell": ["gru", "lstm"]}
 
     def prepare(self, texts: Texts) -> Embedded:
         return texts.embedded(TextRules.of(self.member), VectorRecipe.of(self.member))
@@ -2256,33 +2247,17 @@ class NetworkLearner(Learner[Embedded]):
         return find_part(TENSORBOARD_EVENTS)(self.member, self.task, features, history)
 
 
-# src/quora_han/learners/linear.py =================================================================
-# Logistic regression on TF-IDF of words, word pairs and the character n-grams of words.
-# The character block is kept as a product, (documents x words) @ (words x n-grams). Multiplied
-# out, it would take gigabytes at the competition's size. Features are CRC-32 hashes of their text,
-# so a saved model needs no vocabulary.
+# src/quora_han/learners/ngrams.py =================================================================
+# Words, pairs and character n-grams as CRC-32 hashes, so that a model needs no vocabulary.
 
-LINEAR_ITERATIONS = 60
-GRAM_SIZES = (2, 3, 4, 5)
-GRAM_WORD_LENGTH = 30
-FEWEST_DOCUMENTS = 2
-
-
-def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> sparse.csr_matrix:
-    """A sparse 0/1 matrix from each row's columns. Column -1 is left out."""
-    kept = columns >= 0
-    parts = (np.ones(kept.sum(), np.float32), columns[kept], offsets_of(kept)[offsets])
-    matrix = sparse.csr_matrix(parts, shape=(len(offsets) - 1, width))
-    matrix.sum_duplicates()
-    matrix.data[:] = 1
-    return matrix
+GRAM_SIZES, GRAM_WORD_LENGTH = (2, 3, 4, 5), 30
 
 
 def columns_of(hashes: np.ndarray, features: np.ndarray) -> np.ndarray:
     """Each hash's place among the sorted `features`, or -1."""
     distinct, inverse = np.unique(hashes, return_inverse=True)
-    places = np.searchsorted(features, distinct).astype(np.int32)
-    return np.where(np.isin(distinct, features, assume_unique=True), places, -1)[inverse]
+    first, after = np.searchsorted(features, distinct), np.searchsorted(features, distinct, "right")
+    return np.where(after > first, first, -1).astype(np.int32)[inverse].ravel()
 
 
 @dataclass
@@ -2291,6 +2266,14 @@ class HashedWords:
     words: np.ndarray  # A hash for each word of the vocabulary.
     grams: np.ndarray  # The hashes of each word's character n-grams, end to end.
     gram_offsets: np.ndarray
+
+    def select(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens, where each document starts, and two hashes a token: it, and its pair."""
+        places, lengths = ragged_take(self.corpus.token_offsets(), documents)
+        tokens, offsets = self.corpus.tokens[places], offsets_of(lengths)
+        previous = np.roll(single := self.words[tokens], 1)
+        previous[offsets[:-1]] = 1
+        return tokens, offsets, np.stack([single, previous * np.uint32(0x9E3779B1) + single], 1)
 
 
 @shared
@@ -2309,18 +2292,31 @@ def hashed_words(texts: Texts, rules: TextRules) -> HashedWords:
     return HashedWords(corpus, words, np.array(grams), np.array(ends))
 
 
+# src/quora_han/learners/linear.py =================================================================
+# Logistic regression on TF-IDF of words, word pairs and the character n-grams of words.
+# The character block is kept as a product, (documents x words) @ (words x n-grams). Multiplied
+# out, it would take gigabytes at the competition's size.
+
+LINEAR_ITERATIONS, FEWEST_DOCUMENTS = 60, 2
+
+
+def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> sparse.csr_matrix:
+    """A sparse 0/1 matrix from each row's columns. Column -1 is left out."""
+    kept = columns >= 0
+    parts = (np.ones(kept.sum(), np.float32), columns[kept], offsets_of(kept)[offsets])
+    matrix = sparse.csr_matrix(parts, shape=(len(offsets) - 1, width))
+    matrix.sum_duplicates()
+    matrix.data[:] = 1
+    return matrix
+
+
 class NgramTable:
     """The n-gram features of some documents."""
 
     def __init__(self, hashed: HashedWords, documents: np.ndarray) -> None:
-        places, lengths = ragged_take(hashed.corpus.token_offsets(), documents)
-        tokens, self.offsets = hashed.corpus.tokens[places], offsets_of(lengths)
+        tokens, self.offsets, self.term_hashes = hashed.select(documents)
         self.words = presence_matrix(tokens, self.offsets, len(hashed.words))
         self.grams = hashed.grams, hashed.gram_offsets
-        single = hashed.words[tokens]
-        previous = np.roll(single, 1)
-        previous[self.offsets[:-1]] = 1
-        self.term_hashes = np.stack([single, previous * np.uint32(0x9E3779B1) + single], 1).ravel()
 
     def matrices(self, terms: np.ndarray, grams: np.ndarray) -> list[sparse.csr_matrix]:
         blocks = (self.term_hashes, 2 * self.offsets, terms), (*self.grams, grams)
@@ -2479,6 +2475,8 @@ def folds_of(
     if groups is None and len(leaders) >= 0.99 * len(rows):  # Too few to unbalance the folds.
         return split_rows(strata[leaders], None, settings)[np.searchsorted(leaders, firsts)]
     if groups is not None:
+        from scipy import sparse
+
         _, heads, places = np.unique(groups, return_index=True, return_inverse=True)
         links = sparse.coo_matrix((rows + 1, (firsts, heads[places])), (len(rows),) * 2)
         firsts = sparse.csgraph.connected_components(links, directed=False)[1][firsts]
@@ -2561,6 +2559,7 @@ class Dataset:
     folds: np.ndarray  # The fold that scores each row, or its kind, such as TEST_ROW.
     weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Test rows have none.
     chosen: Json = field(default_factory=dict)  # The settings that followed from the tables.
+    sources: list[tuple[str, Path, int]] = field(default_factory=list)  # Role, file and rows.
     submission: Callable[[Task, list[str], np.ndarray, np.ndarray], Table] = plain_submission
 
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
@@ -2620,8 +2619,7 @@ def dataset_of(
 # src/quora_han/tasks/thresholds.py ================================================================
 # Where to cut one output's probabilities, so that `probability >= threshold` serves best.
 
-SMOOTHING_WIDTH = 0.25  # In log-odds.
-SMOOTHING_BINS = 2000
+SMOOTHING_BINS, SMOOTHING_WIDTH = 2000, 0.25  # The width is in log-odds.
 
 
 def chosen_threshold(
@@ -2658,7 +2656,7 @@ def best_threshold(labels: np.ndarray, probabilities: np.ndarray, aim: str = "f1
 
 def smooth_threshold(labels: np.ndarray, probabilities: np.ndarray, aim: str = "f1") -> float:
     """The same, when a row near the threshold counts partly on each side. Luck moves it less."""
-    odds = logit(np.clip(probabilities, 1e-7, 1 - 1e-7))
+    odds = log_odds(probabilities)
     width = min(SMOOTHING_WIDTH, odds.std() / 4)  # A timid model's rows all lie within one width.
     if width < 1e-9:
         return best_threshold(labels, probabilities, aim)
@@ -2680,7 +2678,7 @@ class YesOrNo(Task):
         return expit(logits.astype(float, copy=False))
 
     def logits(self, probabilities: np.ndarray) -> np.ndarray:
-        return logit(np.clip(probabilities, 1e-7, 1 - 1e-7))
+        return log_odds(probabilities)
 
     def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
         return (1 + (weight - 1.0) * targets) * np.logaddexp(0, logits) - weight * targets * logits
@@ -3870,6 +3868,8 @@ class Blend:
 
 def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Blend:
     """Logistic regression on the members' logits, with no weight below zero."""
+    from scipy.optimize import minimize
+
     members = probabilities.shape[-1]
     if members == 1 and task.metric != "log_loss":  # Only log loss gains from calibrating.
         return Blend([1.0], 0.0, task)

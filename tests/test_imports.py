@@ -6,7 +6,8 @@ import quora_han
 PACKAGE = Path(quora_han.__file__).parent
 LAYERS = [
     *("base", "locations", "settings", "plugins", "text", "tasks", "tables", "vectors", "learners"),
-    *("jobs", "runs", "training", "kaggle", "analysis", "tuning", "classifier", "cli", "__main__"),
+    *("jobs", "serving", "runs", "export", "training", "kaggle", "analysis", "tuning"),
+    *("classifier", "cli", "__main__"),
 ]
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from quora_han.plugins.adding import add_loss, add_network, add_text_rule
     from quora_han.plugins.loading import load_plugin
     from quora_han.runs.run import Run, load_run
+    from quora_han.serving.model import load_model
     from quora_han.settings.config import load_settings
     from quora_han.settings.settings import Settings
     from quora_han.training.local import train
@@ -32,6 +33,7 @@ HOMES = {
     "compare": "analysis.comparison",
     "explain": "analysis.explain.questions",
     "explain_mistakes": "analysis.explain.questions",
+    "load_model": "serving.model",
     "load_plugin": "plugins.loading",
     "load_run": "runs.run",
     "load_settings": "settings.config",
@@ -52,6 +54,7 @@ __all__ = [
     "compare",
     "explain",
     "explain_mistakes",
+    "load_model",
     "load_plugin",
     "load_run",
     "load_settings",

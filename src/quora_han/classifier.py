@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,7 +24,8 @@ from quora_han.base.logs import log, log_only_to, tell_user
 from quora_han.learners.learner import learner_class
 from quora_han.locations import SAMPLE, input_or_sample
 from quora_han.runs.folder import RunFolder
-from quora_han.runs.model import SavedModel, as_decision
+from quora_han.runs.model import SavedModel
+from quora_han.serving.scorer import as_decision
 from quora_han.settings.config import load_settings
 from quora_han.settings.rules import SETTING_RULES
 from quora_han.settings.settings import Settings
@@ -39,6 +41,8 @@ from quora_han.vectors.sources import VectorShelf
 
 # Enough to predict with, and none of the training texts.
 KEPT_FILES = ("run.json", "metrics.json", "config.toml", "models/*/*")
+# Kept apart, so that predicting changes neither a classifier nor its pickle.
+OPENED: WeakKeyDictionary["HANClassifier", SavedModel] = WeakKeyDictionary()
 
 
 class HANClassifier(ClassifierMixin, BaseEstimator):
@@ -139,7 +143,9 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
     def _probabilities(self, X: Iterable[str]) -> tuple[Task, np.ndarray]:
         check_is_fitted(self)
         with self._logging():
-            model = SavedModel(self.files_, Path("HANClassifier"), self._stores())
+            model, stores = OPENED.get(self), [path.absolute() for path in self._stores()]
+            if not (model and model.files is self.files_ and model.vectors.given == stores):
+                model = OPENED[self] = SavedModel(self.files_, Path("HANClassifier"), stores)
             return model.task, model.probabilities(column_of_texts(X))
 
     def _by_class(self, task: Task, values: np.ndarray) -> np.ndarray:

@@ -15,9 +15,10 @@ from conftest import read_result_table, tiny_settings
 import quora_han
 from quora_han import InputError, RunError
 from quora_han.locations import SAMPLE
-from quora_han.runs import predict as predicting
 from quora_han.runs.blend import blend_runs
 from quora_han.runs.submission import check_submission
+from quora_han.serving import predict as predicting
+from quora_han.tables import chunks
 
 TEXTS = pd.read_csv(SAMPLE / "test.csv").question_text.tolist()
 
@@ -74,7 +75,7 @@ def test_blending_refuses_other_folds(tmp_path, tiny_run):
 
 
 def test_a_file_is_scored_in_chunks(tmp_path, tiny_run, monkeypatch):
-    monkeypatch.setattr(predicting, "CHUNK_ROWS", 30)
+    monkeypatch.setattr(chunks, "CHUNK_CHARS", 2000)
     assert predicting.predict_file(tiny_run, SAMPLE / "test.csv", tmp_path / "out.csv", {}) == 100
     table = read_result_table(tmp_path / "out.csv")
     assert list(table) == ["qid", "probability", "prediction"]

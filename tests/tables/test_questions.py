@@ -15,7 +15,6 @@ from quora_han.settings.settings import RunSettings
 from quora_han.tables.dataset import find_table
 from quora_han.tables.questions import (
     MAX_QUESTION_CHARS,
-    iter_questions,
     read_ids,
     read_labelled,
     read_questions,
@@ -218,11 +217,8 @@ def test_check_classes(tmp_path):
             Binary().check(np.c_[labels], 2, tmp_path)
 
 
-def test_chunks_ids_and_take(tmp_path):
+def test_ids_and_take(tmp_path):
     questions, path = read(tmp_path, CLEAN), tmp_path / "train.csv"
-    chunks = list(iter_questions(path, RunSettings(), 2))
-    assert [chunk.ids for chunk in chunks] == [IDS[:2], IDS[2:4], IDS[4:]]
-    assert [text for chunk in chunks for text in chunk.texts] == TEXTS
     path.write_text("qid,prediction\n007,0\nNA,0\n")
     assert read_ids(path, RunSettings()) == ["007", "NA"]
     part = questions.take(np.array([3, 2]))

@@ -6,8 +6,9 @@ import numpy as np
 
 from quora_han.base.files import Json
 from quora_han.base.logs import log, progress_bar
-from quora_han.runs.predict import CHUNK_ROWS, READING_SETTINGS, reading_settings
 from quora_han.runs.run import Run
+from quora_han.serving.predict import READING_SETTINGS, reading_settings
+from quora_han.tables.chunks import sized_chunks
 from quora_han.tables.questions import read_labelled
 from quora_han.tasks.intervals import score_interval
 from quora_han.tasks.metrics import Answers, average_precision, score_of
@@ -21,9 +22,9 @@ def evaluate_file(run: Run, source: Path, overrides: Json) -> Json:
         log.warning(
             "%d ids are also in the training table. If the rows are, the score is flattered", seen
         )
-    starts = range(0, len(rows.texts), CHUNK_ROWS)
-    bar = progress_bar("evaluate", len(starts), iterable=starts, unit="chunk", delay=1)
-    chances = np.concatenate([run.probabilities(rows.texts[at : at + CHUNK_ROWS]) for at in bar])
+    chunks = list(sized_chunks(rows.texts, len))
+    bar = progress_bar("evaluate", len(chunks), iterable=chunks, unit="chunk", delay=1)
+    chances = np.concatenate(list(map(run.probabilities, bar)))
     answers = Answers(rows.targets, chances, task.decide(chances, run.decision))
     others = [*task.reported()[1:], *["precision", "recall"] * bool(run.decision.size)]
     result: Json = {"metric": task.metric, "score": score_of(task, answers), "rows": len(chances)}

@@ -7,8 +7,3 @@ class RunError(Exception):
 
 class InputError(ValueError):
     """A fault in the user's files or options. The exit code is 2."""
-
-
-def brief_repr(value: str) -> str:
-    """A value from a file, short and safe enough for a message."""
-    return repr(value if len(value) <= 60 else value[:60] + "...")

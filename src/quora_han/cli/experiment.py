@@ -25,11 +25,8 @@ from quora_han.locations import SAMPLE, SAMPLE_NOTICE
 from quora_han.settings.config import parse_overrides
 
 
-def check_page_path(path: Path | None, run: Path) -> None:
-    from quora_han.runs.folder import RUN_ENTRIES
-
-    entries = [(run / name).resolve() for name in RUN_ENTRIES if name != "report.html"]
-    if path and path.resolve() in entries:
+def check_page_path(path: Path | None, run: "quora_han.Run") -> None:
+    if path and run.holds(path) and path.resolve() != run.folder / "report.html":
         raise InputError(f"{path}: this file is part of the run. Choose another name for the page.")
 
 
@@ -55,8 +52,8 @@ def explain(
     from quora_han.analysis.explain.explanation import write_heat_map
     from quora_han.analysis.explain.terminal import print_explanation
 
-    check_page_path(html, run)
-    explanation = quora_han.explain(quora_han.load_run(run, vectors), text, class_name)
+    check_page_path(html, loaded := quora_han.load_run(run, vectors))
+    explanation = quora_han.explain(loaded, text, class_name)
     if html:
         write_heat_map(explanation, html)
         log.info("wrote %s", html)
@@ -73,8 +70,8 @@ def explain(
 @plugin_option()
 def report(run: Path, out: Path | None, vectors: tuple[Path, ...]) -> None:
     """Write one page of a run's scores, curves and mistakes."""
-    check_page_path(out, run)
-    click.echo(quora_han.write_report(quora_han.load_run(run, vectors), out))
+    check_page_path(out, loaded := quora_han.load_run(run, vectors))
+    click.echo(quora_han.write_report(loaded, out))
 
 
 @click.command()

@@ -12,7 +12,8 @@ from quora_han.base.process import own_process
 from quora_han.base.watchdog import Watchdog
 from quora_han.cli.experiment import compare, evaluate, explain, report, tune
 from quora_han.cli.kaggle import bundle, kaggle
-from quora_han.cli.training import blend, embed, predict, train
+from quora_han.cli.serving import export, predict
+from quora_han.cli.training import blend, embed, train
 
 
 @click.group(
@@ -20,6 +21,7 @@ from quora_han.cli.training import blend, embed, predict, train
         embed,
         train,
         predict,
+        export,
         evaluate,
         explain,
         report,
@@ -53,6 +55,8 @@ def exit_code_of(command: click.Command, watchdog: Watchdog) -> int:
         code, message = 1, "interrupted."
     except OSError as error:
         code, message = 1, f"{error.filename or 'input/output'}: {error.strerror or error}."
+    except ModuleNotFoundError as error:
+        code, message = 1, f"this needs {error.name}. For the full install, run `pip install .`."
     except Exception as error:
         if os.environ.get("QUORA_HAN_DEBUG"):
             raise

@@ -1,4 +1,4 @@
-"""The commands that make stores, runs and predictions."""
+"""The commands that make stores and runs."""
 
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,7 @@ from quora_han.cli.options import (
     chosen_workers,
     overwrite_option,
     plugin_option,
-    reading_option,
     training_options,
-    vectors_option,
 )
 from quora_han.locations import SAMPLE, SAMPLE_NOTICE
 
@@ -91,24 +89,6 @@ def train(
             click.echo(f"report                 {page}")
     if folder == SAMPLE:
         click.echo(SAMPLE_NOTICE)
-
-
-@click.command()
-@click.argument("run", type=PATH)
-@click.argument("file", type=FILE)
-@click.option("--out", type=FILE, required=True, help="The CSV to write.")
-@vectors_option
-@reading_option
-@plugin_option()
-def predict(
-    run: Path, file: Path, out: Path, vectors: tuple[Path, ...], pairs: tuple[str, ...]
-) -> None:
-    """Score a CSV of questions with a saved run."""
-    from quora_han.runs.predict import predict_file
-    from quora_han.settings.config import parse_overrides
-
-    rows = predict_file(quora_han.load_run(run, vectors), file, out, parse_overrides(pairs))
-    click.echo(f"{out}: {rows} rows")
 
 
 @click.command()

@@ -1,30 +1,24 @@
 """Logistic regression on TF-IDF of words, word pairs and the character n-grams of words.
 
 The character block is kept as a product, (documents x words) @ (words x n-grams). Multiplied
-out, it would take gigabytes at the competition's size. Features are CRC-32 hashes of their text,
-so a saved model needs no vocabulary.
+out, it would take gigabytes at the competition's size.
 """
 
-from array import array
 from dataclasses import dataclass
 from typing import ClassVar
-from zlib import crc32
 
 import numpy as np
 from scipy import sparse
 from scipy.optimize import minimize
 
 from quora_han.base.files import Json
-from quora_han.base.ragged import offsets_of, ragged_take
+from quora_han.base.ragged import offsets_of
 from quora_han.learners.learner import Fitted, Fitting, Learner, Predictor, Weights
-from quora_han.learners.texts import Texts, shared
-from quora_han.text.corpus import Corpus
-from quora_han.text.rules import UNSPACED_SCRIPT, TextRules
+from quora_han.learners.ngrams import HashedWords, columns_of, hashed_words
+from quora_han.learners.texts import Texts
+from quora_han.text.rules import TextRules
 
-LINEAR_ITERATIONS = 60
-GRAM_SIZES = (2, 3, 4, 5)
-GRAM_WORD_LENGTH = 30
-FEWEST_DOCUMENTS = 2
+LINEAR_ITERATIONS, FEWEST_DOCUMENTS = 60, 2
 
 
 def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> sparse.csr_matrix:
@@ -37,49 +31,13 @@ def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> spa
     return matrix
 
 
-def columns_of(hashes: np.ndarray, features: np.ndarray) -> np.ndarray:
-    """Each hash's place among the sorted `features`, or -1."""
-    distinct, inverse = np.unique(hashes, return_inverse=True)
-    places = np.searchsorted(features, distinct).astype(np.int32)
-    return np.where(np.isin(distinct, features, assume_unique=True), places, -1)[inverse]
-
-
-@dataclass
-class HashedWords:
-    corpus: Corpus
-    words: np.ndarray  # A hash for each word of the vocabulary.
-    grams: np.ndarray  # The hashes of each word's character n-grams, end to end.
-    gram_offsets: np.ndarray
-
-
-@shared
-def hashed_words(texts: Texts, rules: TextRules) -> HashedWords:
-    corpus, grams, ends = texts.corpus(rules), array("I"), [0]
-    spelled = [f" {word.lower()} ".encode(errors="replace") for word in corpus.vocabulary]
-    for word, typed in zip(spelled, corpus.vocabulary, strict=True):
-        if rules.prose and UNSPACED_SCRIPT.search(typed):  # A whole clause, of short words.
-            pieces = (typed[at : at + size] for size in (1, 2, 3) for at in range(len(typed)))
-            grams.extend(crc32(piece.encode(errors="replace")) for piece in pieces)
-        for size in GRAM_SIZES:
-            starts = range(min(len(word), GRAM_WORD_LENGTH) - size + 1)
-            grams.extend([crc32(word[start : start + size]) for start in starts])
-        ends.append(len(grams))
-    words = np.array(list(map(crc32, spelled)), np.uint32)
-    return HashedWords(corpus, words, np.array(grams), np.array(ends))
-
-
 class NgramTable:
     """The n-gram features of some documents."""
 
     def __init__(self, hashed: HashedWords, documents: np.ndarray) -> None:
-        places, lengths = ragged_take(hashed.corpus.token_offsets(), documents)
-        tokens, self.offsets = hashed.corpus.tokens[places], offsets_of(lengths)
+        tokens, self.offsets, self.term_hashes = hashed.select(documents)
         self.words = presence_matrix(tokens, self.offsets, len(hashed.words))
         self.grams = hashed.grams, hashed.gram_offsets
-        single = hashed.words[tokens]
-        previous = np.roll(single, 1)
-        previous[self.offsets[:-1]] = 1
-        self.term_hashes = np.stack([single, previous * np.uint32(0x9E3779B1) + single], 1).ravel()
 
     def matrices(self, terms: np.ndarray, grams: np.ndarray) -> list[sparse.csr_matrix]:
         blocks = (self.term_hashes, 2 * self.offsets, terms), (*self.grams, grams)

@@ -56,7 +56,8 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
     costs: StageCosts = {}
     with folder.claimed(overwrite=overwrite), log_only_to(*LISTENERS.get(), folder.add_to_log):
         described = {name: member.flat() for name, member in members.items()}
-        record = {"data_digest": "", "teacher": "of a member" * any(map(was_taught, runs))}
+        record: Json = {"data_digest": "", "teacher": "of a member" * any(map(was_taught, runs))}
+        record["inputs"] = max((run.record.get("inputs", []) for run in runs), key=bool)
         folder.start(record | {"vectors": vectors, "members": described}, settings)
         log.info("blending %s", ", ".join(str(run.path) for run in runs))
         with stage("blend", costs):

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,25 +11,22 @@ from quora_han.base.errors import InputError
 from quora_han.base.files import Json, read_versioned_json
 from quora_han.jobs.hardware import core_count
 from quora_han.jobs.plan import PlannedModel
-from quora_han.learners.learner import TENSOR_FILE, Learner, Predictor, learner_class
+from quora_han.learners.learner import TENSOR_FILE, Learner, Predictor, Weights, learner_class
 from quora_han.learners.texts import Texts
 from quora_han.runs.folder import RUN_VERSION, job_file, opened_job
 from quora_han.runs.saved_vectors import SavedVectors
+from quora_han.serving.scorer import Scorer
 from quora_han.settings.combine import combine_settings
 from quora_han.settings.config import parse_config
 from quora_han.settings.settings import Member, Settings
-from quora_han.tables.questions import checked_texts
 from quora_han.tasks.blend import Blend
 from quora_han.tasks.choice import named_task
-from quora_han.tasks.task import Decision
 
 
-def as_decision(threshold: float | list[float] | None) -> Decision:
-    return np.array([] if threshold is None else threshold, float, ndmin=1)
-
-
-class SavedModel:
+class SavedModel(Scorer):
     """Made from a run's files, on disk or in memory. Threads may share it."""
+
+    settings: Settings
 
     def __init__(self, files: Mapping[str, bytes], origin: Path, vectors: Sequence[Path]) -> None:
         self.files, self.origin = files, origin
@@ -60,10 +58,6 @@ class SavedModel:
     def __getstate__(self) -> Json:
         return vars(self) | {"loaded": {}}
 
-    @property
-    def decision(self) -> Decision:
-        return as_decision(self.threshold)
-
     def read(self, name: str) -> Json:
         return read_versioned_json(self.origin / name, RUN_VERSION, self.files[name])
 
@@ -74,16 +68,10 @@ class SavedModel:
         """
         return self.task.plain(self.probabilities(texts, fold))
 
-    def predict(self, texts: Iterable[str]) -> np.ndarray:
-        """For each text: 1 or 0 in a binary task, its class, or its labels joined by `|`."""
-        return self.task.predictions(self.task.decide(self.probabilities(texts), self.decision))
-
     def probabilities(self, texts: Iterable[str], fold: int | None = None) -> np.ndarray:
-        if not (strings := checked_texts(texts)):
-            return np.empty((0, self.task.outputs))
-        return self.blend(self.member_probabilities(strings, fold))
+        return self.blended(texts, partial(self.member_probabilities, fold=fold))
 
-    def member_probabilities(self, strings: list[str], fold: int | None) -> np.ndarray:
+    def member_probabilities(self, strings: list[str], fold: int | None = None) -> np.ndarray:
         """(rows, outputs, members)."""
         prepared, rows, means = self.texts(strings), np.arange(len(strings)), []
         for name, learner in self.learners.items():
@@ -103,11 +91,15 @@ class SavedModel:
 
     def predictor(self, model: PlannedModel, fold: int) -> Predictor:
         if (file := job_file(model, fold)) not in self.loaded:
-            with opened_job(self.origin / file, io.BytesIO(self.files[file])) as job:
-                # Version 1 keeps tuned_words beside the weights, without their prefix.
-                keys = [key for key in job if key.startswith("weight.") or key == "tuned_words"]
-                weights = {key.removeprefix("weight."): job[key] for key in keys}
-            if (tensors := file.removesuffix(".npz") + TENSOR_FILE) in self.files:
-                weights[TENSOR_FILE] = np.frombuffer(self.files[tensors], np.uint8)
-            self.loaded[file] = self.learners[model.member].load(weights)
+            self.loaded[file] = self.learners[model.member].load(self.weights(model, fold))
         return self.loaded[file]
+
+    def weights(self, model: PlannedModel, fold: int) -> Weights:
+        file = job_file(model, fold)
+        with opened_job(self.origin / file, io.BytesIO(self.files[file])) as job:
+            # Version 1 keeps tuned_words beside the weights, without their prefix.
+            keys = [key for key in job if key.startswith("weight.") or key == "tuned_words"]
+            weights = {key.removeprefix("weight."): job[key] for key in keys}
+        if (tensors := file.removesuffix(".npz") + TENSOR_FILE) in self.files:
+            weights[TENSOR_FILE] = np.frombuffer(self.files[tensors], np.uint8)
+        return weights

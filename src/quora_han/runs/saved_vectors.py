@@ -9,12 +9,9 @@ from quora_han.base.files import Json
 from quora_han.vectors.any_file import AnyVectorFile
 from quora_han.vectors.building import STORE_CACHE, as_store
 from quora_han.vectors.given import given_sources
-from quora_han.vectors.lookup import (
-    SAMPLED_WORDS_KEY,
-    VectorSource,
-    WordVectors,
-)
-from quora_han.vectors.store import open_store
+from quora_han.vectors.indexed import IndexedStore
+from quora_han.vectors.lookup import SAMPLED_WORDS_KEY, WordVectors
+from quora_han.vectors.store import VectorStore, open_store
 
 
 class SavedVectors:
@@ -23,20 +20,21 @@ class SavedVectors:
     def __init__(self, run: Path, records: dict[str, Json], given: Sequence[Path]) -> None:
         self.run, self.records, self.given = run, records, [path.absolute() for path in given]
         self.cache = STORE_CACHE.absolute()
-        self.sources: dict[str, VectorSource] = {}
+        self.sources: dict[str, IndexedStore] = {}
 
     def __getstate__(self) -> Json:
         return vars(self) | {"sources": {}}
 
-    def source(self, name: str) -> VectorSource:
+    def source(self, name: str) -> IndexedStore:
         if name not in self.sources:
             self.sources[name] = self.find(name)
         return self.sources[name]
 
-    def find(self, name: str) -> VectorSource:
+    def find(self, name: str) -> IndexedStore:
         record, different = self.records[name], []
         words = record[SAMPLED_WORDS_KEY]
-        for source in self.candidates(record):
+        for store in self.candidates(record):
+            source = IndexedStore(**vars(store))
             if WordVectors(source, words).digest(words) == record["digest"]:
                 return source
             different.append(str(source.path))
@@ -49,7 +47,7 @@ class SavedVectors:
             "pass --vectors STORE."
         )
 
-    def candidates(self, record: Json) -> Iterator[VectorSource]:
+    def candidates(self, record: Json) -> Iterator[VectorStore]:
         """The stores that the user names; or else the recorded place, then this folder's cache."""
         if self.given:
             yield from (

@@ -39,10 +39,6 @@ class RunSettings:
     teach_on_test: bool = setting(False, new=True)
 
 
-def column_names(value: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else value
-
-
 @dataclass(frozen=True)
 class MemberSettings:
     """What one member asks for."""

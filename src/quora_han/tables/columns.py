@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.errors import InputError
 from quora_han.base.files import Json
 from quora_han.base.logs import log
-from quora_han.settings.settings import RunSettings, column_names
+from quora_han.base.messages import brief_repr
+from quora_han.settings.columns import column_names
+from quora_han.settings.settings import RunSettings
 from quora_han.tables.dataset import column_key
 from quora_han.tables.delimited import DelimitedTable
 from quora_han.tables.rows import open_table, read_columns
@@ -163,7 +165,9 @@ def with_columns_of_run(settings: RunSettings, path: Path, given: Json) -> RunSe
     """A later file is read as the run's tables were, but it may have other ids, or none."""
     settings = replace(settings, group_column="", weight_column="", quoting="auto")
     settings = replace(settings, **given)
-    table = Glance(path, named_columns(settings), settings)
+    # The search for a header goes on until it has every name, and a pipe cannot wait for that.
+    sought = settings if path.is_file() else replace(settings, id_column="", label_column="")
+    table = Glance(path, named_columns(sought), settings)
     settings = as_in(table, settings)
     if "id_column" not in given and settings.id_column and settings.id_column not in table:
         settings = replace(settings, id_column=likely_id(table, settings, None))

@@ -52,6 +52,7 @@ class Dataset:
     folds: np.ndarray  # The fold that scores each row, or its kind, such as TEST_ROW.
     weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Test rows have none.
     chosen: Json = field(default_factory=dict)  # The settings that followed from the tables.
+    sources: list[tuple[str, Path, int]] = field(default_factory=list)  # Role, file and rows.
     submission: Callable[[Task, list[str], np.ndarray, np.ndarray], Table] = plain_submission
 
     def scored(self) -> tuple[np.ndarray, np.ndarray]:

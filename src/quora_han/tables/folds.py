@@ -1,7 +1,6 @@
 """Which rows train, and which fold scores each. Workers are spared the slow scikit-learn."""
 
 import numpy as np
-from scipy import sparse
 
 from quora_han.base.errors import InputError
 from quora_han.base.logs import log
@@ -54,6 +53,8 @@ def folds_of(
     if groups is None and len(leaders) >= 0.99 * len(rows):  # Too few to unbalance the folds.
         return split_rows(strata[leaders], None, settings)[np.searchsorted(leaders, firsts)]
     if groups is not None:
+        from scipy import sparse
+
         _, heads, places = np.unique(groups, return_index=True, return_inverse=True)
         links = sparse.coo_matrix((rows + 1, (firsts, heads[places])), (len(rows),) * 2)
         firsts = sparse.csgraph.connected_components(links, directed=False)[1][firsts]

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.errors import InputError
 from quora_han.base.logs import log
+from quora_han.base.messages import brief_repr
 from quora_han.settings.settings import RunSettings
 from quora_han.tables.dataset import Table, column_key
 from quora_han.tasks.classes import some_of

@@ -66,7 +66,8 @@ def nearest_header(file: TableFile, likely: Iterable[str]) -> TableHeader:
     keys, nearest, nearest_score = set(map(column_key, likely)), [], (-1, False)
     for number, line in enumerate(islice(file.lines(), HEADER_SEARCH_LINES), 1):
         if number == 1 and line.lstrip("[ ").startswith('{"'):
-            raise InputError(f"{file}, line 1: this is JSON Lines. End its name in .jsonl.")
+            remedy = "End its name in .jsonl" if file.path.is_file() else "Pass it as a .jsonl file"
+            raise InputError(f"{file}, line 1: this is JSON Lines. {remedy}.")
         headers = readings(line, number, file)
         scores = [
             (len(keys.intersection(map(column_key, h.names))), any(h.names[1:])) for h in headers

@@ -7,7 +7,8 @@ import numpy as np
 
 from quora_han.base.errors import InputError
 from quora_han.base.logs import log
-from quora_han.settings.settings import RunSettings, column_names
+from quora_han.settings.columns import column_names
+from quora_han.settings.settings import RunSettings
 from quora_han.tables.columns import COLUMN_KEYS, Glance, log_columns, named_columns, with_columns
 from quora_han.tables.dataset import (
     TABLE_SUFFIXES,
@@ -100,17 +101,21 @@ def read_inputs(
     settings, extras, test = tables.settings, [], Questions([], [])
     train, task = tables.labelled(tables.train)
     log_choices(settings, task)
+    sources = [("train", tables.train.path, len(train.ids))]
     train = training_part(train, task, settings, tables.train.path)
     if extra_train:
         extra = Glance(extra_train, named_columns(settings), settings)
-        extras.append(without_leaks(tables.labelled(extra, task)[0], train))
+        more = tables.labelled(extra, task)[0]
+        sources.append(("extra", extra_train, len(more.ids)))
+        extras.append(without_leaks(more, train))
     if tables.test:
         test = tables.unlabelled(tables.test)
+        sources.append(("test", tables.test.path, len(test.ids)))
         shared = set(test.ids).intersection(train.ids) if settings.id_column else None
         if shared and settings.id_column in tables.train:
             log.warning("%d test ids also appear in training, such as %r", len(shared), min(shared))
     rows = dataset_of(task, settings, train, test, *extras)
-    rows.chosen = {key: getattr(settings, key) for key in COLUMN_KEYS}
+    rows.chosen, rows.sources = {key: getattr(settings, key) for key in COLUMN_KEYS}, sources
     if (sample := tables.sample) and tables.test:
         content = sample.table.names, read_columns(sample.table)
         copied = set(map(column_key, tables.test.names))

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.errors import InputError
+from quora_han.base.messages import brief_repr
 from quora_han.settings.settings import RunSettings
 from quora_han.tables.dataset import column_key
 from quora_han.tables.rows import column_position, open_table

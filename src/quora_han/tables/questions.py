@@ -3,21 +3,23 @@
 import math
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.errors import InputError
 from quora_han.base.logs import log
-from quora_han.settings.settings import RunSettings, column_names
+from quora_han.base.messages import brief_repr
+from quora_han.settings.columns import column_names
+from quora_han.settings.settings import RunSettings
 from quora_han.tables.dataset import Questions
-from quora_han.tables.rows import line_word, read_table
+from quora_han.tables.rows import line_word, read_table, table_member
+from quora_han.tables.table import TableFile
 from quora_han.tasks.choice import task_of_labels
 from quora_han.tasks.task import Place, Task
 
 MAX_QUESTION_CHARS = 1_000_000
+TextRow = tuple[int, str, str, Sequence[str]]  # The line, the id, the text and other values.
 
 
 def identified_rows(
@@ -42,19 +44,29 @@ def identified_rows(
         yield line, question_id, values
 
 
-def text_rows(
-    path: Path, settings: RunSettings, *keys: str
-) -> Iterator[tuple[int, str, str, Sequence[str]]]:
-    """Yield (line, id, text, other values). Several texts are joined by a blank line."""
+def text_rows(path: Path, settings: RunSettings, *keys: str) -> Iterator[TextRow]:
+    """Several texts are joined by a blank line."""
     parts = len(column_names(settings.text_column))
     for line, question_id, values in identified_rows(path, settings, "text_column", *keys):
         text = values[0] if parts == 1 else "\n\n".join(filter(None, values[:parts]))
         if len(text) > MAX_QUESTION_CHARS:
-            raise InputError(
-                f"{path}, {line_word(path)} {line}: the question has {len(text):,} characters, "
-                f"past the limit of {MAX_QUESTION_CHARS:,}. Shorten it, or remove the row."
-            )
+            raise overlong_question(path, line, text)
         yield line, question_id, text, values[parts:]
+
+
+def line_rows(path: Path, settings: RunSettings, *_: str) -> Iterator[TextRow]:
+    """A text on each line, blank ones too, numbered from 0."""
+    for number, line in enumerate(TableFile(path, table_member(path), settings.encoding).lines()):
+        if len(text := line.removesuffix("\n")) > MAX_QUESTION_CHARS:
+            raise overlong_question(path, number + 1, text)
+        yield number + 1, str(number), text, ()
+
+
+def overlong_question(path: Path, line: int, text: str) -> InputError:
+    return InputError(
+        f"{path}, {line_word(path)} {line}: the question has {len(text):,} characters, "
+        f"past the limit of {MAX_QUESTION_CHARS:,}. Shorten it, or remove the row."
+    )
 
 
 def read_with(path: Path, settings: RunSettings, *keys: str) -> tuple[Questions, list[list], Place]:
@@ -94,6 +106,8 @@ def read_labelled(
 
 
 def checked_weights(values: Sequence | np.ndarray, place: Place) -> np.ndarray:
+    import pandas as pd
+
     # A spreadsheet's decimal comma is read, unless it could part thousands, as in 1,500.
     plain = pd.Series(values).astype(str).str.replace(r"(?<=^0),|,(?!\d{3}\b)", ".", regex=True)
     weights = pd.to_numeric(plain, errors="coerce").to_numpy(float)
@@ -107,20 +121,13 @@ def checked_weights(values: Sequence | np.ndarray, place: Place) -> np.ndarray:
     return weights
 
 
-def iter_questions(path: Path, settings: RunSettings, chunk_rows: int) -> Iterator[Questions]:
-    """Stream a file without its labels. A fault is raised when its chunk is reached."""
-    rows = text_rows(path, settings)
-    while chunk := list(islice(rows, chunk_rows)):
-        yield Questions([row[1] for row in chunk], [row[2] for row in chunk])
-
-
 def read_ids(path: Path, settings: RunSettings) -> list[str]:
     """The ids of a file that need hold no questions, such as sample_submission.csv."""
     return [question_id for _, question_id, _ in identified_rows(path, settings)]
 
 
 def checked_texts(texts: Iterable[str]) -> list[str]:
-    if isinstance(texts, str | pd.DataFrame):
+    if isinstance(texts, str) or hasattr(texts, "columns"):
         raise InputError("Pass a list or a column of strings, not one string or a whole table.")
     texts = list(texts)
     for index, text in enumerate(texts):

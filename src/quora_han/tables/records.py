@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.errors import InputError
+from quora_han.base.messages import brief_repr
 from quora_han.base.streams import open_input_bytes
 from quora_han.tables.table import UNDECODED_BYTE, Rows, TableFile, no_rows, wrong_encoding
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.errors import InputError
+from quora_han.base.messages import brief_repr
 from quora_han.base.streams import is_zip_name, zip_members
 from quora_han.settings.settings import RunSettings
 from quora_han.tables.dataset import column_key

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-from scipy.special import expit, logit
 
 from quora_han.base.errors import InputError
 from quora_han.settings.catalog import ANY_LABELS, find_part
-from quora_han.tasks.task import Decision, Place, Task
+from quora_han.tasks.task import Decision, Place, Task, expit, log_odds
 from quora_han.tasks.thresholds import chosen_threshold
 
 
@@ -18,7 +17,7 @@ class YesOrNo(Task):
         return expit(logits.astype(float, copy=False))
 
     def logits(self, probabilities: np.ndarray) -> np.ndarray:
-        return logit(np.clip(probabilities, 1e-7, 1 - 1e-7))
+        return log_odds(probabilities)
 
     def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
         return (1 + (weight - 1.0) * targets) * np.logaddexp(0, logits) - weight * targets * logits

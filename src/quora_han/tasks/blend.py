@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.optimize import minimize
 
 from quora_han.tasks.binary import Binary
 from quora_han.tasks.metrics import Answers
@@ -30,6 +29,8 @@ class Blend:
 
 def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Blend:
     """Logistic regression on the members' logits, with no weight below zero."""
+    from scipy.optimize import minimize
+
     members = probabilities.shape[-1]
     if members == 1 and task.metric != "log_loss":  # Only log loss gains from calibrating.
         return Blend([1.0], 0.0, task)

@@ -3,8 +3,10 @@
 from collections import Counter
 from difflib import get_close_matches
 
-from quora_han.base.errors import InputError, brief_repr
-from quora_han.settings.settings import RunSettings, column_names
+from quora_han.base.errors import InputError
+from quora_han.base.messages import brief_repr
+from quora_han.settings.columns import column_names
+from quora_han.settings.settings import RunSettings
 from quora_han.tasks.binary import Binary
 from quora_han.tasks.classes import NO_WORDS, YES_WORDS, counted_classes, in_natural_order, some_of
 from quora_han.tasks.labels import label_key

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.errors import InputError
 from quora_han.base.logs import log
+from quora_han.base.messages import brief_repr
 from quora_han.tasks.labels import MISSING_LABELS, label_key
 from quora_han.tasks.task import Place
 

@@ -6,7 +6,8 @@ from unicodedata import normalize
 
 import numpy as np
 
-from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.errors import InputError
+from quora_han.base.messages import brief_repr
 from quora_han.tasks.task import Place
 
 MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})

@@ -3,13 +3,17 @@
 from pathlib import Path
 
 import numpy as np
-from scipy.special import log_softmax, softmax
 
 from quora_han.base.errors import InputError
 from quora_han.tasks.classes import class_numbers, warn_of_rare
 from quora_han.tasks.many import ManyOutputs
 from quora_han.tasks.multilabel import label_columns
 from quora_han.tasks.task import Decision, Place
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 class Multiclass(ManyOutputs):
@@ -43,16 +47,16 @@ class Multiclass(ManyOutputs):
         warn_of_rare(self.classes, targets, folds, source)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return softmax(logits.astype(float, copy=False), axis=1) if len(logits) else logits
+        return np.exp(log_softmax(logits.astype(float, copy=False)))
 
     def logits(self, probabilities: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(probabilities, 1e-15))
 
     def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
-        return -log_softmax(logits, axis=1) * targets
+        return -log_softmax(logits) * targets
 
     def slope(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
-        return softmax(logits, axis=1) - targets
+        return self.probabilities(logits) - targets
 
     def fit_decision(self, targets: np.ndarray, probabilities: np.ndarray) -> Decision:
         return np.empty(0)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.errors import InputError
+from quora_han.base.messages import brief_repr
 from quora_han.tasks.binary import YesOrNo
 from quora_han.tasks.classes import NO_WORDS, YES_WORDS, class_numbers, warn_of_rare
 from quora_han.tasks.labels import label_key

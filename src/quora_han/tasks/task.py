@@ -13,6 +13,14 @@ Place = Callable[[int], str]  # Names a row in a message.
 GRADED_METRICS = ("auc", "log_loss")
 
 
+def expit(logits: np.ndarray) -> np.ndarray:  # An exported model runs without SciPy.
+    return 1 / (1 + np.exp(np.minimum(-logits, 80)))
+
+
+def log_odds(probabilities: np.ndarray) -> np.ndarray:
+    return np.log((kept := np.clip(probabilities, 1e-7, 1 - 1e-7)) / (1 - kept))
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     classes: tuple[str, ...] = ("0", "1")  # As the training table spells them.

@@ -1,10 +1,10 @@
 """Where to cut one output's probabilities, so that `probability >= threshold` serves best."""
 
 import numpy as np
-from scipy.special import expit, logit
 
-SMOOTHING_WIDTH = 0.25  # In log-odds.
-SMOOTHING_BINS = 2000
+from quora_han.tasks.task import expit, log_odds
+
+SMOOTHING_BINS, SMOOTHING_WIDTH = 2000, 0.25  # The width is in log-odds.
 
 
 def chosen_threshold(
@@ -41,7 +41,7 @@ def best_threshold(labels: np.ndarray, probabilities: np.ndarray, aim: str = "f1
 
 def smooth_threshold(labels: np.ndarray, probabilities: np.ndarray, aim: str = "f1") -> float:
     """The same, when a row near the threshold counts partly on each side. Luck moves it less."""
-    odds = logit(np.clip(probabilities, 1e-7, 1 - 1e-7))
+    odds = log_odds(probabilities)
     width = min(SMOOTHING_WIDTH, odds.std() / 4)  # A timid model's rows all lie within one width.
     if width < 1e-9:
         return best_threshold(labels, probabilities, aim)

@@ -47,12 +47,12 @@ class Corpus:
 class ChunkTable:
     """Remembers each distinct chunk's token ids. Id -1 marks the end of a sentence."""
 
-    def __init__(self, rules: TextRules) -> None:
-        self.rules, self.editors = rules, rules.editors()
+    def __init__(self, rules: TextRules, bits: int) -> None:
+        self.rules, self.editors, self.bits = rules, rules.editors(), bits
         self.chunk_ids = defaultdict(count(1).__next__, {DOCUMENT_BREAK.encode(): 0})
         self.token_ids = defaultdict(count(1).__next__, {"": 0})
         self.offsets, self.items = np.array([0, 1]), np.array([-1], np.int32)
-        self.recent = np.zeros((2**RECENT_BITS, 3), np.int64)  # A chunk's first 16 bytes; its id.
+        self.recent = np.zeros((2**bits, 3), np.int64)  # A chunk's first 16 bytes; its id.
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts end to end, and the text that each id belongs to."""
@@ -74,7 +74,7 @@ class ChunkTable:
         starts, sizes = edges[::2], edges[1::2] - edges[::2]
         eights = np.ndarray(len(content) - 7, "<i8", content, strides=1)  # From every byte.
         head, tail = (eights[starts + n] & BYTE_MASKS.take(sizes - n, mode="clip") for n in (0, 8))
-        slots = ((head + tail * 31) * 0x61C8864680B583EB) >> (64 - RECENT_BITS)
+        slots = ((head + tail * 31) * 0x61C8864680B583EB) >> (64 - self.bits)
         old_head, old_tail, ids = self.recent.take(slots, axis=0).T
         new = np.flatnonzero((old_head != head) | (old_tail != tail) | (sizes > 15))
         spans = zip(starts[new].tolist(), sizes[new].tolist(), strict=True)
@@ -123,9 +123,9 @@ def cut_block(
 
 
 def build_corpus(texts: Sequence[str], rules: TextRules) -> Corpus:
-    table, starts = ChunkTable(rules), range(0, max(len(texts), 1), BLOCK_DOCUMENTS)
-    blocks, found = [], 0
-    for start in progress_bar("tokenise", len(starts), iterable=starts, unit="block", delay=1):
+    table = ChunkTable(rules, RECENT_BITS if len(texts) > CACHED_DOCUMENTS else 1)
+    starts, blocks, found = range(0, max(len(texts), 1), BLOCK_DOCUMENTS), [], 0
+    for start in progress_bar("tokenise", None, iterable=starts, delay=1) if starts[1:] else starts:
         block = texts[start : start + BLOCK_DOCUMENTS]
         items, owners = table.encode(block)
         found += int(np.count_nonzero(items > 0))

@@ -9,9 +9,9 @@ import numpy as np
 
 from quora_han.base.errors import InputError
 from quora_han.base.logs import log
-from quora_han.runs.predict import CHUNK_ROWS
 from quora_han.runs.run import Run
 from quora_han.settings.settings import Settings
+from quora_han.tables.chunks import sized_chunks
 from quora_han.tables.dataset import Dataset
 from quora_han.training.teaching import fixed_mean
 
@@ -38,9 +38,9 @@ class FinishedTeacher:
         run.probabilities([""], 0)  # What it lacks to predict is named before any work.
 
     def lesson(self, texts: list[str], fold: int) -> np.ndarray:
-        run, starts = self.run, range(0, len(texts), CHUNK_ROWS)
+        run = self.run
         log.info("%s fold %d: labelling %d texts", run.path, fold, len(texts))
-        parts = [run.member_probabilities(texts[at : at + CHUNK_ROWS], fold) for at in starts]
+        parts = [run.member_probabilities(chunk, fold) for chunk in sized_chunks(texts, len)]
         run.loaded.clear()
         weights = [member.teaching_weight for member in run.members.values()]
         return fixed_mean(run.task, np.concatenate(parts), weights)

@@ -70,7 +70,9 @@ def train(
     def read_unlabelled(rows: Dataset) -> list[str]:
         known, texts = chosen.with_shared(rows.chosen | {"id_column": ""}), []
         for path in dict.fromkeys(as_paths(unlabelled)):
-            texts += read_questions(path, with_columns_of_run(known, path, {})).texts
+            more = read_questions(path, with_columns_of_run(known, path, {})).texts
+            rows.sources.append(("unlabelled", path, len(more)))
+            texts += more
         return texts
 
     outside = FinishedTeacher(as_run(teacher), as_paths(vectors)) if teacher else None

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.errors import InputError
+from quora_han.base.messages import brief_repr
 from quora_han.base.streams import is_zip_name, zip_members
 from quora_han.vectors.any_file import AnyVectorFile
 from quora_han.vectors.files import zipped_vector_files

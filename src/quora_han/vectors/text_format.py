@@ -14,8 +14,9 @@ from itertools import chain, dropwhile, islice
 
 import numpy as np
 
-from quora_han.base.errors import InputError, brief_repr
+from quora_han.base.errors import InputError
 from quora_han.base.logs import log
+from quora_han.base.messages import brief_repr
 from quora_han.vectors.decimals import float_or_nan, parse_decimals, space_offsets
 
 MAX_VECTOR_LINE_BYTES = 1 << 20

@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-UNK_SAMPLE_VECTORS = 10_000
-UNK_SEED = 2016
+UNK_SAMPLE_VECTORS, UNK_SEED = 10_000, 2016
 
 
 class UnknownVector:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quora_han.analysis.pages import render
-from quora_han.base.files import Json, write_text
+from quora_han.base.files import Json
+from quora_han.base.outputs import write_output
 
 FAINTEST_FULL_EFFECT = 0.02  # So that effects which are all tiny stay pale.
 FAINTEST_FULL_HEAT = 3  # Times the mean, so that attention spread evenly stays pale.
@@ -124,4 +125,4 @@ class Explanation:
 
 
 def write_heat_map(explanation: Explanation, path: Path) -> None:
-    write_text(path, render("explanation_page.html", explanation=explanation))
+    write_output(path, render("explanation_page.html", explanation=explanation))

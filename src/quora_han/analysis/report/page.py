@@ -19,8 +19,8 @@ from quora_han.analysis.report.slices import (
     score_by_size,
 )
 from quora_han.base.errors import InputError
-from quora_han.base.files import write_text
 from quora_han.base.logs import log
+from quora_han.base.outputs import write_output
 from quora_han.runs.run import Run, as_run
 from quora_han.settings.combine import config_text
 
@@ -71,7 +71,7 @@ def write_report(
         mistake_notes=mistake_notes,
         **figures,
     )
-    write_text(path, page)
+    write_output(path, page)
     return path
 
 

@@ -14,15 +14,9 @@ from quora_han.vectors.lookup import VectorRecipe
 
 class NetworkLearner(Learner[Embedded]):
     uses_vectors = uses_card = True
-    search_ranges: ClassVar[Json] = {
-        "learning_rate": (3e-4, 1e-2),
-        "epochs": (2, 8),
-        "units": (32, 128),
-        "dropout": (0.0, 0.5),
-        "spatial_dropout": (0.0, 0.5),
-        "positive_weight": (1.0, 4.0),
-        "cell": ["gru", "lstm"],
-    }
+    search_ranges: ClassVar[Json] = {"learning_rate": (3e-4, 1e-2), "epochs": (2, 8)}
+    search_ranges |= {"units": (32, 128), "dropout": (0.0, 0.5), "spatial_dropout": (0.0, 0.5)}
+    search_ranges |= {"positive_weight": (1.0, 4.0), "cell": ["gru", "lstm"]}
 
     def prepare(self, texts: Texts) -> Embedded:
         return texts.embedded(TextRules.of(self.member), VectorRecipe.of(self.member))

@@ -21,7 +21,7 @@ from quora_han.learners.transformer.backend import (
     torch_device,
     transformers,
 )
-from quora_han.learners.transformer.strings import PackedStrings
+from quora_han.learners.transformer.strings import LONGEST_TOKEN, PackedStrings
 from quora_han.settings.settings import Member
 from quora_han.tasks.task import Task
 
@@ -126,8 +126,7 @@ class EncoderModel(Predictor[PackedStrings]):
 
     def token_ids(self, features: PackedStrings, rows: np.ndarray) -> TokenIds:
         texts, cut = list[np.ndarray](), 0
-        # No token is this long, and a huge text would be tokenised only to be cut.
-        most = 50 * self.tokenizer.truncation["max_length"]
+        most = LONGEST_TOKEN * self.tokenizer.truncation["max_length"]
         for start in range(0, len(rows), ENCODED_ROWS):
             block = [text[:most] for text in features.take(rows[start : start + ENCODED_ROWS])]
             for text in self.tokenizer.encode_batch(block):
@@ -144,11 +143,13 @@ class EncoderModel(Predictor[PackedStrings]):
             present = np.arange(lengths[part].max()) < lengths[part, None]
             ids = np.full(present.shape, self.padding, np.int64)
             ids[present] = tokens.ids[ragged_take(tokens.offsets, places[part])[0]]
-            ids, mask = (torch.from_numpy(x).to(self.device) for x in (ids, present))
-            states = self.network.encoder(input_ids=ids, attention_mask=mask.long())[0]
-            mean = (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-            mean = torch.nn.functional.dropout(mean, dropout)
-            yield places[part], self.network.last(mean).float()
+            ids, mask = (torch.from_numpy(x).to(self.device).long() for x in (ids, present))
+            yield places[part], self.forward(ids, mask, dropout)
+
+    def forward(self, ids: Any, mask: Any, dropout: float = 0) -> Any:
+        states = self.network.encoder(input_ids=ids, attention_mask=mask)[0]
+        mean = (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        return self.network.last(torch.nn.functional.dropout(mean, dropout, dropout > 0)).float()
 
     def logits(self, features: PackedStrings, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """A CPU keeps to float32, so that a text's batch does not matter."""

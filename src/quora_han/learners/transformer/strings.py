@@ -10,6 +10,8 @@ from quora_han.learners.texts import Texts, shared
 from quora_han.text.prose import SENTENCE_BREAK
 from quora_han.text.rules import TextRules, edited
 
+LONGEST_TOKEN = 50  # In characters. A huge text would be tokenised only to be cut.
+
 
 @dataclass
 class PackedStrings:

@@ -1,0 +1,81 @@
+"""An exported model beside the release's run that it came from, and beside MiniLM."""
+
+import io
+import json
+import os
+import statistics
+import subprocess
+import tarfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
+
+from benchmarks.generate import WORK, generate, source_folder
+from benchmarks.timing import Result, whole_process
+from quora_han.vectors.building import cached_store
+from quora_han.vectors.given import locate_vector_file
+
+RELEASE, MINILM = "7c8a1b1", "Xenova/all-MiniLM-L6-v2"
+BRIEFLY = "--set=epochs=1", "--set=train_rows=2000", "--no-report"  # Any weights cost the same.
+
+
+def probed(kind: str, path: Path, starts: int = 3) -> dict[str, float]:
+    """Milliseconds for a question alone and in bulk, MB at the peak, and seconds from cold."""
+    probe = "benchmarks.serving_probe", kind, path
+    found = json.loads(whole_process(*probe, source_folder() / "test.csv")[1])
+    return found | {"cold": statistics.median(whole_process(*probe)[0] for _ in range(starts))}
+
+
+def released_source() -> str:
+    archive = subprocess.check_output(["git", "archive", RELEASE, "src"])
+    tarfile.open(fileobj=io.BytesIO(archive)).extractall(WORK / "release", filter="data")
+    return str((WORK / "release/src").absolute())
+
+
+def light_install_mb() -> float:
+    with TemporaryDirectory() as folder:
+        whole_process("uv", "venv", folder)
+        install = "uv", "pip", "install", "--python", f"{folder}/bin/python"
+        whole_process(*install, "--requirement", "requirements-serve.txt")
+        whole_process(*install, "--no-deps", ".")
+        files = (path for path in Path(folder).rglob("*") if not path.is_symlink())
+        return sum(path.stat().st_size for path in files if path.is_file()) / 1e6
+
+
+def under_limit(what: str, size: float, limit: float, goal: float) -> Result:
+    return Result(f"{what}, MB; the limit", limit, size, 1, round(limit / goal, 1))
+
+
+def serving() -> Iterator[Result]:
+    source, run, model = source_folder(), WORK / "released-run", WORK / "exported.model"
+    export = "quora_han", "export", run, "--input", source, "--out", model
+    for name, folder in {"slice's": source, "full-size": generate(source, 1)}.items():
+        store = cached_store(locate_vector_file(folder / "embeddings.zip"), WORK).path
+        with mock.patch.dict(os.environ, PYTHONPATH=released_source()):
+            data = "--input", source, "--vectors", store, "--out", run, "--overwrite"
+            whole_process("quora_han", "train", *data, *BRIEFLY)
+            peer = probed("run", run)
+        whole_process(*export)
+        ours = probed("exported", model)
+        for work, key, floor, goal in (
+            ("One question, ms", "alone", 30, 200),
+            ("A new process to its first answer, s", "cold", 5, 15),
+            ("A row in bulk, ms", "bulk", 1, 2),
+        ):
+            yield Result(
+                f"{work}, {name} store; the released run", peer[key], ours[key], floor, goal
+            )
+        yield under_limit(f"Peak memory, {name} store", ours["peak"], 400, 150)
+        yield under_limit(f"The file, {name} store", model.stat().st_size / 1e6, 200, 50)
+    yield under_limit("The light install", light_install_mb(), 300, 150)
+
+    if not find_spec("tokenizers"):
+        raise SystemExit("MiniLM, the last peer, needs `make install EXTRAS=transformer`.")
+    from huggingface_hub import snapshot_download
+
+    folder = Path(snapshot_download(MINILM, allow_patterns=["onnx/model.onnx", "tokenizer.json"]))
+    whole_process(*export, "--fold=0")  # The student of `distilled` is a `standard` network.
+    peer, ours = probed("minilm", folder, 1), probed("exported", model, 1)
+    yield Result("A row in bulk, ms, one network; MiniLM", peer["bulk"], ours["bulk"], 15, 40)

@@ -1,0 +1,44 @@
+"""Writes an ONNX graph one operation at a time."""
+
+from typing import Any
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+OPSET, IR_VERSION = 18, 10  # Old enough for every ONNX Runtime that we admit.
+Value = str  # The name of an input, or of an operation's result.
+
+
+class Graph:
+    """An operation that is asked for twice is made once, so folds share the work on indices."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Any] = {}
+        self.nodes: dict[tuple, Any] = {}
+        self.constants: dict[tuple, Any] = {}
+
+    def input(self, name: str, kind: type, *shape: int | str) -> Value:
+        number = helper.np_dtype_to_tensor_dtype(np.dtype(kind))
+        self.inputs[name] = helper.make_tensor_value_info(name, number, shape)
+        return name
+
+    def constant(self, value: Any) -> Value:
+        array = np.asarray(value)
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        tensor = numpy_helper.from_array(array, f"constant{len(self.constants)}")
+        return self.constants.setdefault((array.dtype, array.shape, array.tobytes()), tensor).name
+
+    def __call__(self, operation: str, *inputs: Any, **attributes: Any) -> Value:
+        """An input is a `Value`, or the numbers of a constant."""
+        names = [given if isinstance(given, str) else self.constant(given) for given in inputs]
+        node = helper.make_node(operation, names, [f"{operation}{len(self.nodes)}"], **attributes)
+        return self.nodes.setdefault((operation, *names, str(attributes)), node).output[0]
+
+    def content(self, logits: Value, *shape: int | str) -> bytes:
+        nodes = [*self.nodes.values(), helper.make_node("Identity", [logits], ["logits"])]
+        output = helper.make_tensor_value_info("logits", 1, shape)
+        inputs, constants = list(self.inputs.values()), list(self.constants.values())
+        graph = helper.make_graph(nodes, "quora-han", inputs, [output], constants)
+        opsets = [helper.make_opsetid("", OPSET)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
+        return model.SerializeToString()

@@ -1,0 +1,145 @@
+"""The built-in networks in ONNX's own operations, stage by stage as in `learners/neural`.
+
+A kind of segment arrives as a table of its items' rows, padded with -1. States are
+(steps, segments, width).
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from quora_han.export.graph import Graph, Value
+from quora_han.learners.learner import Weights
+from quora_han.learners.neural.batch import COUNT_FEATURES
+from quora_han.serving.file import Parts
+from quora_han.settings.settings import Member
+
+ONNX_GATES = {"gru": [0, 1, 2], "lstm": [0, 3, 1, 2]}  # Where Keras has each.
+FAR_BELOW, TO_THE_END = -1e30, 2**62
+
+
+@dataclass
+class Stages:
+    op: Graph
+    member: Member
+    weights: Weights
+
+    def rows(self, over: str) -> Value:
+        table = self.op.input(over, np.int64, f"{over}_count", f"{over}_longest")
+        return self.op("Transpose", table)
+
+    def present(self, over: str) -> Value:
+        return self.op("GreaterOrEqual", self.rows(over), 0)
+
+    def by_presence(self, over: str, item: float, padding: float) -> Value:
+        return self.op("Unsqueeze", self.op("Where", self.present(over), item, padding), [2])
+
+    def affine(self, name: str, values: Value) -> Value:
+        product = self.op("MatMul", values, self.weights[f"{name}.kernel"])
+        return self.op("Add", product, self.weights[f"{name}.bias"])
+
+    def vectors(self, tuned_words: list[str]) -> Value:
+        """`tuned_words` are those of all folds."""
+        op, dim = self.op, len(self.weights["word_states.forward.kernel"])
+        vectors = op.input("vectors", np.float32, "words", dim)
+        if not self.member.tuned_words:
+            return vectors
+        from quora_han.learners.neural.correction import CORRECTION_SCALE  # It loads TensorFlow.
+
+        own = {w: row for row, w in enumerate(json.loads(self.weights["tuned_words"].item()), 1)}
+        codes = np.pad(CORRECTION_SCALE * self.weights["correction.codes"], [(1, 0), (0, 0)])
+        codes = codes[[0, *(own.get(word, 0) for word in tuned_words)]]
+        found = op("Gather", codes, op.input("tuned_rows", np.int64, "words"))
+        return op("Add", vectors, op("MatMul", found, self.weights["correction.kernel"]))
+
+    def rnn(self, name: str, over: str, table: Value) -> Value:
+        op, cell, units = self.op, self.member.cell, self.member.units
+        columns = (np.array(ONNX_GATES[cell])[:, None] * units + np.arange(units)).ravel()
+
+        def both_ways(part: str) -> np.ndarray:
+            sides = [self.weights[f"{name}.{side}.{part}"] for side in ("forward", "backward")]
+            return np.stack(sides)[..., columns]
+
+        kernels = (both_ways(part).swapaxes(1, 2) for part in ("kernel", "recurrent_kernel"))
+        bias = both_ways("bias").reshape(2, -1)  # An LSTM has none for its recurrent terms.
+        bias = np.pad(bias, [(0, 0), (0, 2 * len(columns) - bias.shape[1])])
+        present = op("Cast", self.present(over), to=TensorProto.INT32)
+        inputs = op("Gather", table, self.rows(over)), *kernels, bias
+        options = {"linear_before_reset": 1} if cell == "gru" else {}
+        lengths = op("ReduceSum", present, [0], keepdims=0)
+        states = op(
+            cell.upper(), *inputs, lengths, direction="bidirectional", hidden_size=units, **options
+        )
+        return op("Reshape", op("Transpose", states, perm=[0, 2, 1, 3]), [0, 0, 2 * units])
+
+    def largest(self, over: str, states: Value) -> Value:
+        masked = self.op("Add", states, self.by_presence(over, 0.0, FAR_BELOW))
+        return self.op("ReduceMax", masked, [0], keepdims=0)
+
+    def pool(self, name: str, over: str, states: Value) -> Value:
+        op, kinds, pooled = self.op, self.member.pooling.split("+"), []
+        scores = self.by_presence(over, 0.0, FAR_BELOW)  # Equal scores give the mean.
+        if "attention" in kinds:
+            hidden = op(self.member.attention_activation.capitalize(), self.affine(name, states))
+            scores = op("Add", op("MatMul", hidden, self.weights[f"{name}.context"]), scores)
+        if kinds != ["max"]:
+            weighted = op("Mul", states, op("Softmax", scores, axis=0))
+            pooled.append(op("ReduceSum", weighted, [0], keepdims=0))
+        if "max" in kinds:
+            pooled.append(self.largest(over, states))
+        return op("Concat", *pooled, axis=1)
+
+    def windows(self, over: str, shift: int) -> Value:
+        """The row that each window reads at `shift`. Those in the padding repeat the first."""
+        op = self.op
+        rows = op("Slice", op("Pad", self.rows(over), [0, 0, shift, 0], -1), [shift], [TO_THE_END])
+        return op("Where", self.present(over), rows, op("Slice", rows, [0], [1]))
+
+    def cnn(self, name: str, over: str, table: Value) -> Value:
+        op, widths, pooled = self.op, self.member.cnn_widths, []
+        table = op("Pad", table, [0, 0, 1, 0])  # Row -1 is zero.
+        taps = iter(np.split(self.weights[f"{name}.kernel"], sum(widths), axis=1))
+        for width in widths:
+            products = [op("MatMul", table, next(taps)) for _ in range(width)]
+            found = [op("Gather", p, self.windows(over, at)) for at, p in enumerate(products)]
+            total = op("Sum", *found) if width > 1 else found[0]
+            pooled.append(op("ReduceMax", total, [0], keepdims=0))
+        return op("Relu", op("Add", op("Concat", *pooled, axis=1), self.weights[f"{name}.bias"]))
+
+    def logits(self, table: Value, encoded: Value) -> Value:
+        features = [encoded]
+        if self.member.cnn == "document":
+            features.append(self.cnn("word_cnn", "texts", table))
+        elif self.member.cnn == "hierarchical":
+            sentences = self.cnn("word_cnn", "sentences", table)
+            features.append(self.cnn("sentence_cnn", "documents", sentences))
+        if self.member.count_features:
+            features.append(self.op.input("counts", np.float32, "rows", COUNT_FEATURES))
+        return self.affine("classification", self.op("Concat", *features, axis=1))
+
+
+def encode_han(stages: Stages, table: Value) -> Value:
+    for level, over in (("word", "sentences"), ("sentence", "documents")):
+        table = stages.pool(f"{level}_attention", over, stages.rnn(f"{level}_states", over, table))
+    return table
+
+
+def encode_flat(stages: Stages, table: Value) -> Value:
+    states = stages.affine("state_cnn", stages.rnn("word_states", "texts", table))
+    return stages.op("Relu", stages.largest("texts", states))
+
+
+def network_parts(
+    encode: Callable[[Stages, Value], Value], member: Member, models: list[Weights]
+) -> Parts:
+    op, logits = Graph(), []
+    tuned = sorted({word for each in models for word in json.loads(each["tuned_words"].item())})
+    for weights in models:
+        table = (stages := Stages(op, member, weights)).vectors(tuned)
+        logits.append(op("Unsqueeze", stages.logits(table, encode(stages, table)), [0]))
+    shape = len(models), "rows", len(models[0]["classification.bias"])
+    content = op.content(op("Concat", *logits, axis=0), *shape)
+    return {"networks.onnx": content, "tuned_words.json": tuned}

@@ -1,0 +1,1 @@
+"""Answers from a finished model, with nothing but numpy and ONNX Runtime."""
