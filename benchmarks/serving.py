@@ -30,7 +30,8 @@ def probed(kind: str, path: Path, starts: int = 3) -> dict[str, float]:
 
 def released_source() -> str:
     archive = subprocess.check_output(["git", "archive", RELEASE, "src"])
-    tarfile.open(fileobj=io.BytesIO(archive)).extractall(WORK / "release", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(WORK / "release", filter="data")
     return str((WORK / "release/src").absolute())
 
 
