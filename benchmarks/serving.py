@@ -70,6 +70,8 @@ def serving() -> Iterator[Result]:
             )
         yield under_limit(f"Peak memory, {name} store", ours["peak"], 400, 150)
         yield under_limit(f"The file, {name} store", model.stat().st_size / 1e6, 200, 50)
+    work = "One question to a loaded run, ms, full-size store; the release"
+    yield Result(work, peer["alone"], probed("run", run, 1)["alone"], 1, 1)
     yield under_limit("The light install", light_install_mb(), 300, 150)
 
     if not find_spec("tokenizers"):
