@@ -1,9 +1,11 @@
 """Writes an ONNX graph one operation at a time."""
 
+from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 OPSET, IR_VERSION = 18, 10  # Old enough for every ONNX Runtime that we admit.
 Value = str  # The name of an input, or of an operation's result.
@@ -12,10 +14,11 @@ Value = str  # The name of an input, or of an operation's result.
 class Graph:
     """An operation that is asked for twice is made once, so folds share the work on indices."""
 
-    def __init__(self) -> None:
+    def __init__(self, outer: "Graph | None" = None) -> None:
+        self.prefix = f"loop{len(outer.nodes)}_" if outer else ""
         self.inputs: dict[str, Any] = {}
         self.nodes: dict[tuple, Any] = {}
-        self.constants: dict[tuple, Any] = {}
+        self.constants: dict[tuple, Any] = outer.constants if outer else {}
 
     def input(self, name: str, kind: type, *shape: int | str) -> Value:
         number = helper.np_dtype_to_tensor_dtype(np.dtype(kind))
@@ -31,8 +34,25 @@ class Graph:
     def __call__(self, operation: str, *inputs: Any, **attributes: Any) -> Value:
         """An input is a `Value`, or the numbers of a constant."""
         names = [given if isinstance(given, str) else self.constant(given) for given in inputs]
-        node = helper.make_node(operation, names, [f"{operation}{len(self.nodes)}"], **attributes)
+        result = f"{self.prefix}{operation}{len(self.nodes)}"
+        node = helper.make_node(operation, names, [result], **attributes)
         return self.nodes.setdefault((operation, *names, str(attributes)), node).output[0]
+
+    def scan(self, step: Callable[..., list[Value]], states: list[Value], *rows: Value) -> Value:
+        """Every step's first state. `step` maps a graph, the states and indices to new states."""
+        body = Graph(self)
+        kinds = [TensorProto.FLOAT] * len(states) + [TensorProto.INT64] * len(rows)
+        given = [f"{body.prefix}given{at}" for at in range(len(kinds))]
+        made = step(body, *given)
+        made.append(body("Identity", made[0]))
+        inputs = map(helper.make_tensor_value_info, given, kinds, repeat(None))
+        outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in made]
+        graph = helper.make_graph(list(body.nodes.values()), body.prefix, list(inputs), outputs)
+        results = [f"{body.prefix}result{at}" for at in range(len(made))]
+        self.nodes[body.prefix,] = helper.make_node(
+            "Scan", [*states, *rows], results, body=graph, num_scan_inputs=len(rows)
+        )
+        return results[-1]
 
     def content(self, logits: Value, *shape: int | str) -> bytes:
         nodes = [*self.nodes.values(), helper.make_node("Identity", [logits], ["logits"])]

@@ -7,17 +7,18 @@ A kind of segment arrives as a table of its items' rows, padded with -1. States 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
-from onnx import TensorProto
 
 from quora_han.export.graph import Graph, Value
+from quora_han.export.recurrent import recurrent_states
 from quora_han.learners.learner import Weights
 from quora_han.learners.neural.batch import COUNT_FEATURES
 from quora_han.serving.file import Parts
 from quora_han.settings.settings import Member
 
-ONNX_GATES = {"gru": [0, 1, 2], "lstm": [0, 3, 1, 2]}  # Where Keras has each.
+WAYS, IN_ONE_LOOP = ("forward", "backward"), 5  # More networks in a loop would take more memory.
 FAR_BELOW, TO_THE_END = -1e30, 2**62
 
 
@@ -56,26 +57,6 @@ class Stages:
         found = op("Gather", codes, op.input("tuned_rows", np.int64, "words"))
         return op("Add", vectors, op("MatMul", found, self.weights["correction.kernel"]))
 
-    def rnn(self, name: str, over: str, table: Value) -> Value:
-        op, cell, units = self.op, self.member.cell, self.member.units
-        columns = (np.array(ONNX_GATES[cell])[:, None] * units + np.arange(units)).ravel()
-
-        def both_ways(part: str) -> np.ndarray:
-            sides = [self.weights[f"{name}.{side}.{part}"] for side in ("forward", "backward")]
-            return np.stack(sides)[..., columns]
-
-        kernels = (both_ways(part).swapaxes(1, 2) for part in ("kernel", "recurrent_kernel"))
-        bias = both_ways("bias").reshape(2, -1)  # An LSTM has none for its recurrent terms.
-        bias = np.pad(bias, [(0, 0), (0, 2 * len(columns) - bias.shape[1])])
-        present = op("Cast", self.present(over), to=TensorProto.INT32)
-        inputs = op("Gather", table, op("Transpose", self.rows(over))), *kernels, bias
-        options = {"linear_before_reset": 1} if cell == "gru" else {}
-        lengths = op("ReduceSum", present, [1], keepdims=0)
-        states = op(
-            cell.upper(), *inputs, lengths, direction="bidirectional", hidden_size=units, **options
-        )
-        return op("Reshape", op("Transpose", states, perm=[2, 0, 1, 3]), [0, 0, 2 * units])
-
     def largest(self, over: str, states: Value) -> Value:
         return self.op("ReduceMax", self.op("Add", states, self.mask(over, 2)), [1], keepdims=0)
 
@@ -101,10 +82,11 @@ class Stages:
     def cnn(self, name: str, over: str, table: Value) -> Value:
         op, widths, pooled = self.op, self.member.cnn_widths, []
         table = op("Pad", table, [0, 0, 1, 0])  # Row -1 is zero.
-        taps = iter(np.split(self.weights[f"{name}.kernel"], sum(widths), axis=1))
+        table = op("MatMul", table, self.weights[f"{name}.kernel"])
+        table, taps = op("Reshape", table, [-1, self.member.cnn_filters]), count()  # A row a tap.
         for width in widths:
-            products = [op("MatMul", table, next(taps)) for _ in range(width)]
-            found = [op("Gather", p, self.windows(over, at)) for at, p in enumerate(products)]
+            starts = (op("Mul", self.windows(over, at), sum(widths)) for at in range(width))
+            found = [op("Gather", table, op("Add", start, next(taps))) for start in starts]
             total = op("Sum", *found) if width > 1 else found[0]
             pooled.append(op("ReduceMax", total, [1], keepdims=0))
         return op("Relu", op("Add", op("Concat", *pooled, axis=1), self.weights[f"{name}.bias"]))
@@ -121,25 +103,34 @@ class Stages:
         return self.affine("classification", self.op("Concat", *features, axis=1))
 
 
-def encode_han(stages: Stages, table: Value) -> Value:
+def rnn(networks: list[Stages], name: str, over: str, tables: list[Value]) -> list[Value]:
+    weights = {
+        part: np.array([[own.weights[f"{name}.{way}.{part}"] for own in networks] for way in WAYS])
+        for part in ("kernel", "recurrent_kernel", "bias")
+    }
+    first = networks[0]
+    return recurrent_states(first.op, first.member.cell, weights, tables, first.rows(over))
+
+
+def encode_han(networks: list[Stages], tables: list[Value]) -> list[Value]:
     for level, over in (("word", "sentences"), ("sentence", "documents")):
-        table = stages.pool(f"{level}_attention", over, stages.rnn(f"{level}_states", over, table))
-    return table
+        states = zip(networks, rnn(networks, f"{level}_states", over, tables), strict=True)
+        tables = [network.pool(f"{level}_attention", over, own) for network, own in states]
+    return tables
 
 
-def encode_flat(stages: Stages, table: Value) -> Value:
-    states = stages.affine("state_cnn", stages.rnn("word_states", "texts", table))
-    return stages.op("Relu", stages.largest("texts", states))
+def encode_flat(networks: list[Stages], tables: list[Value]) -> list[Value]:
+    states = zip(networks, rnn(networks, "word_states", "texts", tables), strict=True)
+    return [n.op("Relu", n.largest("texts", n.affine("state_cnn", own))) for n, own in states]
 
 
-def network_parts(
-    encode: Callable[[Stages, Value], Value], member: Member, models: list[Weights]
-) -> Parts:
-    op, logits = Graph(), []
+def network_parts(encode: Callable[[list, list], list], member: Member, models: list) -> Parts:
+    op, logits = Graph(), list[Value]()
     tuned = sorted({word for each in models for word in json.loads(each["tuned_words"].item())})
-    for weights in models:
-        table = (stages := Stages(op, member, weights)).vectors(tuned)
-        logits.append(op("Unsqueeze", stages.logits(table, encode(stages, table)), [0]))
+    for at in range(0, len(models), IN_ONE_LOOP):
+        networks = [Stages(op, member, weights) for weights in models[at : at + IN_ONE_LOOP]]
+        tables = [network.vectors(tuned) for network in networks]
+        logits += map(Stages.logits, networks, tables, encode(networks, tables))
     shape = len(models), "rows", len(models[0]["classification.bias"])
-    content = op.content(op("Concat", *logits, axis=0), *shape)
+    content = op.content(op("Concat", *(op("Unsqueeze", x, [0]) for x in logits), axis=0), *shape)
     return {"networks.onnx": content, "tuned_words.json": tuned}

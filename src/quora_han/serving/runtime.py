@@ -13,7 +13,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
 
-GROUP_TOKENS = 1500  # Padding included. A group's arrays then stay in the CPU's cache.
+GROUP_TOKENS = 3000  # Padding included. More share more words, but leave the CPU's cache.
 
 
 def open_graph(content: bytes) -> onnxruntime.InferenceSession:
