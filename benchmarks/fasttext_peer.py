@@ -33,7 +33,7 @@ def scores(run: quora_han.Run, table: pd.DataFrame, settings: dict) -> tuple[flo
     for fold, own in table.groupby("fold"):
         labels, found = fitted(table[table.fold != fold], settings).predict(list(own.words), k=2)
         chances[own.index, 0, 0] = np.array(found)[np.array(labels) == "__label__1"]
-    answers = cross_fit(run.task, targets, chances, table.fold.to_numpy())[0]
+    answers = cross_fit(run.task, targets, chances, table.fold.to_numpy(), [])[0]
     return score_of(run.task, answers), average_precision(targets, answers.probabilities)
 
 

@@ -1,5 +1,6 @@
 """The real scheduler on a fake clock, with workers whose jobs cost what they are told to."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -38,7 +39,9 @@ class World:
     slowdown: Callable[[float], float] = lambda now: 1.0
     fault: Callable[[Job], Exception | None] = lambda job: None
     submitted: list[tuple[Job, SimulatedWorker]] = field(default_factory=list)
-    saved: dict[tuple[str, int], JobResult] = field(default_factory=dict)
+    folds: int = 5
+    results: dict[tuple[str, int], JobResult] = field(default_factory=dict)
+    saved: defaultdict[PlannedModel, set[int]] = field(default_factory=lambda: defaultdict(set))
     published: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -75,11 +78,9 @@ class World:
             (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
         return SimpleNamespace(done=done)
 
-    def has_job(self, model: PlannedModel, fold: int) -> bool:
-        return (model.label, fold) in self.saved
-
     def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None:
-        self.saved[model.label, fold] = result
+        self.results[model.label, fold] = result
+        self.saved[model].add(fold)
 
     def save_plan(self, models: list[PlannedModel]) -> None:
         pass
@@ -96,7 +97,7 @@ class World:
         follow_plan: bool = False,
     ) -> list[PlannedModel]:
         scheduler = Scheduler(
-            models, jobs, 5, self.workers, self, budget, follow_plan, lambda: self.now
+            models, jobs, self.folds, self.workers, self, budget, follow_plan, lambda: self.now
         )
         with mock.patch("quora_han.jobs.dispatch.wait", self.wait):
             return scheduler.run(self.publish, lambda _: None)

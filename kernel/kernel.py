@@ -15,15 +15,15 @@ KERNEL_PLUGINS = []  # Their code is at the end.
 
 # Contents, by line
 #    84  The presets
-#   242  Attention and the CNN
-#   645  Every setting
-#  1161  The Hierarchical Attention Network
-#  1415  The text rules
-#  2295  The linear model
-#  2619  The threshold
-#  3045  The training loop
-#  3573  The time budget
-#  4377  The stages of a run
+#   247  Attention and the CNN
+#   638  Every setting
+#  1145  The Hierarchical Attention Network
+#  1393  The text rules
+#  2267  The linear model
+#  2586  The threshold
+#  3011  The training loop
+#  3543  The time budget
+#  4372  The stages of a run
 #  4451  Where it starts
 
 import atexit
@@ -63,10 +63,10 @@ from concurrent.futures import (
 )
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, lru_cache, partial, reduce
 from importlib import import_module, metadata
-from itertools import chain, compress, count, cycle, islice, pairwise, product, repeat, zip_longest
+from itertools import chain, count, cycle, islice, pairwise, product, repeat, zip_longest
 from pathlib import Path, PurePosixPath
 from typing import (
     Any, ClassVar, Generic, IO, NamedTuple, NoReturn, Protocol, Self, TypeAlias, TypeVar
@@ -232,6 +232,11 @@ def ragged_take(offsets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.n
 def places_within(lengths: np.ndarray) -> np.ndarray:
     """0, 1, 2... starting again for each row."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def cut_by_size(items: np.ndarray, sizes: np.ndarray, most: int) -> list[np.ndarray]:
+    """In order. A part passes `most` by no more than its first item's size."""
+    return np.split(items, np.flatnonzero(np.diff(np.cumsum(sizes) // most)) + 1)
 
 
 def owners_of(lengths: np.ndarray) -> np.ndarray:
@@ -478,24 +483,12 @@ LEARNERS: dict[str, tuple[str, ...]] = {
 VECTOR_CORRECTION = "learners.neural.correction:VectorCorrection"
 TENSORBOARD_EVENTS = "learners.neural.events:tensorboard_events"
 OWN_TEXT_RULES, TEACHING = "text.own_rules:own_editor", "training.teaching:TaughtTraining"
-ANY_VECTOR_FILE = "vectors.any_file:AnyVectorFile"
+ANY_VECTOR_FILE, JOINED_GROUPS = "vectors.any_file:AnyVectorFile", "tables.groups:joined_groups"
 ANY_LABELS, OTHER_METRICS = "tasks.labels:binary_labels", "tasks.other_metrics:other_scorer"
 ANY_TABLES, QUORA_TABLES = "tables.inputs:read_inputs", "kaggle.quora:read_quora"
 
-
-@dataclass(frozen=True)
-class AddedPart:
-    """A plug-in's function, with a value for each setting that it takes."""
-
-    function: Callable[..., Any]
-    values: tuple[tuple[str, Any], ...]
-
-    def __call__(self, *arguments: object) -> Any:
-        return self.function(*arguments, **dict(self.values))
-
-
-# What plug-ins have added, by the setting that chooses it and then by name.
-ADDED_PARTS: dict[str, dict[str, AddedPart]] = {"model": {}, "loss": {}, "text_rules": {}}
+# The `AddedPart`s of plug-ins, by the setting that chooses each and then by name.
+ADDED_PARTS: dict[str, dict[str, Any]] = {"model": {}, "loss": {}, "text_rules": {}}
 
 
 def find_part(place: str) -> Any:
@@ -623,7 +616,7 @@ def checked_item(key: str, value: Any) -> object:
         if value in (names := list(dict.fromkeys([*rule.one_of, *added]))):
             return value
         wanted = f"one of {', '.join(names) or 'the names that plug-ins add'}"
-    elif not isinstance(value, rule.kind):
+    elif not isinstance(value, rule.kind) or re.search(r"[\ud800-\udfff]", str(value)):
         wanted = "true or false" if rule.kind is bool else "text"
     elif key == "name" and not re.fullmatch(r"[A-Za-z0-9_-]{0,64}", str(value)):
         wanted = "up to 64 letters, digits, hyphens and underscores"
@@ -747,11 +740,6 @@ class MemberSettings:
         own["added"] = tuple(added)
         return cls(**own)
 
-    def added_part(self, key: str, name: str) -> AddedPart:
-        """What a plug-in added under `name`, with this member's values for its settings."""
-        part, values = ADDED_PARTS[key][name], self.flat()
-        return replace(part, values=tuple((k, values.get(k, usual)) for k, usual in part.values))
-
 
 @dataclass(frozen=True)
 class Settings(MemberSettings, RunSettings):
@@ -833,10 +821,6 @@ class Network(keras.layers.Layer):
     def encode(self, run: RunStage, table: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Each document's features, and any attention over its tokens and its sentences."""
         raise NotImplementedError
-
-    @staticmethod
-    def attention_gaps(member: Member) -> list[str] | None:
-        return None
 
     def add(self, stage: Stage, on_words: bool = False) -> Stage:
         self.stages[stage.name], stage.on_words = stage, on_words
@@ -1178,12 +1162,6 @@ class Han(Network):
         attention = [] if on_words is None else [on_words, on_sentences]
         return [documents, *self.cnn_features(run, table)], attention
 
-    @staticmethod
-    def attention_gaps(member: Member) -> list[str] | None:
-        used = member.cnn != "none", "max" in member.pooling, member.count_features
-        gaps = list(compress(["a CNN branch", "max pooling", "count features"], used))
-        return gaps if "attention" in member.pooling else None
-
 
 # src/quora_han/learners/pace.py ===================================================================
 # Counts a job's steps, and shortens the job when they would overrun its deadline.
@@ -1426,12 +1404,12 @@ class TextRules:
     normalize: bool
     max_words: int
     max_sentences: int
-    added: tuple[AddedPart, ...] = ()  # The rules of plug-ins.
+    added: tuple[Callable, ...] = ()  # The rules of plug-ins.
     prose: bool = False
 
     @classmethod
     def of(cls, member: MemberSettings) -> "TextRules":
-        added = tuple(member.added_part("text_rules", name) for name in member.text_rules)
+        added = tuple(ADDED_PARTS["text_rules"][name].of(member) for name in member.text_rules)
         asked = zip((member.max_words, member.max_sentences), LONGEST_AUTO, strict=True)
         words, sentences = (limit if isinstance(limit, int) else most for limit, most in asked)
         return cls(member.punctuation, member.normalize, words, sentences, added, member.prose)
@@ -1466,14 +1444,12 @@ TOKEN_PATTERN = re.compile(
     r"|(?P<stop>[.?!…。？！।؟]++)"
     r"|[^\x00-\x1f\x7f-\x9f\u200b-\u200f\ufe0f\ufeff]"
 )
-EMOJI_PART = (
-    r"[\u2190-\u2bff\U0001f000-\U0001faff][\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*+"
-)
+EMOJI = r"[\u2190-\u2bff\U0001f000-\U0001faff][\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*+"
 DOMAIN = r"(?<![\w.@-])[\w-]++(?:\.[\w-]+){0,4}\.(?:com|org|net|edu|gov|io|ly|co|uk)\b(?:\.\w\w\b)?"
 PROSE_PATTERN = re.compile(  # Marks at the end of a link belong to the sentence.
     rf"(?P<whole>(?:(?i:(?:https?|ftp)://|www\.(?=\w))|{DOMAIN}(?=/\w))(?:[!#-;=?-~]*[\w/=])?"
     rf"|(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)+|(?<!\w)@\w++(?:\.[a-z]\w*+)*|{DOMAIN})"
-    rf"|(?P<emoji>[🇦-🇿]{{2}}|[#*\d]\ufe0f?\u20e3|{EMOJI_PART}(?:\u200d{EMOJI_PART})*+)"
+    rf"|(?P<emoji>[🇦-🇿]{{2}}|[#*\d]\ufe0f?\u20e3|{EMOJI}(?:\u200d{EMOJI})*+)"
     rf"|(?P<end>\x03)|{TOKEN_PATTERN.pattern}"
 )
 LINK_HOST = re.compile(r"(?i)(?:\w+://|(?=www\.|[^/]+/))(?:www\.)?([^/?#]*)")
@@ -1941,13 +1917,13 @@ class WordVectors:
     """What one vector set holds for some tokens, fetched in one pass."""
 
     def __init__(self, source: VectorSource, tokens: Sequence[str]) -> None:
-        self.found = source.lookup(tokens)
+        self.found, self.path = source.lookup(tokens), source.path
         pairs = zip(tokens, self.found.rows.tolist(), strict=True)
         self.row_of = {token: row for token, row in pairs if row >= 0}
         self.dim = len(self.found.unk)
 
     def rows(self, vocabulary: list[str], case_fallback: bool, prose: bool = False) -> np.ndarray:
-        rows = np.array([self.row_of.get(word, -1) for word in vocabulary])
+        rows = np.array([self.row_of.get(word, -1) for word in vocabulary], int)
         for index in np.flatnonzero(rows < 0) if case_fallback else ():
             others = other_spellings(vocabulary[index], prose)
             rows[index] = next((self.row_of[o] for o in others if o in self.row_of), -1)
@@ -1956,6 +1932,8 @@ class WordVectors:
     def take(self, rows: np.ndarray) -> np.ndarray:
         vectors = np.tile(self.found.unk, (len(rows), 1))
         vectors[rows >= 0] = self.found.matrix[rows[rows >= 0]]
+        if not np.isfinite(vectors.sum() + self.found.unk.sum()):
+            raise damaged_store(self.path, "a vector holds NaN or infinity")
         return vectors
 
     def sampled_words(self) -> list[str]:
@@ -2035,6 +2013,11 @@ class Texts:
     @shared
     def corpus(self, rules: TextRules) -> Corpus:
         return build_corpus(self.strings, rules)
+
+    def wordless(self) -> np.ndarray:
+        """Whether no member finds anything to read in each text."""
+        corpora = map(self.corpus, set(map(TextRules.of, self.members)))
+        return ~np.any([corpus.tokens[corpus.token_offsets()[:-1]] for corpus in corpora], axis=0)
 
     @shared
     def vector_set(self, name: str) -> WordVectors:
@@ -2171,7 +2154,6 @@ class Learner(ABC, Generic[Features]):
     member: Member
     task: Task
     uses_vectors = uses_card = uses_encoder = False
-    search_ranges: ClassVar[Json] = {}  # What `tune` varies by default: (low, high) or [choices].
 
     @abstractmethod
     def prepare(self, texts: Texts) -> Features:
@@ -2195,10 +2177,6 @@ class Learner(ABC, Generic[Features]):
         """Why this process cannot train on its card, or nothing if it can."""
         return ""
 
-    def attention_gaps(self) -> list[str] | None:
-        """The paths that go around the attention, or None for a model without any."""
-        return None
-
     def board_events(self, features: Features, history: list[dict[str, float]]) -> bytes:
         """A fit's TensorBoard file, if the model has one."""
         return b""
@@ -2218,9 +2196,6 @@ def learner_class(member: MemberSettings) -> type[Learner]:
 
 class NetworkLearner(Learner[Embedded]):
     uses_vectors = uses_card = True
-    search_ranges: ClassVar[Json] = {"learning_rate": (3e-4, 1e-2), "epochs": (2, 8)}
-    search_ranges |= {"units": (32, 128), "dropout": (0.0, 0.5), "spatial_dropout": (0.0, 0.5)}
-    search_ranges |= {"positive_weight": (1.0, 4.0), "cell": ["gru", "lstm"]}
 
     def prepare(self, texts: Texts) -> Embedded:
         return texts.embedded(TextRules.of(self.member), VectorRecipe.of(self.member))
@@ -2239,9 +2214,6 @@ class NetworkLearner(Learner[Embedded]):
 
     def card_fault(self) -> str:
         return tensorflow_card_fault()
-
-    def attention_gaps(self) -> list[str] | None:
-        return find_part(LEARNERS[self.member.model][1]).attention_gaps(self.member)
 
     def board_events(self, features: Embedded, history: list[dict[str, float]]) -> bytes:
         return find_part(TENSORBOARD_EVENTS)(self.member, self.task, features, history)
@@ -2372,8 +2344,6 @@ class LinearPredictor(Predictor[HashedWords]):
 
 
 class LinearLearner(Learner[HashedWords]):
-    search_ranges: ClassVar[Json] = {"linear_c": (0.1, 100.0), "positive_weight": (1.0, 4.0)}
-
     def prepare(self, texts: Texts) -> HashedWords:
         return hashed_words(texts, TextRules.of(self.member))
 
@@ -2475,11 +2445,7 @@ def folds_of(
     if groups is None and len(leaders) >= 0.99 * len(rows):  # Too few to unbalance the folds.
         return split_rows(strata[leaders], None, settings)[np.searchsorted(leaders, firsts)]
     if groups is not None:
-        from scipy import sparse
-
-        _, heads, places = np.unique(groups, return_index=True, return_inverse=True)
-        links = sparse.coo_matrix((rows + 1, (firsts, heads[places])), (len(rows),) * 2)
-        firsts = sparse.csgraph.connected_components(links, directed=False)[1][firsts]
+        firsts = find_part(JOINED_GROUPS)(firsts, groups)
     return split_rows(strata, firsts, settings)
 
 
@@ -2560,6 +2526,7 @@ class Dataset:
     weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Test rows have none.
     chosen: Json = field(default_factory=dict)  # The settings that followed from the tables.
     sources: list[tuple[str, Path, int]] = field(default_factory=list)  # Role, file and rows.
+    blank: Json = field(default_factory=lambda: {"train": [], "test": []})  # Rows without words.
     submission: Callable[[Task, list[str], np.ndarray, np.ndarray], Table] = plain_submission
 
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
@@ -2864,7 +2831,7 @@ class Blueprint:
     def __init__(self, member: Member, task: Task, dim: int, path: str) -> None:
         self.member, self.task, self.dim, self.path = member, task, dim, path
         chosen = {"model": member.model, "loss": member.loss}.items()
-        self.added = {k: member.added_part(k, name) for k, name in chosen if name in ADDED_PARTS[k]}
+        self.added = {k: ADDED_PARTS[k][n].of(member) for k, n in chosen if n in ADDED_PARTS[k]}
         traced = [pair for pair in member.flat().items() if pair[0] not in UNTRACED_KEYS]
         self.key = (*traced, *self.added.values(), task.outputs, task.link, dim, path)
 
@@ -3010,8 +2977,7 @@ class NetworkPredictor(Predictor[Embedded]):
         """Predict in groups of similar length, each with about the same number of tokens."""
         lengths = np.diff(features.corpus.token_offsets())[rows]
         order = np.argsort(lengths, kind="stable")
-        cuts = np.flatnonzero(np.diff(np.cumsum(lengths[order]) // PREDICT_TOKENS)) + 1
-        groups = np.split(rows[order], cuts)
+        groups = cut_by_size(rows[order], lengths[order], PREDICT_TOKENS)
         outputs = on_best_path(False, partial(self.read, features, groups, threads))
         return np.concatenate([output[0] for output in outputs])[np.argsort(order)]
 
@@ -3045,7 +3011,7 @@ class NetworkPredictor(Predictor[Embedded]):
 # src/quora_han/learners/neural/fit.py =============================================================
 # The training loop of a network.
 
-LOSS_CHECK_STEPS = 64
+LOSS_CHECK_STEPS, PART_TOKENS = 64, 64_000
 
 
 def fit_network(learner: Learner, features: Embedded, fitting: Fitting, path: str) -> Fitted:
@@ -3057,21 +3023,27 @@ def fit_network(learner: Learner, features: Embedded, fitting: Fitting, path: st
         tuned_words = choose(features.corpus, rows, member.tuned_words)
     make, words = BatchMaker(features, tuned_words), np.array(json.dumps(tuned_words).encode())
     epoch_steps = math.ceil(len(rows) / member.batch_size)
+    sizes = np.diff(features.corpus.token_offsets())[rows]
     fitted = Fitted({}, device="CPU" if path == "packed" else f"GPU ({path})")
     with borrowed_trainer(Blueprint(member, task, features.vectors.shape[1], path)) as trainer:
         trainer.start(random)
         trainer.network.classification.bias.assign(np.float32(task.first_logits(targets)))
         noise_key = int(random.integers(2**40))
 
-        def pack(numbered: tuple[int, np.ndarray]) -> Parcel:
-            step, group = numbered
-            batch, weights = make(rows[group]), fitting.row_weights[group]
-            return trainer.pack(batch, targets[group], (noise_key, step), weights)
+        def pack(numbered: tuple[int, tuple]) -> tuple[Parcel, bool]:
+            step, (part, group) = numbered
+            batch, weights = make(rows[part]), fitting.row_weights[part] * (len(part) / len(group))
+            parcel = trainer.pack(batch, targets[part], (noise_key, step), weights)
+            return parcel, part[-1] == group[-1]
 
         # Batches are random: sorting the rows by length would cost accuracy.
         epochs = (np.array_split(random.permutation(len(rows)), epoch_steps) for _ in count())
-        for parcel in ready_ahead(pack, enumerate(chain.from_iterable(epochs)), path):
+        most = max(PART_TOKENS, 64 * member.batch_size)  # Long texts go in parts, to bound memory.
+        parts = ((p, g) for epoch in epochs for g in epoch for p in cut_by_size(g, sizes[g], most))
+        for parcel, ends_batch in ready_ahead(pack, enumerate(parts), path):
             trainer.step(parcel, learning_rate_at(member, pace.progress()))
+            if not ends_batch:
+                continue
             going = pace.advance()
             ends_epoch = pace.done % epoch_steps == 0 or not going
             if ends_epoch or pace.done % LOSS_CHECK_STEPS == 0:
@@ -3551,14 +3523,12 @@ def missing_mount(root: Path, cause: str) -> InputError:
     )
 
 
-def read_mounts(
-    root: Path, settings: Settings, competition: str = QUORA
-) -> tuple[Dataset, VectorShelf]:
+def read_mounts(root: Path, settings: Settings, slug: str = QUORA) -> tuple[Dataset, VectorShelf]:
     """Find the competition and any attached vector stores, in each of Kaggle's layouts."""
-    places = (root / competition, root / "competitions" / competition, root)
+    places = (root / slug, root / "competitions" / slug, root)
     folder = next((place for place in places if find_table(place, "train")), root)
     if not (find_table(folder, "train") and find_table(folder, "test")):
-        raise missing_mount(root, f"Found no train.csv and test.csv of {competition}.")
+        raise missing_mount(root, f"Found no train.csv and test.csv of {slug}.")
     # One mount can show up in two layouts, through a link.
     mounts = {path.resolve() for pattern in ("*", "datasets/*/*") for path in root.glob(pattern)}
     stores = sorted(filter(is_store, mounts))
@@ -3567,7 +3537,7 @@ def read_mounts(
     members = settings.named_members()
     if not shelf.sets and any(learner_class(member).uses_vectors for member in members.values()):
         raise missing_mount(root, f"Found neither embeddings.zip in {folder} nor a vector store.")
-    return find_part(table_reader(competition, settings))(folder, settings), shelf
+    return find_part(table_reader(slug, settings))(folder, settings), shelf
 
 
 # src/quora_han/jobs/plan.py =======================================================================
@@ -3619,6 +3589,13 @@ def models_in_rounds(members: Collection[Member]) -> list[PlannedModel]:
     return [PlannedModel(m.name, m.seed + n) for n in rounds for m in members if n < m.seeds]
 
 
+def by_member(models: Iterable[PlannedModel]) -> dict[str, list[PlannedModel]]:
+    groups: dict[str, list[PlannedModel]] = {}
+    for model in models:
+        groups.setdefault(model.member, []).append(model)
+    return groups
+
+
 def after_jobs(free_at: list[float], jobs: int, seconds: float) -> list[float]:
     """When each worker is free again, once each job has gone to the first free one."""
     free_at = sorted(free_at)
@@ -3631,7 +3608,8 @@ def largest_share(cost: Cost, folds: int, free_at: list[float], end: float) -> f
     def overruns(part: int) -> bool:
         return max(after_jobs(free_at, folds, cost.seconds(part / 100_000))) > end
 
-    return bisect_left(range(1, 100_001), True, key=overruns) / 100_000
+    parts = bisect_left(range(1, 100_001), True, key=overruns) if overruns(100_000) else 100_000
+    return parts / 100_000
 
 
 def least_useful_share(cost: Cost) -> float:
@@ -3650,28 +3628,26 @@ def fit_plan(
 
     The cut falls from the back. So it takes seeds, then members, then the last one's steps.
     """
-    shares = dict.fromkeys(models, 0.0)
+    shares = []
     for model in models:
         if not (cost := costs.get(model.member)):
             return model.member
         share = largest_share(cost, folds, free_at, end)
         room_to_fill = max(free_at) < FILL_BELOW * end and share >= FEWEST_FILL_SHARE
         if share >= least_useful_share(cost) and (share == 1 or not have_one or room_to_fill):
-            shares[model], have_one = share, True
-            free_at = after_jobs(free_at, folds, cost.seconds(share))
+            shares.append(share)
+            free_at, have_one = after_jobs(free_at, folds, cost.seconds(share)), True
         if share < 1:
             break
-    for model, share in shares.items():
+    for model, share in zip(models, chain(shares, repeat(0.0)), strict=False):
         model.share = share
     return None
 
 
 def describe_cuts(models: list[PlannedModel]) -> list[str]:
     cuts = []
-    for member in dict.fromkeys(model.member for model in models):
-        own = [model for model in models if model.member == member and not model.failure]
-        dropped = sum(model.share == 0 for model in own)
-        if dropped:
+    for member, own in by_member(model for model in models if not model.failure).items():
+        if dropped := sum(model.share == 0 for model in own):
             part = "member" if dropped == len(own) else f"{dropped} of {len(own)} seeds of"
             cuts.append(f"{part} {member}")
         cuts += [f"{m.label} to {m.share:.1%} of its steps" for m in own if 0 < m.share < 1]
@@ -3758,18 +3734,17 @@ def resolve_member(name: str, asked: Settings, data: DataShape, vectors: Json) -
     return Member.from_flat(values)
 
 
-def config_text(settings: Settings) -> str:
+def plain_toml(values: Json) -> str:
+    """For the kernel, since Kaggle's image has no TOML writer. JSON escapes all but U+007F."""
+    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items())
+    return "".join(lines).replace("\x7f", r"\u007f")
+
+
+def config_text(settings: Settings, toml: Callable[[Json], str]) -> str:
     """Every setting as TOML. A member lists only where it differs from the flat keys."""
-
-    def lines(values: Json) -> list[str]:
-        return [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
-
-    flat = settings.flat()
-    text = lines({"format_version": CONFIG_VERSION} | flat)
-    for member in settings.members:
-        own = {key: value for key, value in member.flat().items() if value != flat.get(key)}
-        text += ["", "[[members]]", *lines(own)]
-    return "\n".join(text) + "\n"
+    flat = {"format_version": CONFIG_VERSION} | settings.flat()
+    own = ({k: v for k, v in m.flat().items() if v != flat.get(k)} for m in settings.members)
+    return "\n[[members]]\n".join(map(toml, [flat, *own]))
 
 
 # src/quora_han/runs/folder.py =====================================================================
@@ -3781,12 +3756,16 @@ RUN_ENTRIES = (
     *("metrics.json", "submission.csv", "oof.csv", "test.csv", "report.html", "analysis.json"),
     *("lengths.npy", "models", "tensorboard", "plan.json", "config.toml", "train.log", "run.json"),
 )
+JOB_FILE = re.compile(r".*\bseed\d+-fold\d+(\.npz|\.safetensors|/events\.out\.tfevents\.0)")
 
 
 class RunFolder:
+    toml_writer = staticmethod(plain_toml)
+
     def __init__(self, path: Path) -> None:
-        self.path, self.scratch = path, path / ".scratch"
+        self.path, self.scratch = path, path / ".quora-han-scratch"
         self.held_lines: list[str] = []
+        self.saved = defaultdict[PlannedModel, set[int]](set)  # The folds that each model has here.
         self.keeps_log = False  # Until it does, the folder may still hold another run.
 
     def add_to_log(self, record: logging.LogRecord) -> None:
@@ -3800,18 +3779,21 @@ class RunFolder:
     def write(self, name: str, content: Json) -> None:
         write_json(self.path / name, {"format_version": RUN_VERSION} | content)
 
+    def own_files(self) -> list[str]:
+        """Those with a run's names. A user may keep others here, also under models/."""
+        deep = (path for name in RUN_ENTRIES for path in self.path.glob(f"{name}/*/*"))
+        jobs = list(filter(JOB_FILE.fullmatch, (str(path.relative_to(self.path)) for path in deep)))
+        return [name for name in RUN_ENTRIES if (self.path / name).is_file()] + jobs
+
     def start(self, record: Json, settings: Settings) -> None:
         """Remove an earlier run's files, and no others, and mark the folder as ours."""
-        remove_all(self.path / name for name in RUN_ENTRIES)
+        remove_all(self.path / name for name in self.own_files())
         self.write("run.json", {"made_by": "quora-han"} | record)
-        write_text(self.path / "config.toml", config_text(settings))
+        write_text(self.path / "config.toml", config_text(settings, self.toml_writer))
         self.keeps_log = True
 
     def save_plan(self, models: list[PlannedModel]) -> None:
-        self.write("plan.json", {"models": [asdict(model) for model in models]})
-
-    def has_job(self, model: PlannedModel, fold: int) -> bool:
-        return (self.path / job_file(model, fold)).exists()
+        self.write("plan.json", {"models": list(map(vars, models))})
 
     def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None:
         path, fitted = self.path / job_file(model, fold), result.fitted
@@ -3827,6 +3809,7 @@ class RunFolder:
         arrays |= {f"{rows}_logits": logits for rows, logits in result.logits.items()}
         with atomic_path(path) as partial:
             np.savez(partial, record=json.dumps(facts).encode(), **arrays)
+        self.saved[model].add(fold)
 
 
 def job_file(model: PlannedModel, fold: int) -> str:
@@ -3861,7 +3844,7 @@ class Blend:
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
         """(rows, outputs, members) -> (rows, outputs)."""
         if (self.weights, self.bias) == ([1], 0):
-            return probabilities[..., 0]
+            return probabilities[..., 0].copy()
         logits = self.task.logits(probabilities)
         return self.task.probabilities((logits * self.weights).sum(axis=-1) + self.bias)
 
@@ -3890,13 +3873,14 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
 
 
 def cross_fit(
-    task: Task, targets: np.ndarray, probabilities: np.ndarray, folds: np.ndarray
+    task: Task, targets: np.ndarray, probabilities: np.ndarray, folds: np.ndarray, blank: list
 ) -> tuple[Answers, list[Decision]]:
     """Each fold's answers, from a blend and a decision that the other folds chose."""
     blended, decided, decisions = np.empty(targets.shape), np.empty(targets.shape, bool), []
     for fold in np.unique(folds):
         own, others = folds == fold, folds != fold
         scores = fit_blend(task, targets[others], probabilities[others])(probabilities)
+        scores[blank] = targets[others].mean(axis=0)
         decisions.append(task.fit_decision(targets[others], scores[others]))
         blended[own], decided[own] = scores[own], task.decide(scores[own], decisions[-1])
     return Answers(targets, blended, decided), decisions
@@ -3925,8 +3909,7 @@ class Outcome:
 
     def __init__(self, folder: RunFolder, models: list[PlannedModel], rows: Dataset) -> None:
         self.folder, self.rows, self.task = folder, rows, (task := rows.task)
-        self.members = {m.member: [o for o in models if o.member == m.member] for m in models}
-        (self.targets, self.folds), self.jobs = rows.scored(), []
+        (self.targets, self.folds), self.jobs, self.members = rows.scored(), [], by_member(models)
         self.oof = np.zeros((len(rows.train_ids), task.outputs, len(self.members)))
         test, folds = np.zeros((len(rows.test_ids), *self.oof.shape[1:])), int(self.folds.max()) + 1
         for column, seeds in enumerate(self.members.values()):
@@ -3939,7 +3922,8 @@ class Outcome:
                     place = {"member": model.member, "seed": model.seed, "fold": fold}
                     self.jobs.append(place | json.loads(job["record"].item()))
         self.blend = fit_blend(task, self.targets, self.oof)
-        self.test = self.blend(test)
+        self.test, self.prior = self.blend(test), self.targets.mean(axis=0).tolist()
+        self.test[rows.blank["test"]] = self.prior
 
     def write_table(self, name: str, ids: list[str], **arrays: np.ndarray) -> None:
         names = [n for s in arrays for n in ([s] if s == "fold" else self.task.columns(s))]
@@ -3957,7 +3941,7 @@ class Outcome:
 
     def score(self) -> Json:
         task, targets = self.task, self.targets
-        honest, decisions = cross_fit(task, targets, self.oof, self.folds)
+        honest, decisions = cross_fit(task, targets, self.oof, self.folds, self.rows.blank["train"])
         self.probabilities = honest.probabilities
         self.decision = task.fit_decision(targets, self.probabilities)
         tuned = honest._replace(decided=task.decide(self.probabilities, self.decision))
@@ -3976,7 +3960,7 @@ class Outcome:
             "oof_positive_share": float(tuned.decided.mean()),
             "rows": {"train": len(targets), "test": len(self.test)},
             "blend": {"weights": self.blend.weights, "bias": self.blend.bias},
-        } | {"folds": [], "members": [], "jobs": self.jobs}
+        } | {"prior": self.prior, "folds": [], "members": [], "jobs": self.jobs}
         for fold, decision in enumerate(decisions):
             own = honest.take(self.folds == fold)
             entry = {"fold": fold, "threshold": threshold(decision), "rows": len(own.targets)}
@@ -4127,7 +4111,8 @@ def describe_failure(error: BaseException) -> str:
 # Turns the plan into jobs, keeps it up to date, and decides what a failure costs.
 
 class Ledger(Protocol):
-    def has_job(self, model: PlannedModel, fold: int) -> bool: ...
+    saved: defaultdict[PlannedModel, set[int]]
+
     def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None: ...
     def save_plan(self, models: list[PlannedModel]) -> None: ...
 
@@ -4145,8 +4130,9 @@ class Scheduler:
 
     def __post_init__(self) -> None:
         self.dispatcher = Dispatcher(self.workers, self.open_next_model, self.with_deadline)
-        folds, has_job = range(self.folds), self.ledger.has_job
-        self.missing = {m: [fold for fold in folds if not has_job(m, fold)] for m in self.models}
+        self.done = self.ledger.saved
+        self.whole = len(self.complete())
+        self.next_up: dict[bool, list[PlannedModel]] = {True: [], False: []}  # By `has_card`.
         self.model_of: dict[Ticket, PlannedModel] = {}
         self.opened: set[PlannedModel] = set()  # These are past changing.
         self.costs: dict[str, Cost] = {}
@@ -4162,9 +4148,9 @@ class Scheduler:
                 log.warning("out of time: abandoning the unfinished models")
                 break
             in_time = not (ended or (budget and self.now() > budget.end))
-            if in_time and len(complete := self.complete()) > published:
-                published = len(complete)
-                on_model(complete)
+            if in_time and self.whole > 1.1 * published:  # Each call reads all the models.
+                published = self.whole
+                on_model(self.complete())
             on_round(self)
         if not (complete := self.complete()):
             raise self.reason_for_nothing()
@@ -4180,25 +4166,31 @@ class Scheduler:
         return [m for m in self.models if m.share and not m.failure and m.member in self.jobs]
 
     def complete(self) -> list[PlannedModel]:
-        return [model for model in self.planned() if not self.missing[model]]
+        return [model for model in self.planned() if len(self.done[model]) == self.folds]
 
     def open_next_model(self, worker: Worker) -> None:
+        if not (next_up := self.next_up[worker.has_card]):
+            self.plan_ahead(worker)
+        if next_up:
+            self.opened.add(model := next_up.pop())
+            for fold in sorted(set(range(self.folds)) - self.done[model]):
+                self.queue(model, fold)
+
+    def plan_ahead(self, worker: Worker) -> None:
         """Cards and CPUs are planned apart, each with the newest measurements."""
         members = {name for name, job in self.jobs.items() if worker in self.dispatcher.lane(job)}
         models = [model for model in self.models if model.member in members and not model.failure]
-        undecided = [model for model in models if model not in self.opened and self.missing[model]]
-        if self.budget and not self.follow_plan:
-            have_one, end = len(undecided) < len(models), self.budget.end
-            free_at = self.free_at(worker)
-            if unknown := fit_plan(undecided, self.costs, self.folds, free_at, end, have_one):
+        undecided = [m for m in models if m not in self.opened and len(self.done[m]) < self.folds]
+        if (budget := self.budget) and not self.follow_plan:
+            have_one, free_at = len(undecided) < len(models), self.free_at(worker)
+            if name := fit_plan(undecided, self.costs, self.folds, free_at, budget.end, have_one):
                 # Every idle worker probes at once, since that is how the jobs will run.
-                return self.queue(next(m for m in undecided if m.member == unknown), 0, probe=True)
+                return self.queue(next(m for m in undecided if m.member == name), 0, probe=True)
         # Those that are cut stay undecided: a failure or a quick job may free the time.
-        if model := next((model for model in undecided if model.share), None):
-            self.opened.add(model)
+        if chosen := [model for model in undecided if model.share]:
             self.announce()
-            for fold in self.missing[model]:
-                self.queue(model, fold)
+        # A long plan is followed for a stretch, as planning for each model takes quadratic time.
+        self.next_up[worker.has_card] += chosen[len(chosen) // 50 :: -1]
 
     def queue(self, model: PlannedModel, fold: int, probe: bool = False) -> None:
         share = 1 if probe else model.share
@@ -4239,10 +4231,10 @@ class Scheduler:
             self.costs[model.member] = result.cost
             taken, planned = result.steps_taken, result.steps_planned
             steps = f"{taken} steps" + f" (the deadline cut it from {planned})" * (taken < planned)
-            if has_too_few_steps(taken, planned, bool(self.complete())):
+            if has_too_few_steps(taken, planned, self.whole > 0):
                 return self.drop(model, f"fold {fold} took only {steps}")
             self.ledger.save_job(model, fold, result)
-            self.missing[model].remove(fold)
+            self.whole += len(self.done[model]) == self.folds
             seconds, device = result.usage["seconds"], result.fitted.device
             log.info("%s: %s in %.1f s on the %s", ticket.label, steps, seconds, device)
 
@@ -4322,7 +4314,7 @@ class Preparation:
         self.texts = Texts(dataset.texts, self.members, shelf.open)
         self.jobs: dict[str, Job] = {}  # Each member's first.
         self.vector_records: dict[str, Json] = {}
-        self.coverage: Json = {}  # Of the first member with vectors.
+        self.analysis: Json = {"blank_rows": dataset.blank}
 
     def tokenise(self) -> None:
         corpora = {rules: self.texts.corpus(rules) for rules in map(TextRules.of, self.members)}
@@ -4335,6 +4327,9 @@ class Preparation:
         first = next(iter(corpora.values()))
         offsets = [first.token_offsets(), first.document_offsets]
         self.lengths = np.diff(offsets).T[: len(self.dataset.train_ids)].astype(np.int32)
+        blank, folds = self.texts.wordless(), self.dataset.folds
+        for part, rows in {"train": folds >= 0, "test": folds == TEST_ROW}.items():
+            self.dataset.blank[part] = np.flatnonzero(blank[rows]).tolist()
 
     def make_jobs(self, scratch: Path) -> None:
         rows = self.dataset
@@ -4357,21 +4352,21 @@ class Preparation:
             place[SAMPLED_WORDS_KEY] = words = vectors.sampled_words()
             self.vector_records[name] = place | {"digest": vectors.digest(words)}
         embedded = self.texts.embedded(TextRules.of(member), VectorRecipe.of(member))
-        corpus, known = embedded.corpus, embedded.known
+        corpus, known, sets = embedded.corpus, embedded.known, ", ".join(member.vectors)
+        if not known[1:].any():
+            raise InputError(f"No word has a vector in {sets}. Check them, or use --preset tfidf.")
         unknown = np.bincount(corpus.tokens, minlength=len(known)) * ~known
-        share = float(unknown.sum() / len(corpus.tokens))
-        log.info("vectors (%s): %.2f%% of tokens have none", ", ".join(member.vectors), 100 * share)
-        clauses = [
-            i for i in np.flatnonzero(unknown) if UNSPACED_SCRIPT.search(corpus.vocabulary[i])
-        ]
-        if unknown[clauses].sum() > 0.05 * len(corpus.tokens):
+        share, words = float(unknown.sum() / len(corpus.tokens)), corpus.vocabulary
+        log.info("vectors (%s): %.2f%% of tokens have none", sets, 100 * share)
+        clauses = (i for i in np.flatnonzero(unknown) if UNSPACED_SCRIPT.search(words[i]))
+        if unknown[list(clauses)].sum() > 0.05 * len(corpus.tokens):
             log.warning("a script without spaces has no vectors. Part its words, or use tfidf")
         elif share > 0.5:
             log.warning("most tokens have no vector. Check the vector file and text_column")
         commonest = np.argsort(-unknown, kind="stable")[:LISTED_UNKNOWN_WORDS]
-        listed = [[corpus.vocabulary[i], int(unknown[i])] for i in commonest if unknown[i]]
+        listed = [[words[i], int(unknown[i])] for i in commonest if unknown[i]]
         coverage = {"unknown_share": share, "cut_share": corpus.cut_share()}
-        self.coverage = self.coverage or coverage | {"unknown_words": listed}
+        self.analysis = coverage | {"unknown_words": listed} | self.analysis  # The first member's.
 
 
 # src/quora_han/training/stages.py =================================================================
@@ -4388,6 +4383,7 @@ class Training:
     open_workers: OpenWorkers
     started: float  # When the time budget began, on the `time.monotonic` clock.
     costs: StageCosts = field(default_factory=dict, init=False)
+    preparation = Preparation
 
     def run(self) -> Json:
         """Fill the run folder, and return its metrics."""
@@ -4403,7 +4399,7 @@ class Training:
                 with atomic_path(self.folder.path / "lengths.npy") as lengths:
                     np.save(lengths, prepared.lengths)
                 mistakes = outcome.mistakes(prepared.dataset.texts)
-                self.folder.write("analysis.json", prepared.coverage | {"mistakes": mistakes})
+                self.folder.write("analysis.json", prepared.analysis | {"mistakes": mistakes})
             outcome.finish(metrics, plan, self.costs)
         return metrics
 
@@ -4415,7 +4411,7 @@ class Training:
             with stage("read", self.costs):
                 dataset, shelf = self.read()
                 self.settings = self.settings.with_shared(dataset.chosen)
-                prepared = Preparation(self.settings, dataset, shelf)
+                prepared = self.preparation(self.settings, dataset, shelf)
             with stage("tokenise", self.costs):
                 prepared.tokenise()
             with stage("vectors", self.costs):
@@ -4439,13 +4435,17 @@ class Training:
         return models_in_rounds(prepared.members), False
 
     def cross_validate(self, prepared: Preparation, plan: list, resumed: bool) -> list:
-        folder, rows, folds = self.folder, prepared.dataset, self.settings.folds
-        learners = [prepared.learners[m.member] for m in plan if m.member in prepared.jobs]
-        seconds = self.settings.time_budget
+        seconds, rows = self.settings.time_budget, prepared.dataset
         budget = Budget(seconds, self.started, rows.size()) if seconds else None
-        with self.open_workers(folder.scratch, learners * folds) as workers:
-            scheduler = Scheduler(plan, prepared.jobs, folds, workers, folder, budget, resumed)
-            return scheduler.run(lambda m: Outcome(folder, m, rows).write_submission(), self.show)
+        with self.scheduler(prepared.jobs, plan, resumed, budget) as jobs:
+            return jobs.run(lambda m: Outcome(self.folder, m, rows).write_submission(), self.show)
+
+    @contextmanager
+    def scheduler(self, jobs: dict, plan: list, resumed: bool, budget: Budget | None) -> Iterator:
+        folder, folds = self.folder, self.settings.folds
+        each = ([job.learner] * min(job.learner.member.seeds * folds, 256) for job in jobs.values())
+        with self.open_workers(folder.scratch, list(chain(*each))) as workers:
+            yield Scheduler(plan, jobs, folds, workers, folder, budget, resumed)
 
 
 # src/quora_han/kaggle/kernel.py ===================================================================

@@ -6,9 +6,10 @@ import pandas as pd
 import pytest
 from conftest import TINY
 from sklearn.base import clone
+from sklearn.ensemble import StackingClassifier, VotingClassifier
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import f1_score
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import estimator_checks
@@ -124,3 +125,28 @@ def test_many_classes_keep_their_own_values():
 def test_it_must_be_fitted_first():
     with pytest.raises(NotFittedError):
         HANClassifier().predict(["Why?"])
+
+
+@pytest.mark.parametrize(
+    "scores_of",
+    [
+        lambda own, y: cross_val_predict(own, TEXTS, y, cv=2, method="predict_proba"),
+        lambda own, y: (
+            VotingClassifier([("a", own)], voting="soft").fit(TEXTS, y).predict_proba(TEXTS)
+        ),
+        lambda own, y: StackingClassifier([("a", own)], cv=2).fit(TEXTS, y).predict_proba(TEXTS),
+    ],
+    ids=["cross_val_predict", "voting", "stacking"],
+)
+def test_the_positive_class_is_chosen_by_its_place_where_labels_are_renumbered(scores_of):
+    names = np.where(LABELS, "insincere", "sincere")
+    with pytest.raises(InputError, match=r"re-encode the labels.*pos_index=0"):
+        scores_of(linear(pos_label="insincere"), names)
+    expected = scores_of(linear(), LABELS)[:, ::-1]
+    assert scores_of(linear(pos_index=0), names) == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("choice", [{"pos_index": 2}, {"pos_index": 1, "pos_label": 1}], ids=str)
+def test_an_unclear_choice_of_the_positive_class_is_refused(choice):
+    with pytest.raises(InputError, match="pos_index as 0 or 1"):
+        linear(**choice).fit(TEXTS, LABELS)

@@ -23,7 +23,7 @@ from quora_han.base.files import Json
 from quora_han.base.logs import log, log_only_to, tell_user
 from quora_han.learners.learner import learner_class
 from quora_han.locations import SAMPLE, input_or_sample
-from quora_han.runs.folder import RunFolder
+from quora_han.runs.claim import ClaimedFolder
 from quora_han.runs.model import SavedModel
 from quora_han.serving.scorer import as_decision
 from quora_han.settings.config import load_settings
@@ -49,14 +49,17 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
     """Trains a model on each of `folds` folds, and predicts with their mean.
 
     With two classes, `predict` cuts at the threshold with the best out-of-fold F1 for `pos_label`,
-    which by default is the greater. With more the likeliest wins, and several labels each have a
-    threshold. `vectors` names stores or vector files; without it they come from input/, or else
-    from the sample. A setting left as None keeps the preset's value, and `settings` is a dict of
-    any others.
+    which by default is the greater. `pos_index` names it by its place in `classes_` instead, which
+    survives where scikit-learn renumbers the labels. With more classes the likeliest wins, and
+    several labels each have a threshold. `vectors` names stores or vector files; without it they
+    come from input/, or else from the sample. A setting left as None keeps the preset's value, and
+    `settings` is a dict of any others.
 
     Fitting sets `classes_`, `threshold_` and `metrics_`. A pickle holds the weights, and finds the
     vectors where they were, or at `vectors`.
     """
+
+    pos_index: int | None = None  # A pickle from before it has none.
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
         *,
         vectors: Path | str | Sequence[Path | str] | None = None,
         pos_label: object = None,
+        pos_index: int | None = None,
         folds: int | None = None,
         seed: int | None = None,
         epochs: int | None = None,
@@ -82,6 +86,7 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
         self.preset = preset
         self.vectors = vectors
         self.pos_label = pos_label
+        self.pos_index = pos_index
         self.folds = folds
         self.seed = seed
         self.epochs = epochs
@@ -106,7 +111,7 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
     ) -> "HANClassifier":
         """`y` has a class for each text, or a column of 0 and 1 for each label."""
         settings, texts, stores = self._chosen_settings(), column_of_texts(X), self._stores()
-        classes, positive, kind, targets = encoded_labels(y, self.pos_label)
+        classes, positive, kind, targets = encoded_labels(y, self.pos_label, self.pos_index)
         names = [str(name) for name in (classes if positive else classes[::-1])]
         task = named_task(kind, tuple(names), settings)
         rows = labelled_rows(texts, targets, sample_weight, groups)
@@ -122,7 +127,7 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
 
         with TemporaryDirectory(prefix="quora-han-") as scratch, self._logging():
             out, workers = Path(scratch), workers_for(self.workers)
-            WatchedTraining(RunFolder(out), settings, read, workers, time.monotonic()).run()
+            WatchedTraining(ClaimedFolder(out), settings, read, workers, time.monotonic()).run()
             paths = [path for pattern in KEPT_FILES for path in out.glob(pattern)]
             self.files_ = {str(path.relative_to(out)): path.read_bytes() for path in paths}
         self.classes_, self.positive_column_ = classes, positive
@@ -195,7 +200,9 @@ def labelled_rows(
     return rows
 
 
-def encoded_labels(y: Any, pos_label: object) -> tuple[np.ndarray, int, str, np.ndarray]:
+def encoded_labels(
+    y: Any, pos_label: object, pos_index: int | None
+) -> tuple[np.ndarray, int, str, np.ndarray]:
     """The classes in order, the positive one's place among two, the task, and its targets."""
     try:
         if y is None:
@@ -215,12 +222,26 @@ def encoded_labels(y: Any, pos_label: object) -> tuple[np.ndarray, int, str, np.
     if len(classes) > 2:
         if kind == "continuous":
             raise InputError("Unknown label type: continuous. y must hold classes.")
-        if pos_label is not None:
-            raise InputError(
-                f"pos_label is for two labels, and y has {len(classes)}. Leave it out."
-            )
+        if pos_label is not None or pos_index is not None:
+            name = "pos_index" if pos_label is None else "pos_label"
+            raise InputError(f"{name} is for two labels, and y has {len(classes)}. Leave it out.")
         return classes, 1, "multiclass", np.eye(len(classes), dtype=np.int8)[numbers]
-    if pos_label is not None and pos_label not in classes.tolist():
-        raise InputError(f"pos_label={pos_label!r} is not in y. Choose from {classes.tolist()}.")
-    positive = 1 if pos_label is None else classes.tolist().index(pos_label)
+    positive = positive_place(classes.tolist(), pos_label, pos_index)
     return classes, positive, "binary", (numbers == positive).astype(np.int8)[:, None]
+
+
+def positive_place(classes: list, pos_label: object, pos_index: int | None) -> int:
+    if pos_index not in (None, 0, 1) or not (pos_label is None or pos_index is None):
+        raise InputError("Pass pos_label, or else pos_index as 0 or 1.")
+    if pos_label is None:
+        return 1 if pos_index is None else int(pos_index)
+    if pos_label in classes:
+        return classes.index(pos_label)
+    remedy = f"Choose from {classes}."
+    if classes == [0, 1]:
+        remedy = (
+            "cross_val_predict, VotingClassifier and StackingClassifier re-encode the labels as 0 "
+            "and 1, so the name is lost there. Pass pos_index=0 for the label that sorts first, or "
+            "pos_index=1 for the other."
+        )
+    raise InputError(f"pos_label={pos_label!r} is not in y. {remedy}")

@@ -66,7 +66,7 @@ def test_a_budget_is_kept_and_used_even_if_the_machine_changes_speed(budget, lat
     world = world_of(slowdown=lambda now: later_cost if now > budget / 3 else 1)
     complete = run(world, models_of(a=20, b=20), budget)
     assert (0.7 if later_cost >= 1 else 0.55) * budget <= world.now <= budget - 2
-    assert complete and all(world.has_job(model, fold) for model in complete for fold in range(5))
+    assert complete and all(len(world.saved[model]) == 5 for model in complete)
 
 
 @pytest.mark.parametrize("seconds", [5, 20, 60, 200, 2000])
@@ -78,7 +78,7 @@ def test_a_machine_that_crawls_gives_sound_models_or_a_clear_failure_in_time(sec
     except RunError as error:
         assert seconds > 60 and "No model finished" in str(error)
     assert world.now <= 396
-    assert all(r.steps_taken >= max(25, r.steps_planned / 10) for r in world.saved.values())
+    assert all(r.steps_taken >= max(25, r.steps_planned / 10) for r in world.results.values())
 
 
 def test_a_fold_with_too_few_steps_never_counts_even_in_the_only_model():
@@ -98,7 +98,7 @@ def test_a_hopeless_budget_names_one_that_works():
 
 def test_a_resumed_run_follows_its_plan():
     world, models = world_of(), [PlannedModel("a", 0, share=0.5), PlannedModel("a", 1, share=0)]
-    world.saved["a seed 0", 2] = None
+    world.saved[models[0]].add(2)
     run(world, models, 10_000, follow_plan=True)
     assert [(job.fold, job.share) for job, _ in world.submitted] == [(f, 0.5) for f in (0, 1, 3, 4)]
 
@@ -128,7 +128,7 @@ def test_a_shortened_model_takes_more_steps_when_the_probe_was_too_slow(gloom):
     [model] = run(world, models_of(a=1), 90)
     end = Budget(90, 0, 0).end
     assert 0.9 * end <= world.now <= end + 0.1
-    assert min(result.steps_taken for result in world.saved.values()) > 1100 * model.share
+    assert min(result.steps_taken for result in world.results.values()) > 1100 * model.share
 
 
 @pytest.mark.parametrize("budget", [None, 1000])
@@ -157,3 +157,14 @@ def test_a_deadline_shortens_the_steps_and_the_schedule_with_them(allowed, steps
         going = pace.advance()
     assert len(rates) == steps
     assert steps < 10 or (max(rates) > 0.9 and rates[-1] < 0.02)
+
+
+@pytest.mark.parametrize("budget", [None, 10**6])
+def test_planning_and_publishing_grow_no_faster_than_the_seeds(monkeypatch, budget):
+    def models_read(seeds):
+        world, saves = World(lambda job: Cost(1, 0.1, 0.1), folds=2), []
+        monkeypatch.setattr(world, "save_plan", lambda models: saves.append(len(models)))
+        assert len(run(world, models_of(a=seeds), budget)) == seeds
+        return sum(saves) + sum(world.published)
+
+    assert models_read(1000) < 25 * models_read(100)

@@ -17,7 +17,7 @@ from quora_han import InputError, RunError, add_loss, add_network, add_text_rule
 from quora_han.kaggle.bundle.plugins import plugin_function
 from quora_han.learners.neural.backend import keras, tf
 from quora_han.locations import SAMPLE
-from quora_han.settings.catalog import AddedPart
+from quora_han.plugins.part import AddedPart
 from quora_han.text.corpus import build_corpus
 from quora_han.text.rules import TextRules
 from quora_han.text.sentences import split_sentences

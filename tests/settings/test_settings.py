@@ -1,14 +1,25 @@
+import io
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import ROOT
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from quora_han import InputError, Settings, load_settings
-from quora_han.settings.combine import DataShape, config_text, resolve_member
-from quora_han.settings.config import parse_overrides
+from quora_han.settings.combine import (
+    DataShape,
+    combine_settings,
+    config_text,
+    plain_toml,
+    resolve_member,
+)
+from quora_han.settings.config import parse_config, parse_overrides
 from quora_han.settings.presets import PRESETS
 from quora_han.settings.rules import SETTING_RULES
+from quora_han.settings.stored import library_toml
 
 CONFIG = 'units = 7\ncell = "lstm"\n\n[[members]]\nunits = 9\n\n[[members]]\nmodel = "linear"\n'
 
@@ -48,7 +59,7 @@ def test_later_wins_and_overrides_reach_every_member(tmp_path):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_written_config_reads_back_the_same(tmp_path, preset):
     settings = load_settings(preset, text_column='Frage "ä" 🙂\\', learning_rate=1e-5)
-    assert load_settings(config=saved(tmp_path, config_text(settings))) == settings
+    assert load_settings(config=saved(tmp_path, config_text(settings, library_toml))) == settings
 
 
 @pytest.mark.parametrize(
@@ -157,3 +168,18 @@ def test_the_manual_lists_exactly_the_settings():
     manual = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
     tables = manual[manual.index("## Reference") :]
     assert set(re.findall(r"^\| `(\w+)` \|", tables, re.MULTILINE)) == set(SETTING_RULES)
+
+
+@given(text=st.text(), rate=st.floats(1e-8, 100), toml=st.sampled_from([plain_toml, library_toml]))
+@example(text="\x7f\x1b\x00\r\n\u2028'''\\", rate=1e-8, toml=plain_toml)
+@example(text="\x7f\x1b\x00\r\n\u2028'''\\", rate=1e-8, toml=library_toml)
+def test_any_setting_reads_back_from_the_kernels_writer_and_the_librarys(text, rate, toml):
+    members = [{}, {"encoder": text, "vectors": [text, "b"], "learning_rate": rate}]
+    settings = load_settings("han", id_column=text, text_column=[text, "b"], members=members)
+    content = io.BytesIO(config_text(settings, toml).encode())
+    assert combine_settings("han", parse_config(Path("config.toml"), content)) == settings
+
+
+def test_a_setting_that_no_file_can_hold_is_refused():
+    with pytest.raises(InputError, match="id_column must be text"):
+        load_settings(id_column="\udcff")

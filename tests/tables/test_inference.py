@@ -204,5 +204,5 @@ def test_extra_rows_of_a_training_group_are_dropped(tmp_path):
     pd.DataFrame(table(y=TWO, author=range(ROWS))).to_csv(tmp_path / "train.csv")
     extra = {"body": ["new text", "newer text"], "y": 1, "author": [3, 300]}
     pd.DataFrame(extra).to_csv(tmp_path / "extra.csv")
-    rows = read_inputs(tmp_path, load_settings(group_column="author"), tmp_path / "extra.csv")
+    rows = read_inputs(tmp_path, load_settings(group_column="author"), [tmp_path / "extra.csv"])
     assert rows.texts[ROWS:] == ["newer text"]

@@ -90,7 +90,7 @@ def test_log_loss_calibrates_a_lone_member_and_other_metrics_leave_it(members):
     targets, probabilities = members[0], members[1][..., :1]
     scores = []
     for task in (BINARY, Binary(metric="log_loss")):
-        answers, _ = cross_fit(task, targets, probabilities, np.arange(len(targets)) % 3)
+        answers, _ = cross_fit(task, targets, probabilities, np.arange(len(targets)) % 3, [])
         scores.append(score_of(task, answers, "log_loss"))
     assert scores[1] < 0.8 * scores[0] and fit_blend(BINARY, targets, probabilities).bias == 0
 
@@ -159,9 +159,9 @@ def test_the_blend_favours_the_useful_member_and_takes_each_row_alone(members):
 def test_a_folds_labels_reach_neither_its_blend_nor_its_threshold(members, threshold):
     (targets, probabilities), task = members, Binary(threshold=threshold)
     folds = np.arange(len(targets)) % 3
-    before = cross_fit(task, targets, probabilities, folds)
+    before = cross_fit(task, targets, probabilities, folds, [1, 3])
     after = cross_fit(
-        task, np.where(folds[:, None] == 0, 1 - targets, targets), probabilities, folds
+        task, np.where(folds[:, None] == 0, 1 - targets, targets), probabilities, folds, [1, 3]
     )
     assert before[1][0] == after[1][0] and before[1][1] != after[1][1]
     for old, new in zip(before[0][1:], after[0][1:], strict=True):

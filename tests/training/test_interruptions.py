@@ -139,7 +139,7 @@ def test_a_dask_cluster_gives_the_same_result_though_a_worker_is_killed(
         wait_until(lambda: len(saved_jobs(out, "linear")) == 4)
         wait_until(lambda: all(client.processing().values()))
         # From here on the workers have only what was sent to them.
-        (out / ".scratch").rename(tmp_path / "out of reach")
+        (out / ".quora-han-scratch").rename(tmp_path / "out of reach")
         os.kill(min(pids.values()), signal.SIGKILL)
         errors = run.communicate()[1]
         assert run.returncode == 0, errors

@@ -20,6 +20,11 @@ def places_within(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
+def cut_by_size(items: np.ndarray, sizes: np.ndarray, most: int) -> list[np.ndarray]:
+    """In order. A part passes `most` by no more than its first item's size."""
+    return np.split(items, np.flatnonzero(np.diff(np.cumsum(sizes) // most)) + 1)
+
+
 def owners_of(lengths: np.ndarray) -> np.ndarray:
     """The row of each item."""
     return np.repeat(np.arange(len(lengths)), lengths)

@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 import quora_han
-from quora_han.base.errors import InputError, RunError
+from quora_han.base.errors import RunError
 from quora_han.base.logs import log
+from quora_han.cli.command import command
 from quora_han.cli.options import (
     FILE,
     PATH,
@@ -25,12 +26,14 @@ from quora_han.locations import SAMPLE, SAMPLE_NOTICE
 from quora_han.settings.config import parse_overrides
 
 
-def check_page_path(path: Path | None, run: "quora_han.Run") -> None:
-    if path and run.holds(path) and path.resolve() != run.folder / "report.html":
-        raise InputError(f"{path}: this file is part of the run. Choose another name for the page.")
+def check_page_path(path: Path | None) -> None:
+    from quora_han.cli.outputs import check_output
+
+    if path:
+        check_output(path, but="report.html")
 
 
-@click.command()
+@command()
 @click.argument("run", type=PATH)
 @click.argument("text")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of colours.")
@@ -52,8 +55,8 @@ def explain(
     from quora_han.analysis.explain.explanation import write_heat_map
     from quora_han.analysis.explain.terminal import print_explanation
 
-    check_page_path(html, loaded := quora_han.load_run(run, vectors))
-    explanation = quora_han.explain(loaded, text, class_name)
+    check_page_path(html)
+    explanation = quora_han.explain(quora_han.load_run(run, vectors), text, class_name)
     if html:
         write_heat_map(explanation, html)
         log.info("wrote %s", html)
@@ -63,18 +66,18 @@ def explain(
         print_explanation(explanation)
 
 
-@click.command()
+@command()
 @click.argument("run", type=PATH)
 @click.option("--out", type=FILE, help="The page to write. Default: RUN/report.html.")
 @vectors_option
 @plugin_option()
 def report(run: Path, out: Path | None, vectors: tuple[Path, ...]) -> None:
     """Write one page of a run's scores, curves and mistakes."""
-    check_page_path(out, loaded := quora_han.load_run(run, vectors))
-    click.echo(quora_han.write_report(loaded, out))
+    check_page_path(out)
+    click.echo(quora_han.write_report(quora_han.load_run(run, vectors), out))
 
 
-@click.command()
+@command()
 @click.argument("run", type=PATH)
 @click.argument("file", type=FILE)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -91,7 +94,7 @@ def evaluate(
     click.echo(json.dumps(result, indent=1) if as_json else evaluation_summary(result))
 
 
-@click.command()
+@command()
 @click.argument("runs", type=PATH, nargs=-1, required=True)
 @plugin_option()
 def compare(runs: tuple[Path, ...]) -> None:
@@ -99,7 +102,7 @@ def compare(runs: tuple[Path, ...]) -> None:
     click.echo(quora_han.compare(*runs))
 
 
-@click.command()
+@command()
 @click.option("--out", type=PATH, required=True, metavar="STUDY", help="The study's folder.")
 @click.option(
     "--trials",

@@ -8,6 +8,7 @@ import click
 
 import quora_han
 from quora_han.base.logs import log
+from quora_han.cli.command import Command, command
 from quora_han.cli.options import FILE, Decorator, plugin_option
 from quora_han.settings.config import load_settings, parse_overrides
 
@@ -47,7 +48,7 @@ def timeout_option(default: int, subject: str) -> Decorator:
     )
 
 
-def recipe_options(command: Callable) -> Callable:
+def recipe_options(function: Callable) -> Callable:
     options = [
         click.option("--preset", metavar="NAME", help="The preset. Default: ensemble."),
         click.option("--config", type=FILE, help="Ship the settings that `train --config` uses."),
@@ -62,8 +63,8 @@ def recipe_options(command: Callable) -> Callable:
         plugin_option(expose=True),
     ]
     for option in reversed(options):
-        command = option(command)
-    return command
+        function = option(function)
+    return function
 
 
 def chosen_competition(slug: str | None) -> "Competition":
@@ -107,7 +108,7 @@ def asked_recipe(
     return new_recipe(preset, overrides, plugins)
 
 
-@click.command()
+@command()
 @click.option("--owner", metavar="NAME", help="Your Kaggle username. Default: as last bundled.")
 @competition_option
 @recipe_options
@@ -140,7 +141,7 @@ def kaggle() -> None:
     """Download the data, run the kernel on Kaggle and submit its output."""
 
 
-@kaggle.command()
+@kaggle.command(cls=Command)
 @click.option(
     "--input", "folder", type=FOLDER, default="input", show_default=True, help="Where they go."
 )
@@ -156,7 +157,7 @@ def download(folder: Path, force: bool, slug: str | None) -> None:
     click.echo(folder)
 
 
-@kaggle.command("upload-vectors")
+@kaggle.command("upload-vectors", cls=Command)
 @click.argument("store", type=FOLDER)
 @owner_option
 @timeout_option(HOUR, "Kaggle to process the files")
@@ -171,7 +172,7 @@ def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
     click.echo(upload_dataset(upload, resolve_owner(last_name(owner).owner), timeout))
 
 
-@kaggle.command()
+@kaggle.command(cls=Command)
 @owner_option
 @competition_option
 @recipe_options
@@ -229,7 +230,7 @@ def push(
     click.echo(follow_version(version, input_dir, timeout))
 
 
-@kaggle.command()
+@kaggle.command(cls=Command)
 @version_option
 @click.option("--message", "-m", default="", help="A note for Kaggle's list of submissions.")
 @click.option("--again", is_flag=True, help="Spend a submission even if this version has had one.")

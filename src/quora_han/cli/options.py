@@ -64,7 +64,12 @@ def training_options(command: Callable) -> Callable:
         click.option("--sample", is_flag=True, help="Use the packaged sample in place of --input."),
         vectors_option,
         plugin_option(),
-        click.option("--extra-train", type=FILE, help="More labelled rows, never scored."),
+        click.option(
+            "--extra-train",
+            type=FILE,
+            multiple=True,
+            help="More labelled rows, never scored. Repeats.",
+        ),
         click.option(
             "--preset", type=click.Choice(list(PRESETS)), default="standard", show_default=True
         ),

@@ -8,6 +8,7 @@ import click
 import quora_han
 from quora_han.base.errors import InputError
 from quora_han.base.outputs import is_stdout
+from quora_han.cli.command import command
 from quora_han.cli.options import FILE, PATH, plugin_option, reading_option, vectors_option
 from quora_han.settings.config import parse_overrides
 
@@ -25,7 +26,7 @@ def run_or_model(path: Path, vectors: tuple[Path, ...]) -> "Scorer":
     return quora_han.load_model(path)
 
 
-@click.command()
+@command()
 @click.argument("run", type=PATH, metavar="RUN_OR_MODEL")
 @click.argument("file", type=FILE)
 @click.option("--out", type=FILE, default="-", help="The CSV to write. Default: stdout.")
@@ -41,8 +42,10 @@ def predict(
 
     FILE may be - for stdin. Answers then come as the rows do.
     """
+    from quora_han.cli.outputs import check_output
     from quora_han.serving.predict import predict_file
 
+    check_output(out)
     try:
         rows = predict_file(run_or_model(run, vectors), file, out, parse_overrides(pairs), **how)
     except BrokenPipeError:  # The reader has all that it wants, as `head` has.
@@ -51,7 +54,7 @@ def predict(
         click.echo(f"{out}: {rows} rows")
 
 
-@click.command()
+@command()
 @click.argument("run", type=PATH)
 @click.option("--out", type=FILE, required=True, metavar="MODEL", help="The file to write.")
 @click.option(
@@ -76,7 +79,9 @@ def export(
     run: Path, out: Path, source: Path | None, vectors: tuple[Path, ...], **how: Any
 ) -> None:
     """Write a run as one file that predicts without TensorFlow or the vector store."""
+    from quora_han.cli.outputs import check_output
     from quora_han.export.model import Compaction, export_run
 
+    check_output(out)
     facts = export_run(quora_han.load_run(run, vectors), out, source, Compaction(**how))
     click.echo("\n".join(f"{name:<23}{value}" for name, value in facts.items()))

@@ -45,11 +45,15 @@ def submit(arguments: tuple[str, ...]) -> None:
     named = os.environ.get("QUORA_HAN_INPUT")
     folder = Path(named).expanduser() if named else input_or_sample()
     source = ["--sample"] if folder == SAMPLE else ["--input", str(folder)]
-    if {"--sample", "--input"} & {argument.partition("=")[0] for argument in arguments}:
+    options = {argument.partition("=")[0] for argument in arguments}
+    if "--out" in options:
+        raise InputError(
+            "`make submit` names its own run folder. For --out, use `quora-han train`."
+        )
+    if {"--sample", "--input"} & options:
         source = []
     out = newest_run_folder() if "--resume" in arguments else new_run_folder()
     try:
-        # Ours come last, so that they win over the same option in ARGS.
         train.main(
             [*arguments, *source, "--out", str(out), "--require-test"],
             standalone_mode=False,

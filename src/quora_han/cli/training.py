@@ -9,6 +9,7 @@ import quora_han
 from quora_han.base.logs import log
 from quora_han.base.process import process_start
 from quora_han.base.watchdog import Watchdog
+from quora_han.cli.command import command
 from quora_han.cli.options import (
     FILE,
     PATH,
@@ -24,10 +25,12 @@ from quora_han.locations import SAMPLE, SAMPLE_NOTICE
 REPORT_SECONDS = 12.0  # Kept back from a time budget.
 
 
-@click.command()
+@command()
 @click.argument("source", type=PATH)
 @click.option("--out", type=PATH, metavar="DIR", help="The store to make. GloVe's has a default.")
-@click.option("--member", metavar="NAME", help="The file inside a zip. Default: GloVe.")
+@click.option(
+    "--member", type=click.Path(), metavar="NAME", help="The file inside a zip. Default: GloVe."
+)
 def embed(source: Path, out: Path | None, member: str | None) -> None:
     """Turn a vector file, or a zip that holds one, into a vector store.
 
@@ -45,7 +48,7 @@ def embed(source: Path, out: Path | None, member: str | None) -> None:
         raise click.UsageError("Missing option '--out'.")
 
 
-@click.command()
+@command()
 @click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder to make.")
 @training_options
 @click.option(
@@ -91,7 +94,7 @@ def train(
         click.echo(SAMPLE_NOTICE)
 
 
-@click.command()
+@command()
 @click.argument("runs", type=PATH, nargs=-1, required=True)
 @click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder to make.")
 @overwrite_option

@@ -132,6 +132,7 @@ def write_model(archive: zipfile.ZipFile, run: Run, texts: list[str], how: Compa
     made_by = f"quora-han {metadata.version('quora-han')}"
     header: Json = {"format_version": MODEL_VERSION, "made_by": made_by}
     header |= {key: run.metrics[key] for key in ("task", "classes", "threshold", "blend")}
+    header["prior"] = run.prior
     header["reading"] = {key: getattr(run.settings, key) for key in READING_KEYS}
     write_parts(archive, "", {MODEL_HEADER: header | {"members": members, "vectors": list(sets)}})
     return count

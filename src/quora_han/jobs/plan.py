@@ -2,8 +2,9 @@
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 
 from quora_han.jobs.job import Cost
 from quora_han.settings.settings import Member
@@ -54,6 +55,13 @@ def models_in_rounds(members: Collection[Member]) -> list[PlannedModel]:
     return [PlannedModel(m.name, m.seed + n) for n in rounds for m in members if n < m.seeds]
 
 
+def by_member(models: Iterable[PlannedModel]) -> dict[str, list[PlannedModel]]:
+    groups: dict[str, list[PlannedModel]] = {}
+    for model in models:
+        groups.setdefault(model.member, []).append(model)
+    return groups
+
+
 def after_jobs(free_at: list[float], jobs: int, seconds: float) -> list[float]:
     """When each worker is free again, once each job has gone to the first free one."""
     free_at = sorted(free_at)
@@ -66,7 +74,8 @@ def largest_share(cost: Cost, folds: int, free_at: list[float], end: float) -> f
     def overruns(part: int) -> bool:
         return max(after_jobs(free_at, folds, cost.seconds(part / 100_000))) > end
 
-    return bisect_left(range(1, 100_001), True, key=overruns) / 100_000
+    parts = bisect_left(range(1, 100_001), True, key=overruns) if overruns(100_000) else 100_000
+    return parts / 100_000
 
 
 def least_useful_share(cost: Cost) -> float:
@@ -85,28 +94,26 @@ def fit_plan(
 
     The cut falls from the back. So it takes seeds, then members, then the last one's steps.
     """
-    shares = dict.fromkeys(models, 0.0)
+    shares = []
     for model in models:
         if not (cost := costs.get(model.member)):
             return model.member
         share = largest_share(cost, folds, free_at, end)
         room_to_fill = max(free_at) < FILL_BELOW * end and share >= FEWEST_FILL_SHARE
         if share >= least_useful_share(cost) and (share == 1 or not have_one or room_to_fill):
-            shares[model], have_one = share, True
-            free_at = after_jobs(free_at, folds, cost.seconds(share))
+            shares.append(share)
+            free_at, have_one = after_jobs(free_at, folds, cost.seconds(share)), True
         if share < 1:
             break
-    for model, share in shares.items():
+    for model, share in zip(models, chain(shares, repeat(0.0)), strict=False):
         model.share = share
     return None
 
 
 def describe_cuts(models: list[PlannedModel]) -> list[str]:
     cuts = []
-    for member in dict.fromkeys(model.member for model in models):
-        own = [model for model in models if model.member == member and not model.failure]
-        dropped = sum(model.share == 0 for model in own)
-        if dropped:
+    for member, own in by_member(model for model in models if not model.failure).items():
+        if dropped := sum(model.share == 0 for model in own):
             part = "member" if dropped == len(own) else f"{dropped} of {len(own)} seeds of"
             cuts.append(f"{part} {member}")
         cuts += [f"{m.label} to {m.share:.1%} of its steps" for m in own if 0 < m.share < 1]

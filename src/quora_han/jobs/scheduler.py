@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -23,7 +24,8 @@ from quora_han.jobs.workers import Worker
 
 
 class Ledger(Protocol):
-    def has_job(self, model: PlannedModel, fold: int) -> bool: ...
+    saved: defaultdict[PlannedModel, set[int]]
+
     def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None: ...
     def save_plan(self, models: list[PlannedModel]) -> None: ...
 
@@ -41,8 +43,9 @@ class Scheduler:
 
     def __post_init__(self) -> None:
         self.dispatcher = Dispatcher(self.workers, self.open_next_model, self.with_deadline)
-        folds, has_job = range(self.folds), self.ledger.has_job
-        self.missing = {m: [fold for fold in folds if not has_job(m, fold)] for m in self.models}
+        self.done = self.ledger.saved
+        self.whole = len(self.complete())
+        self.next_up: dict[bool, list[PlannedModel]] = {True: [], False: []}  # By `has_card`.
         self.model_of: dict[Ticket, PlannedModel] = {}
         self.opened: set[PlannedModel] = set()  # These are past changing.
         self.costs: dict[str, Cost] = {}
@@ -58,9 +61,9 @@ class Scheduler:
                 log.warning("out of time: abandoning the unfinished models")
                 break
             in_time = not (ended or (budget and self.now() > budget.end))
-            if in_time and len(complete := self.complete()) > published:
-                published = len(complete)
-                on_model(complete)
+            if in_time and self.whole > 1.1 * published:  # Each call reads all the models.
+                published = self.whole
+                on_model(self.complete())
             on_round(self)
         if not (complete := self.complete()):
             raise self.reason_for_nothing()
@@ -76,25 +79,31 @@ class Scheduler:
         return [m for m in self.models if m.share and not m.failure and m.member in self.jobs]
 
     def complete(self) -> list[PlannedModel]:
-        return [model for model in self.planned() if not self.missing[model]]
+        return [model for model in self.planned() if len(self.done[model]) == self.folds]
 
     def open_next_model(self, worker: Worker) -> None:
+        if not (next_up := self.next_up[worker.has_card]):
+            self.plan_ahead(worker)
+        if next_up:
+            self.opened.add(model := next_up.pop())
+            for fold in sorted(set(range(self.folds)) - self.done[model]):
+                self.queue(model, fold)
+
+    def plan_ahead(self, worker: Worker) -> None:
         """Cards and CPUs are planned apart, each with the newest measurements."""
         members = {name for name, job in self.jobs.items() if worker in self.dispatcher.lane(job)}
         models = [model for model in self.models if model.member in members and not model.failure]
-        undecided = [model for model in models if model not in self.opened and self.missing[model]]
-        if self.budget and not self.follow_plan:
-            have_one, end = len(undecided) < len(models), self.budget.end
-            free_at = self.free_at(worker)
-            if unknown := fit_plan(undecided, self.costs, self.folds, free_at, end, have_one):
+        undecided = [m for m in models if m not in self.opened and len(self.done[m]) < self.folds]
+        if (budget := self.budget) and not self.follow_plan:
+            have_one, free_at = len(undecided) < len(models), self.free_at(worker)
+            if name := fit_plan(undecided, self.costs, self.folds, free_at, budget.end, have_one):
                 # Every idle worker probes at once, since that is how the jobs will run.
-                return self.queue(next(m for m in undecided if m.member == unknown), 0, probe=True)
+                return self.queue(next(m for m in undecided if m.member == name), 0, probe=True)
         # Those that are cut stay undecided: a failure or a quick job may free the time.
-        if model := next((model for model in undecided if model.share), None):
-            self.opened.add(model)
+        if chosen := [model for model in undecided if model.share]:
             self.announce()
-            for fold in self.missing[model]:
-                self.queue(model, fold)
+        # A long plan is followed for a stretch, as planning for each model takes quadratic time.
+        self.next_up[worker.has_card] += chosen[len(chosen) // 50 :: -1]
 
     def queue(self, model: PlannedModel, fold: int, probe: bool = False) -> None:
         share = 1 if probe else model.share
@@ -135,10 +144,10 @@ class Scheduler:
             self.costs[model.member] = result.cost
             taken, planned = result.steps_taken, result.steps_planned
             steps = f"{taken} steps" + f" (the deadline cut it from {planned})" * (taken < planned)
-            if has_too_few_steps(taken, planned, bool(self.complete())):
+            if has_too_few_steps(taken, planned, self.whole > 0):
                 return self.drop(model, f"fold {fold} took only {steps}")
             self.ledger.save_job(model, fold, result)
-            self.missing[model].remove(fold)
+            self.whole += len(self.done[model]) == self.folds
             seconds, device = result.usage["seconds"], result.fitted.device
             log.info("%s: %s in %.1f s on the %s", ticket.label, steps, seconds, device)
 

@@ -35,14 +35,12 @@ def missing_mount(root: Path, cause: str) -> InputError:
     )
 
 
-def read_mounts(
-    root: Path, settings: Settings, competition: str = QUORA
-) -> tuple[Dataset, VectorShelf]:
+def read_mounts(root: Path, settings: Settings, slug: str = QUORA) -> tuple[Dataset, VectorShelf]:
     """Find the competition and any attached vector stores, in each of Kaggle's layouts."""
-    places = (root / competition, root / "competitions" / competition, root)
+    places = (root / slug, root / "competitions" / slug, root)
     folder = next((place for place in places if find_table(place, "train")), root)
     if not (find_table(folder, "train") and find_table(folder, "test")):
-        raise missing_mount(root, f"Found no train.csv and test.csv of {competition}.")
+        raise missing_mount(root, f"Found no train.csv and test.csv of {slug}.")
     # One mount can show up in two layouts, through a link.
     mounts = {path.resolve() for pattern in ("*", "datasets/*/*") for path in root.glob(pattern)}
     stores = sorted(filter(is_store, mounts))
@@ -51,4 +49,4 @@ def read_mounts(
     members = settings.named_members()
     if not shelf.sets and any(learner_class(member).uses_vectors for member in members.values()):
         raise missing_mount(root, f"Found neither embeddings.zip in {folder} nor a vector store.")
-    return find_part(table_reader(competition, settings))(folder, settings), shelf
+    return find_part(table_reader(slug, settings))(folder, settings), shelf

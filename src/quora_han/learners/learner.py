@@ -4,12 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 
 from quora_han.base.errors import RunError
-from quora_han.base.files import Json
 from quora_han.learners.pace import Pace
 from quora_han.learners.texts import Texts
 from quora_han.settings.catalog import LEARNERS, find_part
@@ -58,7 +57,6 @@ class Learner(ABC, Generic[Features]):
     member: Member
     task: Task
     uses_vectors = uses_card = uses_encoder = False
-    search_ranges: ClassVar[Json] = {}  # What `tune` varies by default: (low, high) or [choices].
 
     @abstractmethod
     def prepare(self, texts: Texts) -> Features:
@@ -81,10 +79,6 @@ class Learner(ABC, Generic[Features]):
     def card_fault(self) -> str:
         """Why this process cannot train on its card, or nothing if it can."""
         return ""
-
-    def attention_gaps(self) -> list[str] | None:
-        """The paths that go around the attention, or None for a model without any."""
-        return None
 
     def board_events(self, features: Features, history: list[dict[str, float]]) -> bytes:
         """A fit's TensorBoard file, if the model has one."""

@@ -5,13 +5,11 @@ out, it would take gigabytes at the competition's size.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from scipy import sparse
 from scipy.optimize import minimize
 
-from quora_han.base.files import Json
 from quora_han.base.ragged import offsets_of
 from quora_han.learners.learner import Fitted, Fitting, Learner, Predictor, Weights
 from quora_han.learners.ngrams import HashedWords, columns_of, hashed_words
@@ -93,8 +91,6 @@ class LinearPredictor(Predictor[HashedWords]):
 
 
 class LinearLearner(Learner[HashedWords]):
-    search_ranges: ClassVar[Json] = {"linear_c": (0.1, 100.0), "positive_weight": (1.0, 4.0)}
-
     def prepare(self, texts: Texts) -> HashedWords:
         return hashed_words(texts, TextRules.of(self.member))
 

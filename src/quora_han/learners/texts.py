@@ -50,6 +50,11 @@ class Texts:
     def corpus(self, rules: TextRules) -> Corpus:
         return build_corpus(self.strings, rules)
 
+    def wordless(self) -> np.ndarray:
+        """Whether no member finds anything to read in each text."""
+        corpora = map(self.corpus, set(map(TextRules.of, self.members)))
+        return ~np.any([corpus.tokens[corpus.token_offsets()[:-1]] for corpus in corpora], axis=0)
+
     @shared
     def vector_set(self, name: str) -> WordVectors:
         """One pass over a set serves every member."""

@@ -7,7 +7,8 @@ from functools import partial
 from typing import TypeVar
 
 from quora_han.base.errors import InputError
-from quora_han.settings.catalog import ADDED_PARTS, LEARNERS, NETWORK_LEARNER, AddedPart
+from quora_han.plugins.part import AddedPart
+from quora_han.settings.catalog import ADDED_PARTS, LEARNERS, NETWORK_LEARNER
 from quora_han.settings.rules import SETTING_RULES, Rule
 from quora_han.settings.settings import BUILT_IN_KEYS, RUN_WIDE_KEYS
 

@@ -1,9 +1,8 @@
 """One run from several finished runs that share their folds."""
 
-import csv
-import io
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from quora_han.base.errors import InputError
@@ -11,15 +10,17 @@ from quora_han.base.files import Json, atomic_path
 from quora_han.base.logs import LISTENERS, StageCosts, log, log_only_to, stage
 from quora_han.base.names import unused_name
 from quora_han.jobs.plan import PlannedModel
+from quora_han.learners.learner import TENSOR_FILE
 from quora_han.runs.claim import ClaimedFolder
 from quora_han.runs.folder import job_file
 from quora_han.runs.imported import ImportedRun
+from quora_han.runs.model import COPY_AGAIN
+from quora_han.runs.provenance import maker_record, merged_data_record
 from quora_han.runs.results import Outcome
 from quora_han.runs.run import Run
+from quora_han.runs.shared_rows import shared_rows
 from quora_han.settings.settings import RUN_WIDE_KEYS, Settings
-from quora_han.tables.dataset import Dataset
-from quora_han.tables.form import submission_form
-from quora_han.tasks.task import Task
+from quora_han.vectors.used import are_same_vectors
 
 
 def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
@@ -32,14 +33,13 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
     threshold = [*promises, "smooth" if "smooth" in searches else "auto"][0]
     flat = replace(runs[0].settings, threshold=threshold, time_budget=0, name="", members=())
     flat = replace(flat, teacher=(), teach_on_test=False)  # Teachers stay in their own runs.
-    task, folder = replace(runs[0].task, threshold=threshold), ClaimedFolder(out)
-    rows = shared_rows(runs, task)
+    rows = shared_rows(runs, task := replace(runs[0].task, threshold=threshold))
     if any(run.task.metric != task.metric for run in runs):
         log.warning("the runs differ in their metrics, and the blend follows %s", task.metric)
     shared = {key: getattr(flat, key) for key in (*RUN_WIDE_KEYS, "teacher")}
     members: dict[str, Settings] = {}
     vectors: Json = {}
-    copies: list[tuple[Run, PlannedModel, PlannedModel]] = []
+    origins: dict[str, tuple[Run, str]] = {}  # Each member's run, and its name there.
     for run in runs:
         renamed = {
             n: merged_name(n, record, vectors) for n, record in run.record["vectors"].items()
@@ -49,64 +49,77 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
             sets = tuple(renamed.get(old, old) for old in member.vectors)
             seeds = len(run.models[old_name])
             members[name] = replace(member, name=name, vectors=sets, seeds=seeds, **shared)
-            copies += [(run, model, replace(model, member=name)) for model in run.models[old_name]]
+            origins[name] = run, old_name
     settings = replace(flat, members=tuple(members.values()))
-    plan = [model for _, _, model in copies]
+    plan = merged_plan(runs, origins)
 
     costs: StageCosts = {}
-    with folder.claimed(overwrite=overwrite), log_only_to(*LISTENERS.get(), folder.add_to_log):
+    with (
+        ClaimedFolder(out).claimed(overwrite=overwrite, aside=True) as folder,
+        log_only_to(*LISTENERS.get(), folder.add_to_log),
+    ):
         described = {name: member.flat() for name, member in members.items()}
         record: Json = {"data_digest": "", "teacher": "of a member" * any(map(was_taught, runs))}
-        record["inputs"] = max((run.record.get("inputs", []) for run in runs), key=bool)
+        record = maker_record() | merged_data_record([run.record for run in runs]) | record
         folder.start(record | {"vectors": vectors, "members": described}, settings)
         log.info("blending %s", ", ".join(str(run.path) for run in runs))
         with stage("blend", costs):
             folder.save_plan(plan)
-            write_bytes(runs[0].files["lengths.npy"], out / "lengths.npy")
-            for run, old, new in copies:
-                for fold in range(settings.folds):
-                    stem, target = job_file(old, fold).removesuffix("npz"), job_file(new, fold)
-                    for file in (name for name in run.files if name.startswith(stem)):
-                        write_bytes(run.files[file], (out / target).with_suffix(Path(file).suffix))
-            outcome = Outcome(folder, plan, rows)
+            write_bytes(runs[0].files["lengths.npy"], folder.path / "lengths.npy")
+            copied = [copy_jobs(*origin, name, folder.path) for name, origin in origins.items()]
+            analyses = [run.read("analysis.json") for run in runs]
+            rows.blank = next((a["blank_rows"] for a in analyses if "blank_rows" in a), rows.blank)
+            outcome = Outcome(folder, list(chain(*copied)), rows)
             metrics = outcome.score()
+            for member in metrics["members"]:
+                check_as_scored(*origins[member["name"]], member["average_precision"])
             outcome.write_tables()
             # A run keeps only the text of its own worst mistakes, so the blend's come from those.
-            analyses = [run.read("analysis.json") for run in runs]
             texts = {row["row"]: row["text"] for part in analyses for row in part["mistakes"]}
             coverage = max(analyses, key=lambda part: "unknown_words" in part)
-            folder.write("analysis.json", coverage | {"mistakes": outcome.mistakes(texts)})
+            own = {"blank_rows": rows.blank, "mistakes": outcome.mistakes(texts)}
+            folder.write("analysis.json", coverage | own)
         outcome.finish(metrics, plan, costs)
     return Run(out)
+
+
+def merged_plan(runs: Sequence[Run], origins: dict[str, tuple[Run, str]]) -> list[PlannedModel]:
+    """The members' models, with whatever was cut or dropped in their own runs."""
+    plan, taken = [], set(origins)
+    for run in runs:
+        names = {old: new for new, (owner, old) in origins.items() if owner is run}
+        for model in (PlannedModel(**entry) for entry in run.read("plan.json")["models"]):
+            if model.member not in names and (model.failure or model.share < 1):
+                names[model.member] = unused_name(model.member, taken)
+                taken.add(names[model.member])
+            if model.member in names:
+                plan.append(replace(model, member=names[model.member]))
+    return plan
+
+
+def copy_jobs(run: Run, old_name: str, name: str, out: Path) -> list[PlannedModel]:
+    copies = [replace(model, member=name) for model in run.models[old_name]]
+    for old, new in zip(run.models[old_name], copies, strict=True):
+        for fold in range(run.settings.folds):
+            write_bytes(run.files[file := job_file(old, fold)], target := out / job_file(new, fold))
+            if (tensors := file.removesuffix(".npz") + TENSOR_FILE) in run.files:
+                write_bytes(run.files[tensors], target.with_suffix(TENSOR_FILE))
+    return copies
+
+
+def check_as_scored(run: Run, name: str, precision: float) -> None:
+    [own] = (member for member in run.metrics["members"] if member["name"] == name)
+    if abs(own["average_precision"] - precision) > 1e-6:
+        raise InputError(f"{run.path}: the models of {name} do not fit its folds. {COPY_AGAIN}")
 
 
 def was_taught(run: Run) -> bool:
     return bool(run.record.get("teacher")) or any(m.teacher for m in run.members.values())
 
 
-def shared_rows(runs: Sequence[Run], task: Task) -> Dataset:
-    first, keys = runs[0], ["qid", "fold", *task.columns("target")]
-    table, ids = first.oof()[keys], first.test_ids()
-    for run in runs[1:]:
-        is_alike = run.task.name == task.name and run.oof().reindex(columns=keys).equals(table)
-        if not is_alike or run.test_ids() != ids:
-            raise InputError(
-                f"{run.path} and {first.path} differ in their rows or folds, or in test.csv. "
-                "Train both on the same files, with the same folds, fold_seed and train_rows."
-            )
-    targets, folds = table[keys[2:]].to_numpy(), table["fold"].to_numpy()
-    rows = Dataset(task, table["qid"].tolist(), ids, [], targets, folds)
-    if ids:  # The first run's submission stands in for the competition's sample.
-        header, *cells = csv.reader(io.StringIO(first.files["submission.csv"].decode(), newline=""))
-        path, sample = first.path / "submission.csv", (header, list(zip(*cells, strict=True)))
-        form = submission_form(path, sample, task, ids, first.settings, set())
-        rows.submission = form or rows.submission
-    return rows
-
-
 def merged_name(name: str, record: Json, merged: Json) -> str:
     """Add a vector set to `merged`, under a new name if another set already has its own."""
-    if merged.get(name, record)["digest"] != record["digest"]:
+    if not are_same_vectors(merged.get(name, record), record):
         name = unused_name(name, set(merged))
     merged.setdefault(name, record)
     return name

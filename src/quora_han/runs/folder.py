@@ -2,28 +2,23 @@
 
 import json
 import logging
+import re
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from quora_han.base.errors import InputError
-from quora_han.base.files import (
-    Json,
-    atomic_path,
-    remove_all,
-    write_json,
-    write_text,
-)
+from quora_han.base.files import Json, atomic_path, remove_all, write_json, write_text
 from quora_han.base.logs import log_line
 from quora_han.jobs.job import JobResult
 from quora_han.jobs.plan import PlannedModel
 from quora_han.learners.learner import TENSOR_FILE
-from quora_han.settings.combine import config_text
+from quora_han.settings.combine import config_text, plain_toml
 from quora_han.settings.rules import checked_value
 from quora_han.settings.settings import Settings
 
@@ -33,12 +28,16 @@ RUN_ENTRIES = (
     *("metrics.json", "submission.csv", "oof.csv", "test.csv", "report.html", "analysis.json"),
     *("lengths.npy", "models", "tensorboard", "plan.json", "config.toml", "train.log", "run.json"),
 )
+JOB_FILE = re.compile(r".*\bseed\d+-fold\d+(\.npz|\.safetensors|/events\.out\.tfevents\.0)")
 
 
 class RunFolder:
+    toml_writer = staticmethod(plain_toml)
+
     def __init__(self, path: Path) -> None:
-        self.path, self.scratch = path, path / ".scratch"
+        self.path, self.scratch = path, path / ".quora-han-scratch"
         self.held_lines: list[str] = []
+        self.saved = defaultdict[PlannedModel, set[int]](set)  # The folds that each model has here.
         self.keeps_log = False  # Until it does, the folder may still hold another run.
 
     def add_to_log(self, record: logging.LogRecord) -> None:
@@ -52,18 +51,21 @@ class RunFolder:
     def write(self, name: str, content: Json) -> None:
         write_json(self.path / name, {"format_version": RUN_VERSION} | content)
 
+    def own_files(self) -> list[str]:
+        """Those with a run's names. A user may keep others here, also under models/."""
+        deep = (path for name in RUN_ENTRIES for path in self.path.glob(f"{name}/*/*"))
+        jobs = list(filter(JOB_FILE.fullmatch, (str(path.relative_to(self.path)) for path in deep)))
+        return [name for name in RUN_ENTRIES if (self.path / name).is_file()] + jobs
+
     def start(self, record: Json, settings: Settings) -> None:
         """Remove an earlier run's files, and no others, and mark the folder as ours."""
-        remove_all(self.path / name for name in RUN_ENTRIES)
+        remove_all(self.path / name for name in self.own_files())
         self.write("run.json", {"made_by": "quora-han"} | record)
-        write_text(self.path / "config.toml", config_text(settings))
+        write_text(self.path / "config.toml", config_text(settings, self.toml_writer))
         self.keeps_log = True
 
     def save_plan(self, models: list[PlannedModel]) -> None:
-        self.write("plan.json", {"models": [asdict(model) for model in models]})
-
-    def has_job(self, model: PlannedModel, fold: int) -> bool:
-        return (self.path / job_file(model, fold)).exists()
+        self.write("plan.json", {"models": list(map(vars, models))})
 
     def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None:
         path, fitted = self.path / job_file(model, fold), result.fitted
@@ -79,6 +81,7 @@ class RunFolder:
         arrays |= {f"{rows}_logits": logits for rows, logits in result.logits.items()}
         with atomic_path(path) as partial:
             np.savez(partial, record=json.dumps(facts).encode(), **arrays)
+        self.saved[model].add(fold)
 
 
 def job_file(model: PlannedModel, fold: int) -> str:

@@ -12,7 +12,7 @@ from quora_han.base.logs import log
 from quora_han.jobs.job import Cost, JobResult
 from quora_han.jobs.plan import PlannedModel
 from quora_han.learners.learner import Fitted
-from quora_han.runs.folder import RunFolder
+from quora_han.runs.claim import ClaimedFolder
 from quora_han.runs.results import Outcome
 from quora_han.runs.run import Run, as_run
 from quora_han.settings.config import load_settings
@@ -62,7 +62,7 @@ class ImportedRun(Run):
         settings = replace(base, model="outside", name=name, members=(), teacher=(), seed=0)
         settings = replace(settings, folds=int(rows.folds.max()) + 1, seeds=1, in_blend=True)
         member = replace(settings, epochs=1, batch_size=1, spatial_dropout=0.0, linear_c=1.0)
-        folder, model = RunFolder(Path(self.scratch.name)), PlannedModel(name, 0)
+        folder, model = ClaimedFolder(Path(self.scratch.name)), PlannedModel(name, 0)
         folder.start({"data_digest": "", "vectors": {}, "members": {name: member.flat()}}, settings)
         for fold in range(settings.folds):
             parts = {"held_out": held_out[rows.folds == fold], "test": tested}
@@ -70,6 +70,7 @@ class ImportedRun(Run):
             fitted = Fitted({}, device="authors' machines")
             result = JobResult(Cost(0, 0, 0), fitted, 0, 0, logits, usage=UNKNOWN_USAGE)
             folder.save_job(model, fold, result)
+        folder.save_plan([model])
         outcome = Outcome(folder, [model], rows)
         metrics = outcome.score()
         outcome.write_tables()

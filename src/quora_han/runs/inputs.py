@@ -1,29 +1,19 @@
 """The files that a run read. It holds no copy of their texts, so it records where they were."""
 
-import hashlib
 from pathlib import Path
 
 from quora_han.base.errors import InputError
-from quora_han.base.files import Json
 from quora_han.base.logs import log_only_to
 from quora_han.base.messages import brief_repr
+from quora_han.runs.provenance import file_digest
 from quora_han.runs.run import Run
 from quora_han.tables.inputs import InputTables
 
 NAME_THEM = "Name the table that it was trained on, or its folder, with --input PATH."
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def input_record(role: str, path: Path, rows: int) -> Json:
-    return {"role": role, "path": str(path.absolute()), "rows": rows, "sha256": file_digest(path)}
-
-
 def recorded_input(run: Run) -> Path:
-    inputs = {entry["role"]: entry for entry in run.record.get("inputs", [])}
+    inputs = {entry["role"]: entry for entry in run.record.get("inputs", [])[::-1]}
     if "train" not in inputs:
         raise InputError(f"{run.path}: does not record where its texts are. {NAME_THEM}")
     path = Path(inputs["train"]["path"])

@@ -1,6 +1,7 @@
 """A run's saved models, as one thing that predicts."""
 
 import io
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,8 @@ from quora_han.settings.settings import Member, Settings
 from quora_han.tasks.blend import Blend
 from quora_han.tasks.choice import named_task
 
+COPY_AGAIN = "Copy the run again, or train it with --overwrite."
+
 
 class SavedModel(Scorer):
     """Made from a run's files, on disk or in memory. Threads may share it."""
@@ -42,7 +45,7 @@ class SavedModel(Scorer):
                 self.metrics |= {"metric": "f1", "score": self.metrics["cross_fold_f1"]}
             self.classes = list(self.metrics["classes"])
             self.task = named_task(self.metrics["task"], tuple(self.classes), self.settings)
-            self.threshold = self.metrics["threshold"]
+            self.threshold, self.prior = self.metrics["threshold"], self.metrics.get("prior")
             self.blend = Blend(**self.metrics["blend"], task=self.task)
             for entry in self.metrics["members"]:
                 name = entry["name"]
@@ -51,6 +54,15 @@ class SavedModel(Scorer):
                 self.learners[name] = learner_class(member)(member, self.task)
                 self.models[name] = [PlannedModel(name, int(seed)) for seed in entry["seeds"]]
             self.vectors = SavedVectors(origin, self.record["vectors"], vectors)
+            self.job_seconds = {
+                (job["member"], job["seed"], job["fold"]): job["seconds"]
+                for job in self.metrics["jobs"]
+            }
+            if (folds := len(self.metrics["folds"])) != self.settings.folds:
+                raise InputError(
+                    f"{origin / 'config.toml'}: says folds = {self.settings.folds}, but the run "
+                    f"was trained with {folds}. Restore it, and make changes in a copy."
+                )
         except (KeyError, TypeError) as error:
             raise InputError(f"{origin}: the run is damaged ({error!r}). Copy it again.") from None
         self.loaded: dict[str, Predictor] = {}
@@ -71,11 +83,10 @@ class SavedModel(Scorer):
     def probabilities(self, texts: Iterable[str], fold: int | None = None) -> np.ndarray:
         return self.blended(texts, partial(self.member_probabilities, fold=fold))
 
-    def member_probabilities(self, strings: list[str], fold: int | None = None) -> np.ndarray:
-        """(rows, outputs, members)."""
-        prepared, rows, means = self.texts(strings), np.arange(len(strings)), []
+    def member_probabilities(self, texts: Texts, fold: int | None = None) -> np.ndarray:
+        rows, means = np.arange(len(texts.strings)), []
         for name, learner in self.learners.items():
-            features = learner.prepare(prepared)
+            features = learner.prepare(texts)
             logits = [p.logits(features, rows, core_count()) for p in self.predictors(name, fold)]
             means.append(np.mean(list(map(self.task.probabilities, logits)), axis=0))
         return np.stack(means, axis=-1)
@@ -100,6 +111,10 @@ class SavedModel(Scorer):
             # Version 1 keeps tuned_words beside the weights, without their prefix.
             keys = [key for key in job if key.startswith("weight.") or key == "tuned_words"]
             weights = {key.removeprefix("weight."): job[key] for key in keys}
+            seconds = json.loads(job["record"].item())["seconds"]
+        # No two jobs take the same time, so this tells a file of another fold or run.
+        if seconds != self.job_seconds.get((model.member, model.seed, fold)):
+            raise InputError(f"{self.origin / file}: not the model that was scored. {COPY_AGAIN}")
         if (tensors := file.removesuffix(".npz") + TENSOR_FILE) in self.files:
             weights[TENSOR_FILE] = np.frombuffer(self.files[tensors], np.uint8)
         return weights

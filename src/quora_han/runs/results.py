@@ -12,7 +12,7 @@ import numpy as np
 
 from quora_han.base.files import Json, atomic_path
 from quora_han.base.logs import StageCosts, log
-from quora_han.jobs.plan import PlannedModel, describe_cuts
+from quora_han.jobs.plan import PlannedModel, by_member, describe_cuts
 from quora_han.runs.folder import RunFolder, job_file, opened_job
 from quora_han.settings.settings import Settings
 from quora_han.tables.dataset import Dataset
@@ -40,8 +40,7 @@ class Outcome:
 
     def __init__(self, folder: RunFolder, models: list[PlannedModel], rows: Dataset) -> None:
         self.folder, self.rows, self.task = folder, rows, (task := rows.task)
-        self.members = {m.member: [o for o in models if o.member == m.member] for m in models}
-        (self.targets, self.folds), self.jobs = rows.scored(), []
+        (self.targets, self.folds), self.jobs, self.members = rows.scored(), [], by_member(models)
         self.oof = np.zeros((len(rows.train_ids), task.outputs, len(self.members)))
         test, folds = np.zeros((len(rows.test_ids), *self.oof.shape[1:])), int(self.folds.max()) + 1
         for column, seeds in enumerate(self.members.values()):
@@ -54,7 +53,8 @@ class Outcome:
                     place = {"member": model.member, "seed": model.seed, "fold": fold}
                     self.jobs.append(place | json.loads(job["record"].item()))
         self.blend = fit_blend(task, self.targets, self.oof)
-        self.test = self.blend(test)
+        self.test, self.prior = self.blend(test), self.targets.mean(axis=0).tolist()
+        self.test[rows.blank["test"]] = self.prior
 
     def write_table(self, name: str, ids: list[str], **arrays: np.ndarray) -> None:
         names = [n for s in arrays for n in ([s] if s == "fold" else self.task.columns(s))]
@@ -72,7 +72,7 @@ class Outcome:
 
     def score(self) -> Json:
         task, targets = self.task, self.targets
-        honest, decisions = cross_fit(task, targets, self.oof, self.folds)
+        honest, decisions = cross_fit(task, targets, self.oof, self.folds, self.rows.blank["train"])
         self.probabilities = honest.probabilities
         self.decision = task.fit_decision(targets, self.probabilities)
         tuned = honest._replace(decided=task.decide(self.probabilities, self.decision))
@@ -91,7 +91,7 @@ class Outcome:
             "oof_positive_share": float(tuned.decided.mean()),
             "rows": {"train": len(targets), "test": len(self.test)},
             "blend": {"weights": self.blend.weights, "bias": self.blend.bias},
-        } | {"folds": [], "members": [], "jobs": self.jobs}
+        } | {"prior": self.prior, "folds": [], "members": [], "jobs": self.jobs}
         for fold, decision in enumerate(decisions):
             own = honest.take(self.folds == fold)
             entry = {"fold": fold, "threshold": threshold(decision), "rows": len(own.targets)}

@@ -9,11 +9,11 @@ import pandas as pd
 
 from quora_han.base.errors import InputError
 from quora_han.runs.folder import RUN_ENTRIES
-from quora_han.runs.model import SavedModel
+from quora_han.runs.model import COPY_AGAIN, SavedModel
 from quora_han.runs.results import run_summary
 from quora_han.runs.snapshot import Snapshot
 from quora_han.serving.scorer import as_decision
-from quora_han.tasks.metrics import Answers
+from quora_han.tasks.metrics import Answers, average_precision
 from quora_han.vectors.given import as_paths
 
 
@@ -48,7 +48,26 @@ class Run(SavedModel):
 
     def oof(self) -> pd.DataFrame:
         """The out-of-fold table: qid, fold, and each output's target and probability."""
-        return self.table("oof.csv")
+        table = self.table("oof.csv")
+        if not self.was_scored(table):
+            raise InputError(
+                f"{self.path / 'oof.csv'}: its folds, labels or probabilities are not those that "
+                f"were scored. {COPY_AGAIN}"
+            )
+        return table
+
+    def was_scored(self, table: pd.DataFrame) -> bool:
+        try:
+            folds = table["fold"].to_numpy(int)
+            parts = [table[self.task.columns(s)].to_numpy(float) for s in ("target", "probability")]
+            return len(table) == self.metrics["rows"]["train"] and all(
+                np.count_nonzero(own := folds == fold["fold"]) == fold["rows"]
+                and abs(average_precision(*(p[own] for p in parts)) - fold["average_precision"])
+                < 1e-9
+                for fold in self.metrics["folds"]
+            )
+        except (KeyError, ValueError):
+            return False
 
     def test_ids(self) -> list[str]:
         return self.table("test.csv")["qid"].tolist() if self.metrics["rows"]["test"] else []

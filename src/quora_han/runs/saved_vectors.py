@@ -12,6 +12,7 @@ from quora_han.vectors.given import given_sources
 from quora_han.vectors.indexed import IndexedStore
 from quora_han.vectors.lookup import SAMPLED_WORDS_KEY, WordVectors
 from quora_han.vectors.store import VectorStore, open_store
+from quora_han.vectors.used import holds_used
 
 
 class SavedVectors:
@@ -35,7 +36,9 @@ class SavedVectors:
         words = record[SAMPLED_WORDS_KEY]
         for store in self.candidates(record):
             source = IndexedStore(**vars(store))
-            if WordVectors(source, words).digest(words) == record["digest"]:
+            if WordVectors(source, words).digest(words) == record["digest"] and (
+                "used" not in record or holds_used(source, record["used"])
+            ):
                 return source
             different.append(str(source.path))
         cause = (

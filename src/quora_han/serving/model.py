@@ -30,7 +30,7 @@ class Model(Scorer):
         self.path, header = path.resolve(), parts.json(MODEL_HEADER)
         check_version(path, header["format_version"], MODEL_VERSION)
         self.classes, self.threshold = list(header["classes"]), header["threshold"]
-        self.settings = Settings(**header["reading"])
+        self.settings, self.prior = Settings(**header["reading"]), header.get("prior")
         self.task = named_task(header["task"], tuple(self.classes), self.settings)
         self.blend = Blend(**header["blend"], task=self.task)
         self.stores = {
@@ -53,8 +53,10 @@ class Model(Scorer):
     def holds(self, path: Path) -> bool:
         return path.resolve() == self.path
 
-    def member_probabilities(self, strings: list[str]) -> np.ndarray:
-        texts = Texts(strings, self.members, self.stores.__getitem__)
+    def texts(self, strings: list[str]) -> Texts:
+        return Texts(strings, self.members, self.stores.__getitem__)
+
+    def member_probabilities(self, texts: Texts) -> np.ndarray:
         each = (self.task.probabilities(reader.logits(texts)) for reader in self.readers)
         return np.stack([of_models.mean(axis=0) for of_models in each], axis=-1)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from quora_han.learners.texts import Texts
 from quora_han.settings.settings import RunSettings
 from quora_han.tables.chunks import sized_chunks
 from quora_han.tables.questions import checked_texts
@@ -21,13 +22,17 @@ def as_decision(threshold: float | list[float] | None) -> Decision:
 class Scorer(ABC):
     classes: list[str]
     threshold: Any  # A number; one for each label; or None where the likeliest class wins.
+    prior: list[float] | None  # For a text without words. A version 1 run asks its models.
     task: Task
     blend: Blend
     settings: RunSettings
     chunk_chars: int | None = None
 
     @abstractmethod
-    def member_probabilities(self, strings: list[str]) -> np.ndarray:
+    def texts(self, strings: list[str]) -> Texts: ...
+
+    @abstractmethod
+    def member_probabilities(self, texts: Texts) -> np.ndarray:
         """(rows, outputs, members)."""
 
     @property
@@ -49,7 +54,10 @@ class Scorer(ABC):
     def probabilities(self, texts: Iterable[str]) -> np.ndarray:
         return self.blended(texts, self.member_probabilities)
 
-    def blended(self, texts: Iterable[str], members: Callable[[list], np.ndarray]) -> np.ndarray:
-        chunks = sized_chunks(checked_texts(texts), len, self.chunk_chars)
-        parts = [self.blend(members(chunk)) for chunk in chunks]
-        return np.concatenate(parts) if parts else np.empty((0, self.task.outputs))
+    def blended(self, texts: Iterable[str], members: Callable[[Texts], np.ndarray]) -> np.ndarray:
+        parts = [np.empty((0, self.task.outputs))]
+        for chunk in map(self.texts, sized_chunks(checked_texts(texts), len, self.chunk_chars)):
+            parts.append(self.blend(members(chunk)))
+            if self.prior:
+                parts[-1][chunk.wordless()] = self.prior
+        return np.concatenate(parts)

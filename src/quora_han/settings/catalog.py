@@ -1,7 +1,5 @@
 """The parts that settings choose by name. A place is `module:name`, and loads on first use."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
@@ -20,24 +18,12 @@ LEARNERS: dict[str, tuple[str, ...]] = {
 VECTOR_CORRECTION = "learners.neural.correction:VectorCorrection"
 TENSORBOARD_EVENTS = "learners.neural.events:tensorboard_events"
 OWN_TEXT_RULES, TEACHING = "text.own_rules:own_editor", "training.teaching:TaughtTraining"
-ANY_VECTOR_FILE = "vectors.any_file:AnyVectorFile"
+ANY_VECTOR_FILE, JOINED_GROUPS = "vectors.any_file:AnyVectorFile", "tables.groups:joined_groups"
 ANY_LABELS, OTHER_METRICS = "tasks.labels:binary_labels", "tasks.other_metrics:other_scorer"
 ANY_TABLES, QUORA_TABLES = "tables.inputs:read_inputs", "kaggle.quora:read_quora"
 
-
-@dataclass(frozen=True)
-class AddedPart:
-    """A plug-in's function, with a value for each setting that it takes."""
-
-    function: Callable[..., Any]
-    values: tuple[tuple[str, Any], ...]
-
-    def __call__(self, *arguments: object) -> Any:
-        return self.function(*arguments, **dict(self.values))
-
-
-# What plug-ins have added, by the setting that chooses it and then by name.
-ADDED_PARTS: dict[str, dict[str, AddedPart]] = {"model": {}, "loss": {}, "text_rules": {}}
+# The `AddedPart`s of plug-ins, by the setting that chooses each and then by name.
+ADDED_PARTS: dict[str, dict[str, Any]] = {"model": {}, "loss": {}, "text_rules": {}}
 
 
 def find_part(place: str) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from quora_han.base.errors import InputError
@@ -88,15 +89,14 @@ def resolve_member(name: str, asked: Settings, data: DataShape, vectors: Json) -
     return Member.from_flat(values)
 
 
-def config_text(settings: Settings) -> str:
+def plain_toml(values: Json) -> str:
+    """For the kernel, since Kaggle's image has no TOML writer. JSON escapes all but U+007F."""
+    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items())
+    return "".join(lines).replace("\x7f", r"\u007f")
+
+
+def config_text(settings: Settings, toml: Callable[[Json], str]) -> str:
     """Every setting as TOML. A member lists only where it differs from the flat keys."""
-
-    def lines(values: Json) -> list[str]:
-        return [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
-
-    flat = settings.flat()
-    text = lines({"format_version": CONFIG_VERSION} | flat)
-    for member in settings.members:
-        own = {key: value for key, value in member.flat().items() if value != flat.get(key)}
-        text += ["", "[[members]]", *lines(own)]
-    return "\n".join(text) + "\n"
+    flat = {"format_version": CONFIG_VERSION} | settings.flat()
+    own = ({k: v for k, v in m.flat().items() if v != flat.get(k)} for m in settings.members)
+    return "\n[[members]]\n".join(map(toml, [flat, *own]))

@@ -67,7 +67,7 @@ def checked_item(key: str, value: Any) -> object:
         if value in (names := list(dict.fromkeys([*rule.one_of, *added]))):
             return value
         wanted = f"one of {', '.join(names) or 'the names that plug-ins add'}"
-    elif not isinstance(value, rule.kind):
+    elif not isinstance(value, rule.kind) or re.search(r"[\ud800-\udfff]", str(value)):
         wanted = "true or false" if rule.kind is bool else "text"
     elif key == "name" and not re.fullmatch(r"[A-Za-z0-9_-]{0,64}", str(value)):
         wanted = "up to 64 letters, digits, hyphens and underscores"

@@ -6,7 +6,7 @@ from typing import Any, Self
 from quora_han.base.errors import InputError
 from quora_han.base.files import Json
 from quora_han.base.names import unused_name
-from quora_han.settings.catalog import ADDED_PARTS, LEARNERS, AddedPart
+from quora_han.settings.catalog import LEARNERS
 from quora_han.settings.rules import SETTING_RULES, checked_value, setting
 
 MAX_MEMBERS = 200
@@ -110,11 +110,6 @@ class MemberSettings:
         added = sorted(pair for pair in values.items() if pair[0] not in BUILT_IN_KEYS)
         own["added"] = tuple(added)
         return cls(**own)
-
-    def added_part(self, key: str, name: str) -> AddedPart:
-        """What a plug-in added under `name`, with this member's values for its settings."""
-        part, values = ADDED_PARTS[key][name], self.flat()
-        return replace(part, values=tuple((k, values.get(k, usual)) for k, usual in part.values))
 
 
 @dataclass(frozen=True)

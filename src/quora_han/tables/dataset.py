@@ -53,6 +53,7 @@ class Dataset:
     weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Test rows have none.
     chosen: Json = field(default_factory=dict)  # The settings that followed from the tables.
     sources: list[tuple[str, Path, int]] = field(default_factory=list)  # Role, file and rows.
+    blank: Json = field(default_factory=lambda: {"train": [], "test": []})  # Rows without words.
     submission: Callable[[Task, list[str], np.ndarray, np.ndarray], Table] = plain_submission
 
     def scored(self) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from quora_han.base.errors import InputError
 from quora_han.base.logs import log
+from quora_han.settings.catalog import JOINED_GROUPS, find_part
 from quora_han.settings.settings import RunSettings
 
 
@@ -53,11 +54,7 @@ def folds_of(
     if groups is None and len(leaders) >= 0.99 * len(rows):  # Too few to unbalance the folds.
         return split_rows(strata[leaders], None, settings)[np.searchsorted(leaders, firsts)]
     if groups is not None:
-        from scipy import sparse
-
-        _, heads, places = np.unique(groups, return_index=True, return_inverse=True)
-        links = sparse.coo_matrix((rows + 1, (firsts, heads[places])), (len(rows),) * 2)
-        firsts = sparse.csgraph.connected_components(links, directed=False)[1][firsts]
+        firsts = find_part(JOINED_GROUPS)(firsts, groups)
     return split_rows(strata, firsts, settings)
 
 

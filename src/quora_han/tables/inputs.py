@@ -1,5 +1,6 @@
 """Reads an input folder or one table, and checks everything that can be checked before training."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -94,8 +95,12 @@ class InputTables:
         return read_labelled(table.path, settings, task)
 
 
+def distinct_files(paths: Sequence[Path]) -> list[Path]:
+    return list({path.resolve(): path for path in paths}.values())
+
+
 def read_inputs(
-    source: Path, asked: RunSettings, extra_train: Path | None = None, require_test: bool = False
+    source: Path, asked: RunSettings, extra_train: Sequence[Path] = (), require_test: bool = False
 ) -> Dataset:
     tables = InputTables(source, asked, require_test)
     settings, extras, test = tables.settings, [], Questions([], [])
@@ -103,10 +108,9 @@ def read_inputs(
     log_choices(settings, task)
     sources = [("train", tables.train.path, len(train.ids))]
     train = training_part(train, task, settings, tables.train.path)
-    if extra_train:
-        extra = Glance(extra_train, named_columns(settings), settings)
-        more = tables.labelled(extra, task)[0]
-        sources.append(("extra", extra_train, len(more.ids)))
+    for path in distinct_files(extra_train):
+        more = tables.labelled(Glance(path, named_columns(settings), settings), task)[0]
+        sources.append(("extra", path, len(more.ids)))
         extras.append(without_leaks(more, train))
     if tables.test:
         test = tables.unlabelled(tables.test)

@@ -22,7 +22,7 @@ class Blend:
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
         """(rows, outputs, members) -> (rows, outputs)."""
         if (self.weights, self.bias) == ([1], 0):
-            return probabilities[..., 0]
+            return probabilities[..., 0].copy()
         logits = self.task.logits(probabilities)
         return self.task.probabilities((logits * self.weights).sum(axis=-1) + self.bias)
 
@@ -51,13 +51,14 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
 
 
 def cross_fit(
-    task: Task, targets: np.ndarray, probabilities: np.ndarray, folds: np.ndarray
+    task: Task, targets: np.ndarray, probabilities: np.ndarray, folds: np.ndarray, blank: list
 ) -> tuple[Answers, list[Decision]]:
     """Each fold's answers, from a blend and a decision that the other folds chose."""
     blended, decided, decisions = np.empty(targets.shape), np.empty(targets.shape, bool), []
     for fold in np.unique(folds):
         own, others = folds == fold, folds != fold
         scores = fit_blend(task, targets[others], probabilities[others])(probabilities)
+        scores[blank] = targets[others].mean(axis=0)
         decisions.append(task.fit_decision(targets[others], scores[others]))
         blended[own], decided[own] = scores[own], task.decide(scores[own], decisions[-1])
     return Answers(targets, blended, decided), decisions

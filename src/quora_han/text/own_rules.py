@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 
-from quora_han.settings.catalog import AddedPart
+from quora_han.plugins.part import AddedPart
 from quora_han.text.prose import Edits
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from unicodedata import category, normalize
 
-from quora_han.settings.catalog import OWN_TEXT_RULES, AddedPart, find_part
+from quora_han.settings.catalog import ADDED_PARTS, OWN_TEXT_RULES, find_part
 from quora_han.settings.settings import MemberSettings
 from quora_han.text.prose import (
     Edits,
@@ -30,12 +30,12 @@ class TextRules:
     normalize: bool
     max_words: int
     max_sentences: int
-    added: tuple[AddedPart, ...] = ()  # The rules of plug-ins.
+    added: tuple[Callable, ...] = ()  # The rules of plug-ins.
     prose: bool = False
 
     @classmethod
     def of(cls, member: MemberSettings) -> "TextRules":
-        added = tuple(member.added_part("text_rules", name) for name in member.text_rules)
+        added = tuple(ADDED_PARTS["text_rules"][name].of(member) for name in member.text_rules)
         asked = zip((member.max_words, member.max_sentences), LONGEST_AUTO, strict=True)
         words, sentences = (limit if isinstance(limit, int) else most for limit, most in asked)
         return cls(member.punctuation, member.normalize, words, sentences, added, member.prose)
@@ -70,14 +70,12 @@ TOKEN_PATTERN = re.compile(
     r"|(?P<stop>[.?!…。？！।؟]++)"
     r"|[^\x00-\x1f\x7f-\x9f\u200b-\u200f\ufe0f\ufeff]"
 )
-EMOJI_PART = (
-    r"[\u2190-\u2bff\U0001f000-\U0001faff][\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*+"
-)
+EMOJI = r"[\u2190-\u2bff\U0001f000-\U0001faff][\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*+"
 DOMAIN = r"(?<![\w.@-])[\w-]++(?:\.[\w-]+){0,4}\.(?:com|org|net|edu|gov|io|ly|co|uk)\b(?:\.\w\w\b)?"
 PROSE_PATTERN = re.compile(  # Marks at the end of a link belong to the sentence.
     rf"(?P<whole>(?:(?i:(?:https?|ftp)://|www\.(?=\w))|{DOMAIN}(?=/\w))(?:[!#-;=?-~]*[\w/=])?"
     rf"|(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)+|(?<!\w)@\w++(?:\.[a-z]\w*+)*|{DOMAIN})"
-    rf"|(?P<emoji>[🇦-🇿]{{2}}|[#*\d]\ufe0f?\u20e3|{EMOJI_PART}(?:\u200d{EMOJI_PART})*+)"
+    rf"|(?P<emoji>[🇦-🇿]{{2}}|[#*\d]\ufe0f?\u20e3|{EMOJI}(?:\u200d{EMOJI})*+)"
     rf"|(?P<end>\x03)|{TOKEN_PATTERN.pattern}"
 )
 LINK_HOST = re.compile(r"(?i)(?:\w+://|(?=www\.|[^/]+/))(?:www\.)?([^/?#]*)")

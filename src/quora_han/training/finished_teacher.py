@@ -9,6 +9,7 @@ import numpy as np
 
 from quora_han.base.errors import InputError
 from quora_han.base.logs import log
+from quora_han.runs.provenance import Provenance, are_other_rows, data_record
 from quora_han.runs.run import Run
 from quora_han.settings.settings import Settings
 from quora_han.tables.chunks import sized_chunks
@@ -26,11 +27,14 @@ class FinishedTeacher:
         except InputError:  # Only now, since the student's vectors may be others.
             self.run = Run(run.path, vectors)
 
-    def check(self, rows: Dataset) -> None:
+    def check(self, rows: Dataset, settings: Settings) -> None:
         run, table = self.run, self.run.oof()
         if (run.task.name, run.task.classes) != (rows.task.name, rows.task.classes):
             raise InputError(f"{run.path}: its task or classes differ. Name another --teacher.")
-        if table["qid"].tolist() != rows.train_ids or (table["fold"] != rows.scored()[1]).any():
+        is_alike = table["qid"].tolist() == rows.train_ids and not are_other_rows(
+            Provenance(run.record, run.settings), Provenance(data_record(rows), settings), "train"
+        )
+        if not is_alike or (table["fold"] != rows.scored()[1]).any():
             raise InputError(
                 f"{run.path}: its rows or folds differ, so it has seen this run's held-out labels. "
                 "Train both on the same file, with the same folds, fold_seed and train_rows."
@@ -40,7 +44,8 @@ class FinishedTeacher:
     def lesson(self, texts: list[str], fold: int) -> np.ndarray:
         run = self.run
         log.info("%s fold %d: labelling %d texts", run.path, fold, len(texts))
-        parts = [run.member_probabilities(chunk, fold) for chunk in sized_chunks(texts, len)]
+        chunks = map(run.texts, sized_chunks(texts, len))
+        parts = [run.member_probabilities(chunk, fold) for chunk in chunks]
         run.loaded.clear()
         weights = [member.teaching_weight for member in run.members.values()]
         return fixed_mean(run.task, np.concatenate(parts), weights)

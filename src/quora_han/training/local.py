@@ -19,7 +19,7 @@ from quora_han.settings.config import as_version_1, load_settings
 from quora_han.settings.settings import BUILT_IN_KEYS, Settings
 from quora_han.tables.columns import with_columns_of_run
 from quora_han.tables.dataset import Dataset
-from quora_han.tables.inputs import read_inputs
+from quora_han.tables.inputs import distinct_files, read_inputs
 from quora_han.tables.questions import read_questions
 from quora_han.training.finished_teacher import FinishedTeacher, without_teachers
 from quora_han.training.prepare import Preparation
@@ -28,6 +28,7 @@ from quora_han.training.stages import OpenWorkers
 from quora_han.vectors.building import StoreShelf
 from quora_han.vectors.given import StreamShelf, as_paths, given_sources
 from quora_han.vectors.sources import VectorShelf
+from quora_han.vectors.used import are_same_vectors
 
 MAX_WORKERS = 256
 WorkerChoice = int | Callable[[Path], AbstractContextManager[Sequence[Worker]]] | None
@@ -39,7 +40,7 @@ def train(
     settings: Settings | None = None,
     *,
     vectors: Sequence[Path | str] = (),
-    extra_train: Path | str | None = None,
+    extra_train: Path | str | Sequence[Path | str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
     workers: WorkerChoice = 1,
@@ -63,13 +64,13 @@ def train(
         raise InputError(f"{out}: a run would overwrite the input's files. Choose another folder.")
 
     def read() -> tuple[Dataset, VectorShelf]:
-        rows = read_inputs(source, chosen, Path(extra_train) if extra_train else None, require_test)
+        rows = read_inputs(source, chosen, as_paths(extra_train or ()), require_test)
         shelf = StreamShelf if stream_vectors else StoreShelf
         return rows, shelf(given_sources(as_paths(vectors)), source)
 
     def read_unlabelled(rows: Dataset) -> list[str]:
         known, texts = chosen.with_shared(rows.chosen | {"id_column": ""}), []
-        for path in dict.fromkeys(as_paths(unlabelled)):
+        for path in distinct_files(as_paths(unlabelled)):
             more = read_questions(path, with_columns_of_run(known, path, {})).texts
             rows.sources.append(("unlabelled", path, len(more)))
             texts += more
@@ -80,13 +81,13 @@ def train(
         chosen = without_teachers(chosen)
         if outside.run.folder == Path(out).resolve():
             raise InputError(f"{out}: this is the teacher. Choose another folder.")
-    opener, folder = workers_for(workers), ClaimedFolder(Path(out))
-    with folder.claimed(resume=resume, overwrite=overwrite):
+    opener = workers_for(workers)
+    with ClaimedFolder(Path(out)).claimed(resume=resume, overwrite=overwrite) as folder:
         kind = ResumedTraining if resume and folder.has_work() else WatchedTraining
         if kind is ResumedTraining and began_as_version_1(folder, chosen):
             chosen = as_version_1(chosen)
         kind(folder, chosen, read, opener, started, read_unlabelled, outside).run()
-        return Run(Path(out))
+    return Run(Path(out))
 
 
 def workers_for(choice: WorkerChoice) -> OpenWorkers:
@@ -112,19 +113,17 @@ class ResumedTraining(WatchedTraining):
         folder, record = self.folder, self.record(prepared)
         saved = folder.read("run.json")
         if cause := self.change_since(saved, record):
-            raise InputError(f"{folder.path}: cannot resume, because {cause}, or use --overwrite.")
+            raise InputError(
+                f"{folder.origin}: cannot resume, because {cause}, or use --overwrite."
+            )
         folder.write("run.json", saved | record | {"format_version": RUN_VERSION})
-        (folder.path / "metrics.json").unlink(missing_ok=True)
-        folder.keeps_log = True
-        log.info("resuming: %d jobs are done", len(list(folder.path.glob("models/*/seed*.npz"))))
+        folder.keeps_log, folder.saved = True, folder.saved_folds()
+        log.info("resuming: %d jobs are done", sum(map(len, folder.saved.values())))
         models = folder.read("plan.json")["models"]
         return [PlannedModel(**model | {"failure": ""}) for model in models], True
 
     def change_since(self, saved: Json, record: Json) -> str:
-        def digests(record: Json) -> list[str]:
-            return [entry["digest"] for entry in record["vectors"].values()]
-
-        config, now = self.folder.path / "config.toml", self.settings
+        config, now = self.folder.origin / "config.toml", self.settings
         if (before := load_settings("han", config)) != now:
             old, new = (side.flat() | {"members": side.members} for side in (before, now))
             keys = [key for key in old | new if old.get(key) != new.get(key)]
@@ -140,6 +139,7 @@ class ResumedTraining(WatchedTraining):
             return "the teacher changed. Pass the same --teacher"
         if saved["data_digest"] != record["data_digest"]:
             return "the data or its folds changed. Repeat --input, --extra-train and --unlabelled"
-        if digests(saved) != digests(record):
+        then, sets = saved["vectors"].values(), record["vectors"].values()
+        if len(then) != len(sets) or not all(map(are_same_vectors, then, sets)):
             return "the vectors changed. Pass the same --vectors"
         return ""

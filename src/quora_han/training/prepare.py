@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from quora_han.base.errors import InputError
 from quora_han.base.files import Json
 from quora_han.base.logs import log
 from quora_han.jobs.job import Job, share_with_workers
@@ -12,7 +13,7 @@ from quora_han.learners.learner import Learner, learner_class
 from quora_han.learners.texts import Texts
 from quora_han.settings.combine import resolve_member
 from quora_han.settings.settings import Member, Settings
-from quora_han.tables.dataset import EXTRA_ROW, Dataset
+from quora_han.tables.dataset import EXTRA_ROW, TEST_ROW, Dataset
 from quora_han.text.rules import UNSPACED_SCRIPT, TextRules
 from quora_han.text.shape import shape_of
 from quora_han.vectors.lookup import SAMPLED_WORDS_KEY, VectorRecipe
@@ -37,7 +38,7 @@ class Preparation:
         self.texts = Texts(dataset.texts, self.members, shelf.open)
         self.jobs: dict[str, Job] = {}  # Each member's first.
         self.vector_records: dict[str, Json] = {}
-        self.coverage: Json = {}  # Of the first member with vectors.
+        self.analysis: Json = {"blank_rows": dataset.blank}
 
     def tokenise(self) -> None:
         corpora = {rules: self.texts.corpus(rules) for rules in map(TextRules.of, self.members)}
@@ -50,6 +51,9 @@ class Preparation:
         first = next(iter(corpora.values()))
         offsets = [first.token_offsets(), first.document_offsets]
         self.lengths = np.diff(offsets).T[: len(self.dataset.train_ids)].astype(np.int32)
+        blank, folds = self.texts.wordless(), self.dataset.folds
+        for part, rows in {"train": folds >= 0, "test": folds == TEST_ROW}.items():
+            self.dataset.blank[part] = np.flatnonzero(blank[rows]).tolist()
 
     def make_jobs(self, scratch: Path) -> None:
         rows = self.dataset
@@ -72,18 +76,18 @@ class Preparation:
             place[SAMPLED_WORDS_KEY] = words = vectors.sampled_words()
             self.vector_records[name] = place | {"digest": vectors.digest(words)}
         embedded = self.texts.embedded(TextRules.of(member), VectorRecipe.of(member))
-        corpus, known = embedded.corpus, embedded.known
+        corpus, known, sets = embedded.corpus, embedded.known, ", ".join(member.vectors)
+        if not known[1:].any():
+            raise InputError(f"No word has a vector in {sets}. Check them, or use --preset tfidf.")
         unknown = np.bincount(corpus.tokens, minlength=len(known)) * ~known
-        share = float(unknown.sum() / len(corpus.tokens))
-        log.info("vectors (%s): %.2f%% of tokens have none", ", ".join(member.vectors), 100 * share)
-        clauses = [
-            i for i in np.flatnonzero(unknown) if UNSPACED_SCRIPT.search(corpus.vocabulary[i])
-        ]
-        if unknown[clauses].sum() > 0.05 * len(corpus.tokens):
+        share, words = float(unknown.sum() / len(corpus.tokens)), corpus.vocabulary
+        log.info("vectors (%s): %.2f%% of tokens have none", sets, 100 * share)
+        clauses = (i for i in np.flatnonzero(unknown) if UNSPACED_SCRIPT.search(words[i]))
+        if unknown[list(clauses)].sum() > 0.05 * len(corpus.tokens):
             log.warning("a script without spaces has no vectors. Part its words, or use tfidf")
         elif share > 0.5:
             log.warning("most tokens have no vector. Check the vector file and text_column")
         commonest = np.argsort(-unknown, kind="stable")[:LISTED_UNKNOWN_WORDS]
-        listed = [[corpus.vocabulary[i], int(unknown[i])] for i in commonest if unknown[i]]
+        listed = [[words[i], int(unknown[i])] for i in commonest if unknown[i]]
         coverage = {"unknown_share": share, "cut_share": corpus.cut_share()}
-        self.coverage = self.coverage or coverage | {"unknown_words": listed}
+        self.analysis = coverage | {"unknown_words": listed} | self.analysis  # The first member's.

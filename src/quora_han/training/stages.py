@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,7 @@ class Training:
     open_workers: OpenWorkers
     started: float  # When the time budget began, on the `time.monotonic` clock.
     costs: StageCosts = field(default_factory=dict, init=False)
+    preparation = Preparation
 
     def run(self) -> Json:
         """Fill the run folder, and return its metrics."""
@@ -46,7 +48,7 @@ class Training:
                 with atomic_path(self.folder.path / "lengths.npy") as lengths:
                     np.save(lengths, prepared.lengths)
                 mistakes = outcome.mistakes(prepared.dataset.texts)
-                self.folder.write("analysis.json", prepared.coverage | {"mistakes": mistakes})
+                self.folder.write("analysis.json", prepared.analysis | {"mistakes": mistakes})
             outcome.finish(metrics, plan, self.costs)
         return metrics
 
@@ -58,7 +60,7 @@ class Training:
             with stage("read", self.costs):
                 dataset, shelf = self.read()
                 self.settings = self.settings.with_shared(dataset.chosen)
-                prepared = Preparation(self.settings, dataset, shelf)
+                prepared = self.preparation(self.settings, dataset, shelf)
             with stage("tokenise", self.costs):
                 prepared.tokenise()
             with stage("vectors", self.costs):
@@ -82,10 +84,14 @@ class Training:
         return models_in_rounds(prepared.members), False
 
     def cross_validate(self, prepared: Preparation, plan: list, resumed: bool) -> list:
-        folder, rows, folds = self.folder, prepared.dataset, self.settings.folds
-        learners = [prepared.learners[m.member] for m in plan if m.member in prepared.jobs]
-        seconds = self.settings.time_budget
+        seconds, rows = self.settings.time_budget, prepared.dataset
         budget = Budget(seconds, self.started, rows.size()) if seconds else None
-        with self.open_workers(folder.scratch, learners * folds) as workers:
-            scheduler = Scheduler(plan, prepared.jobs, folds, workers, folder, budget, resumed)
-            return scheduler.run(lambda m: Outcome(folder, m, rows).write_submission(), self.show)
+        with self.scheduler(prepared.jobs, plan, resumed, budget) as jobs:
+            return jobs.run(lambda m: Outcome(self.folder, m, rows).write_submission(), self.show)
+
+    @contextmanager
+    def scheduler(self, jobs: dict, plan: list, resumed: bool, budget: Budget | None) -> Iterator:
+        folder, folds = self.folder, self.settings.folds
+        each = ([job.learner] * min(job.learner.member.seeds * folds, 256) for job in jobs.values())
+        with self.open_workers(folder.scratch, list(chain(*each))) as workers:
+            yield Scheduler(plan, jobs, folds, workers, folder, budget, resumed)

@@ -16,8 +16,7 @@ from quora_han.base.errors import InputError, RunError
 from quora_han.base.files import Json
 from quora_han.base.logs import log
 from quora_han.jobs.job import share_with_workers
-from quora_han.jobs.plan import Budget, PlannedModel
-from quora_han.jobs.scheduler import Scheduler
+from quora_han.jobs.plan import Budget, PlannedModel, by_member
 from quora_han.learners.learner import learner_class
 from quora_han.runs.folder import job_file, opened_job
 from quora_han.settings.settings import Settings
@@ -35,7 +34,7 @@ class Teacher(Protocol):
 
     digest: str
 
-    def check(self, rows: Dataset) -> None: ...
+    def check(self, rows: Dataset, settings: Settings) -> None: ...
     def lesson(self, texts: list[str], fold: int) -> np.ndarray: ...
 
 
@@ -106,7 +105,7 @@ class TaughtTraining(Training):
                 "FILE, or --set teach_on_test=true to use those of test.csv."
             )
         if self.outside:
-            self.outside.check(rows)
+            self.outside.check(rows, self.settings.with_shared(rows.chosen))
         log.info("teaching: %s, on %d texts", ", ".join(sorted(self.students)), len(texts))
         targets = np.pad(rows.targets, [(0, len(texts)), (0, 0)])
         folds = np.pad(rows.folds, (0, len(texts)), constant_values=UNLABELLED_ROW)
@@ -133,19 +132,18 @@ class TaughtTraining(Training):
 
     def train_teachers(self, prepared: Preparation, wave: set, plan: list, resumed: bool) -> list:
         """On workers of their own, which give back their memory and their cards."""
-        folder, folds, seconds = self.folder, self.settings.folds, self.settings.time_budget
+        seconds = self.settings.time_budget
         jobs = {name: job for name, job in prepared.jobs.items() if name in wave}
-        learners = [jobs[model.member].learner for model in plan if model.member in wave]
         end = round(seconds - (1 - TEACHERS_SHARE) * (seconds - (monotonic() - self.started)))
         budget = Budget(end, self.started, 0) if seconds else None
-        with self.open_workers(folder.scratch, learners * folds) as workers:
-            scheduler = Scheduler(plan, jobs, folds, workers, folder, budget, resumed)
+        with self.scheduler(jobs, plan, resumed, budget) as scheduler:
             return scheduler.run(lambda complete: None, self.show)
 
     def set_lessons(self, prepared: Preparation, names: set, plan: list, trained: list) -> None:
         """Each fold of a student reads rows of its own, in which the teachers have labelled."""
+        saved, models = self.folder.saved, by_member(plan)
         for name in sorted(names & self.students):
-            own = [model for model in plan if model.member == name]
+            own = models[name]
             teachers = [m for m in trained if m.member in self.teachers_of.get(name, ())]
             if not (teachers or self.outside):
                 for model in own:
@@ -155,7 +153,7 @@ class TaughtTraining(Training):
             prepared.jobs[name] = replace(prepared.jobs[name], rows=f"rows-{stem}-{{fold}}")
             for fold in range(self.settings.folds):
                 place = self.folder.scratch / f"rows-{stem}-{fold}"
-                if not (place.exists() or all(self.folder.has_job(model, fold) for model in own)):
+                if not (place.exists() or all(fold in saved[model] for model in own)):
                     rows, lesson = prepared.dataset, self.lesson(prepared, teachers, fold)
                     # Only a student that teaches in turn need answer for those rows.
                     mark = UNLABELLED_ROW if any(name in wave for wave in self.waves) else EXTRA_ROW

@@ -20,6 +20,14 @@ from quora_han.settings.settings import RUN_WIDE_KEYS, Member
 
 Space = dict[str, BaseDistribution]
 
+# What is varied by default: (low, high), or [choices]. A plug-in's model is a network.
+NETWORK_RANGES: Json = {"learning_rate": (3e-4, 1e-2), "epochs": (2, 8), "units": (32, 128)}
+NETWORK_RANGES |= {"dropout": (0.0, 0.5), "spatial_dropout": (0.0, 0.5)}
+NETWORK_RANGES |= {"positive_weight": (1.0, 4.0), "cell": ["gru", "lstm"]}
+USUAL_RANGES: dict[str, Json] = {
+    "linear": {"linear_c": (0.1, 100.0), "positive_weight": (1.0, 4.0)},
+    "transformer": {"learning_rate": (1e-5, 3e-4), "epochs": (1, 5)},
+}
 # Trials share one corpus, one set of vectors and one split.
 SHARED_KEYS = {
     *RUN_WIDE_KEYS,
@@ -41,7 +49,7 @@ def search_space(start: Learner, search: Sequence[str], fixed: Collection[str]) 
         key: CategoricalDistribution(values)
         if isinstance(values, list)
         else number_range(key, min(*values, now[key]), max(*values, now[key]))
-        for key, values in start.search_ranges.items()
+        for key, values in USUAL_RANGES.get(start.member.model, NETWORK_RANGES).items()
         if key not in fixed and (key != "positive_weight" or start.task.link == "sigmoid")
     }
     if not space:

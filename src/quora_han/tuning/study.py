@@ -16,15 +16,16 @@ from quora_han.base.errors import InputError, RunError
 from quora_han.base.files import Json, read_versioned_json, remove_all, write_json, write_text
 from quora_han.base.locks import folder_lock
 from quora_han.base.logs import log
-from quora_han.settings.combine import config_text
+from quora_han.runs.claim import PARTIAL
 from quora_han.settings.config import VERSION_1_VALUES, as_version_1
 from quora_han.settings.settings import Settings
+from quora_han.settings.stored import stored_config
 from quora_han.tables.dataset import Dataset
 from quora_han.tables.inputs import read_inputs
 from quora_han.tasks.other_metrics import better_sign
 from quora_han.tasks.task import Task
 from quora_han.training.local import WorkerChoice, workers_for
-from quora_han.training.prepare import Preparation
+from quora_han.training.recorded import RecordedPreparation
 from quora_han.tuning.space import search_space, starting_point
 from quora_han.tuning.trials import Search, describe_values, requeue_interrupted, settled
 from quora_han.vectors.building import StoreShelf
@@ -47,7 +48,7 @@ def tune_settings(
     search: Sequence[str] = (),
     fixed: Collection[str] = (),
     vectors: Sequence[Path] = (),
-    extra_train: Path | None = None,
+    extra_train: Sequence[Path] = (),
     workers: WorkerChoice = 1,
 ) -> str:
     """Bring the study in `out` up to `trials` trials, and return its summary."""
@@ -61,7 +62,7 @@ def tune_settings(
             inputs = read_inputs(input_dir, member, extra_train)
             member = member.with_shared(inputs.chosen)
             shelf = StoreShelf(given_sources(vectors), input_dir)
-            prepared = Preparation(
+            prepared = RecordedPreparation(
                 replace(member, tensorboard=False), without_test_rows(inputs), shelf
             )
             prepared.tokenise()
@@ -69,10 +70,12 @@ def tune_settings(
             [job] = prepared.jobs.values()
             space = search_space(job.learner, search, fixed)
             start = starting_point(job.learner.member, space)
+            sets = prepared.vector_records.values()
             folder.check_or_start(
                 settings=member.flat(),
                 data=inputs.digest(),
-                vectors=[record["digest"] for record in prepared.vector_records.values()],
+                vectors=[record["digest"] for record in sets],
+                used_vectors=[record["used"]["digest"] for record in sets],
                 ranges={key: repr(values) for key, values in space.items()},
             )
             study = folder.open(member.seed, inputs.task)
@@ -111,11 +114,11 @@ def without_test_rows(rows: Dataset) -> Dataset:
 
 class StudyFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.scratch = path, path / ".scratch"
+        self.path, self.scratch = path, path / ".quora-han-scratch"
         self.record, self.best = path / "study.json", path / "best.toml"
 
     def claim(self) -> None:
-        leftovers = [self.scratch, *self.path.glob(".partial-*")]
+        leftovers = [self.scratch, *self.path.glob(PARTIAL)]
         if not self.record.exists() and set(self.path.iterdir()) - set(leftovers):
             raise InputError(
                 f"{self.path}: holds files that are not a study's. Choose another folder."
@@ -133,6 +136,7 @@ class StudyFolder:
             write_json(self.record, {"format_version": STUDY_VERSION} | record)
         saved = read_versioned_json(self.record, STUDY_VERSION)
         saved["settings"] = json.loads(json.dumps(VERSION_1_VALUES)) | saved.get("settings", {})
+        saved.setdefault("used_vectors", record["used_vectors"])  # Version 1 only sampled them.
         for part, now in json.loads(json.dumps(record)).items():
             if now != (before := saved.get(part)):
                 if isinstance(before, dict):
@@ -172,7 +176,7 @@ class StudyFolder:
             best = study.best_trial
             heading = f"# Trial {best.number}: {self.score} {best.value:.4f}, a flattered score.\n"
             write_text(
-                self.best, heading + config_text(Settings.from_flat(member.flat() | best.params))
+                self.best, heading + stored_config(Settings.from_flat(member.flat() | best.params))
             )
 
     def summary(self, study: optuna.Study, start: Json) -> str:

@@ -91,7 +91,9 @@ class Search:
             better_sign(task) * average_precision(targets[done], probabilities[done]), fold
         )
         if done.all():
-            score = score_of(task, cross_fit(task, targets, probabilities[..., None], folds)[0])
+            blank = self.dataset.blank["train"]
+            answers, _ = cross_fit(task, targets, probabilities[..., None], folds, blank)
+            score = score_of(task, answers)
             self.study.tell(trial, score)
             return f"cross_fold_{task.metric} {score:.4f}, with {describe_values(trial.params)}"
         if trial.should_prune():

@@ -10,7 +10,7 @@ import numpy as np
 from quora_han.base.errors import InputError
 from quora_han.settings.settings import Member
 from quora_han.vectors.files import VectorFile
-from quora_han.vectors.store import VectorStore
+from quora_han.vectors.store import VectorStore, damaged_store
 
 VectorSource = VectorFile | VectorStore
 SAMPLED_WORDS, SAMPLED_WORDS_KEY = 200, "witnesses"
@@ -55,13 +55,13 @@ class WordVectors:
     """What one vector set holds for some tokens, fetched in one pass."""
 
     def __init__(self, source: VectorSource, tokens: Sequence[str]) -> None:
-        self.found = source.lookup(tokens)
+        self.found, self.path = source.lookup(tokens), source.path
         pairs = zip(tokens, self.found.rows.tolist(), strict=True)
         self.row_of = {token: row for token, row in pairs if row >= 0}
         self.dim = len(self.found.unk)
 
     def rows(self, vocabulary: list[str], case_fallback: bool, prose: bool = False) -> np.ndarray:
-        rows = np.array([self.row_of.get(word, -1) for word in vocabulary])
+        rows = np.array([self.row_of.get(word, -1) for word in vocabulary], int)
         for index in np.flatnonzero(rows < 0) if case_fallback else ():
             others = other_spellings(vocabulary[index], prose)
             rows[index] = next((self.row_of[o] for o in others if o in self.row_of), -1)
@@ -70,6 +70,8 @@ class WordVectors:
     def take(self, rows: np.ndarray) -> np.ndarray:
         vectors = np.tile(self.found.unk, (len(rows), 1))
         vectors[rows >= 0] = self.found.matrix[rows[rows >= 0]]
+        if not np.isfinite(vectors.sum() + self.found.unk.sum()):
+            raise damaged_store(self.path, "a vector holds NaN or infinity")
         return vectors
 
     def sampled_words(self) -> list[str]:

@@ -1,8 +1,8 @@
 """Reads a run's attention, and lines it up with the words as typed."""
 
 import re
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from itertools import compress, pairwise
 
 import numpy as np
 
@@ -10,11 +10,26 @@ from quora_han.analysis.explain.explanation import Sentence, Word
 from quora_han.learners.learner import Learner
 from quora_han.learners.texts import Texts
 from quora_han.runs.run import Run
+from quora_han.settings.settings import Member
 from quora_han.text.rules import MATH_CLOSE, MATH_OPEN, MATH_WORD, TextRules, Token
 from quora_han.text.sentences import split_sentences
 from quora_han.vectors.lookup import VectorRecipe
 
 SPACES = re.compile(r"\s+(?:[-*+–•⁃‣◦▪]\s*)?")  # A bullet goes with its item.
+
+
+def han_gaps(member: Member) -> list[str] | None:
+    used = member.cnn != "none", "max" in member.pooling, member.count_features
+    gaps = list(compress(["a CNN branch", "max pooling", "count features"], used))
+    return gaps if "attention" in member.pooling else None
+
+
+MODELS_WITH_ATTENTION: dict[str, Callable[[Member], list[str] | None]] = {"han": han_gaps}
+
+
+def attention_gaps(learner: Learner) -> list[str] | None:
+    """The paths that go around the attention, or None for a model without any."""
+    return MODELS_WITH_ATTENTION.get(learner.member.model, lambda _: None)(learner.member)
 
 
 def shown_member(run: Run) -> str:
@@ -23,7 +38,7 @@ def shown_member(run: Run) -> str:
 
     def rank(name: str) -> tuple[bool, bool, float]:
         learner = run.learners[name]
-        return learner.attention_gaps() is not None, learner.uses_vectors, weights[name]
+        return attention_gaps(learner) is not None, learner.uses_vectors, weights[name]
 
     return max(run.learners, key=rank)
 
@@ -31,7 +46,7 @@ def shown_member(run: Run) -> str:
 def attention_notes(run: Run) -> list[str]:
     """What the heat map does not cover."""
     name, notes = shown_member(run), []
-    if (gaps := run.learners[name].attention_gaps()) is None:
+    if (gaps := attention_gaps(run.learners[name])) is None:
         return ["This run has no attention to show."]
     if gaps:
         notes.append(f"Attention does not cover the model's other paths: {', '.join(gaps)}.")
@@ -94,7 +109,7 @@ def read_attention(
         known = prepared.embedded(rules, VectorRecipe.of(learner.member)).known
         for place, word in words.items():
             word.unknown = not known[corpus.tokens[place]]
-    if learner.attention_gaps() is not None:
+    if attention_gaps(learner) is not None:
         word_weights, sentence_weights = mean_attention(run, learner, prepared, folds)
         for place, word in words.items():
             word.weight = float(word_weights[place])

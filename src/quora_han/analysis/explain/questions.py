@@ -51,7 +51,8 @@ def explain(run: Run | Path | str, text: str, class_name: str | None = None) -> 
     if len(tried) < len(ranked):
         notes.append(f"The text is long, so {limit:,} of its {len(ranked):,} words have effects.")
     if not ranked:
-        notes.append("The text has no words. The probability is that of an empty question.")
+        source = "the class's share in training" if run.prior else "that of an empty text"
+        notes = [f"There was nothing to read, as the text has no words. This is {source}."]
     threshold = threshold_of(run, number)
     explanation = Explanation(text, probability, threshold, shown_member(run), sentences, notes)
     if run.task.outputs > 1 or named is not None:

@@ -22,7 +22,7 @@ from quora_han.base.errors import InputError
 from quora_han.base.logs import log
 from quora_han.base.outputs import write_output
 from quora_han.runs.run import Run, as_run
-from quora_han.settings.combine import config_text
+from quora_han.settings.stored import stored_config
 
 HEAT_MAP_SECONDS = 10.0  # Mostly to import TensorFlow.
 METRIC_TITLES = {
@@ -66,7 +66,7 @@ def write_report(
         metrics=run.metrics,
         metric_name=METRIC_TITLES[task.metric],
         analysis=run.read("analysis.json"),
-        config=config_text(run.settings),
+        config=stored_config(run.settings),
         mistakes=mistakes,
         mistake_notes=mistake_notes,
         **figures,

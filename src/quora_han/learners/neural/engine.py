@@ -32,7 +32,7 @@ class Blueprint:
     def __init__(self, member: Member, task: Task, dim: int, path: str) -> None:
         self.member, self.task, self.dim, self.path = member, task, dim, path
         chosen = {"model": member.model, "loss": member.loss}.items()
-        self.added = {k: member.added_part(k, name) for k, name in chosen if name in ADDED_PARTS[k]}
+        self.added = {k: ADDED_PARTS[k][n].of(member) for k, n in chosen if n in ADDED_PARTS[k]}
         traced = [pair for pair in member.flat().items() if pair[0] not in UNTRACED_KEYS]
         self.key = (*traced, *self.added.values(), task.outputs, task.link, dim, path)
 

@@ -2,10 +2,11 @@
 
 import json
 import math
-from itertools import chain, count
+from itertools import count
 
 import numpy as np
 
+from quora_han.base.ragged import cut_by_size
 from quora_han.learners.learner import Fitted, Fitting, Learner, check_finite
 from quora_han.learners.neural.batch import BatchMaker
 from quora_han.learners.neural.devices import ready_ahead
@@ -16,7 +17,7 @@ from quora_han.learners.texts import Embedded
 from quora_han.settings.catalog import VECTOR_CORRECTION, find_part
 from quora_han.settings.settings import Member
 
-LOSS_CHECK_STEPS = 64
+LOSS_CHECK_STEPS, PART_TOKENS = 64, 64_000
 
 
 def fit_network(learner: Learner, features: Embedded, fitting: Fitting, path: str) -> Fitted:
@@ -28,21 +29,27 @@ def fit_network(learner: Learner, features: Embedded, fitting: Fitting, path: st
         tuned_words = choose(features.corpus, rows, member.tuned_words)
     make, words = BatchMaker(features, tuned_words), np.array(json.dumps(tuned_words).encode())
     epoch_steps = math.ceil(len(rows) / member.batch_size)
+    sizes = np.diff(features.corpus.token_offsets())[rows]
     fitted = Fitted({}, device="CPU" if path == "packed" else f"GPU ({path})")
     with borrowed_trainer(Blueprint(member, task, features.vectors.shape[1], path)) as trainer:
         trainer.start(random)
         trainer.network.classification.bias.assign(np.float32(task.first_logits(targets)))
         noise_key = int(random.integers(2**40))
 
-        def pack(numbered: tuple[int, np.ndarray]) -> Parcel:
-            step, group = numbered
-            batch, weights = make(rows[group]), fitting.row_weights[group]
-            return trainer.pack(batch, targets[group], (noise_key, step), weights)
+        def pack(numbered: tuple[int, tuple]) -> tuple[Parcel, bool]:
+            step, (part, group) = numbered
+            batch, weights = make(rows[part]), fitting.row_weights[part] * (len(part) / len(group))
+            parcel = trainer.pack(batch, targets[part], (noise_key, step), weights)
+            return parcel, part[-1] == group[-1]
 
         # Batches are random: sorting the rows by length would cost accuracy.
         epochs = (np.array_split(random.permutation(len(rows)), epoch_steps) for _ in count())
-        for parcel in ready_ahead(pack, enumerate(chain.from_iterable(epochs)), path):
+        most = max(PART_TOKENS, 64 * member.batch_size)  # Long texts go in parts, to bound memory.
+        parts = ((p, g) for epoch in epochs for g in epoch for p in cut_by_size(g, sizes[g], most))
+        for parcel, ends_batch in ready_ahead(pack, enumerate(parts), path):
             trainer.step(parcel, learning_rate_at(member, pace.progress()))
+            if not ends_batch:
+                continue
             going = pace.advance()
             ends_epoch = pace.done % epoch_steps == 0 or not going
             if ends_epoch or pace.done % LOSS_CHECK_STEPS == 0:

@@ -1,7 +1,5 @@
 """The Hierarchical Attention Network (Yang et al. 2016)."""
 
-from itertools import compress
-
 from quora_han.learners.neural.backend import Tensor, tf
 from quora_han.learners.neural.layers import Pool
 from quora_han.learners.neural.network import Network, RunStage
@@ -25,9 +23,3 @@ class Han(Network):
         documents, on_sentences = run("sentence_attention", run("sentence_states", sentences))
         attention = [] if on_words is None else [on_words, on_sentences]
         return [documents, *self.cnn_features(run, table)], attention
-
-    @staticmethod
-    def attention_gaps(member: Member) -> list[str] | None:
-        used = member.cnn != "none", "max" in member.pooling, member.count_features
-        gaps = list(compress(["a CNN branch", "max pooling", "count features"], used))
-        return gaps if "attention" in member.pooling else None

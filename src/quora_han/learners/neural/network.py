@@ -37,10 +37,6 @@ class Network(keras.layers.Layer):
         """Each document's features, and any attention over its tokens and its sentences."""
         raise NotImplementedError
 
-    @staticmethod
-    def attention_gaps(member: Member) -> list[str] | None:
-        return None
-
     def add(self, stage: Stage, on_words: bool = False) -> Stage:
         self.stages[stage.name], stage.on_words = stage, on_words
         return stage

@@ -11,7 +11,8 @@ from quora_han.learners.neural.batch import Batch
 from quora_han.learners.neural.engine import BUILD_LOCK
 from quora_han.learners.neural.layers import Stage, take
 from quora_han.learners.neural.network import Network, RunStage
-from quora_han.settings.catalog import AddedPart
+from quora_han.plugins.part import AddedPart
+from quora_han.settings.catalog import ADDED_PARTS
 from quora_han.settings.settings import Member
 
 
@@ -28,7 +29,7 @@ class PaddedModel(Stage):
 
     def __init__(self, member: Member, dim: int) -> None:
         super().__init__("own")
-        self.make = partial(keras_model, member.added_part("model", member.model), dim)
+        self.make = partial(keras_model, ADDED_PARTS["model"][member.model].of(member), dim)
         self.model = self.make(0)
         check_own_model(member.model, self.model, dim)
         self.width = self.model.output.shape[1]

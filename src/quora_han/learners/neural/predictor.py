@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from quora_han.base.errors import InputError
+from quora_han.base.ragged import cut_by_size
 from quora_han.learners.learner import Predictor, Weights
 from quora_han.learners.neural.backend import tf
 from quora_han.learners.neural.batch import BatchMaker
@@ -36,8 +37,7 @@ class NetworkPredictor(Predictor[Embedded]):
         """Predict in groups of similar length, each with about the same number of tokens."""
         lengths = np.diff(features.corpus.token_offsets())[rows]
         order = np.argsort(lengths, kind="stable")
-        cuts = np.flatnonzero(np.diff(np.cumsum(lengths[order]) // PREDICT_TOKENS)) + 1
-        groups = np.split(rows[order], cuts)
+        groups = cut_by_size(rows[order], lengths[order], PREDICT_TOKENS)
         outputs = on_best_path(False, partial(self.read, features, groups, threads))
         return np.concatenate([output[0] for output in outputs])[np.argsort(order)]
 

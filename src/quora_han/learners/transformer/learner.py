@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Self
 
 from quora_han.base.files import Json
 from quora_han.base.logs import log
@@ -18,7 +18,6 @@ DESTRUCTIVE_RATE = 5e-4
 
 class TransformerLearner(Learner[PackedStrings]):
     uses_card = uses_encoder = True
-    search_ranges: ClassVar[Json] = {"learning_rate": (1e-5, 3e-4), "epochs": (1, 5)}
 
     def settled(self, asked: Settings) -> Self:
         """An encoder knows the language already, so `auto` is half of what a network takes."""

@@ -1,0 +1,62 @@
+"""Texts with nothing to read, and texts with very much."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import tiny_settings, write_task
+
+import quora_han
+from quora_han.export.model import Compaction, export_run
+from quora_han.learners.neural import engine, fit
+from quora_han.locations import SAMPLE
+from quora_han.runs.blend import blend_runs
+
+BLANK = ["", " \t\n", "\u00a0"]
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
+def test_a_blank_text_gets_the_prior_wherever_it_is_scored(tmp_path, task):
+    folder = write_task(tmp_path / "input", task)
+    for name in ("train.csv", "test.csv"):
+        table = pd.read_csv(folder / name)
+        table.loc[4, "body"] = " "
+        table.to_csv(folder / name, index=False)
+    members = [tiny_settings(model="linear", linear_c=strength) for strength in (1, 10)]
+    runs = [quora_han.train(folder, tmp_path / str(at), own) for at, own in enumerate(members)]
+    for run in (runs[0], blend_runs(runs, tmp_path / "blend")):
+        oof, chances = run.oof(), run.task.columns("probability")
+        targets = oof[run.task.columns("target")]
+        export_run(run, tmp_path / "model", None, Compaction())
+        for scorer in (run, quora_han.load_model(tmp_path / "model")):
+            *blank, other = scorer.probabilities([*BLANK, "Why?"])
+            assert blank == pytest.approx(np.tile(targets.mean(), (3, 1))) and any(
+                other != blank[0]
+            )
+        assert run.table("test.csv").loc[4, chances].tolist() == targets.mean().tolist()
+        assert oof.loc[4, chances].tolist() == targets[oof.fold != oof.fold[4]].mean().tolist()
+
+
+def test_explain_says_when_there_was_nothing_to_read(tiny_run):
+    for text in [*BLANK, "?!"]:  # This run reads no punctuation.
+        explanation = quora_han.explain(tiny_run, text)
+        assert explanation.probability == tiny_run.oof().target.mean()
+        assert "nothing to read" in explanation.notes[0]
+
+
+def test_a_batch_of_long_texts_trains_in_parts_that_weigh_as_the_whole(tmp_path, monkeypatch):
+    table = pd.read_csv(SAMPLE / "train.csv")[:64]
+    table["question_text"] = (table.question_text + " ") * 30
+    table.to_csv(tmp_path / "long.csv", index=False)
+    steps, pack = [], engine.Trainer.pack
+
+    def watched(trainer, batch, targets, seed, weights):
+        steps.append((len(batch.words), batch.texts.max(), weights.mean()))
+        return pack(trainer, batch, targets, seed, weights)
+
+    monkeypatch.setattr(fit, "PART_TOKENS", 3000)
+    monkeypatch.setattr(engine.Trainer, "pack", watched)
+    settings, vectors = tiny_settings(max_sentences=100), [SAMPLE / "embeddings.zip"]
+    run = quora_han.train(tmp_path / "long.csv", tmp_path / "run", settings, vectors=vectors)
+    tokens, longest, shares = np.transpose(steps)
+    assert [job["steps_taken"] for job in run.metrics["jobs"]] == [2, 2]
+    assert len(steps) > 10 and all(tokens <= 3000 + longest) and shares.sum() == pytest.approx(4)
