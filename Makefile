@@ -9,7 +9,7 @@ export QUORA_HAN_INPUT := $(value INPUT)
 export QUORA_HAN_STORE := $(value STORE)
 
 .PHONY: help install submit test test-all lint lock notebook bundle download upload-vectors \
-	push kaggle-submit bench contest ablation rehearsal
+	push kaggle-submit bench growth contest ablation rehearsal
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-15s %s\n", $$1, $$2}' Makefile
@@ -67,6 +67,9 @@ kaggle-submit: $(READY) ## Spend one of the day's submissions on the last pushed
 
 bench: $(READY) ## Time the product beside its peers, on the questions in INPUT
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+growth: $(READY) ## Check time and memory at ten times the rows, text length and seeds
+	$(BIN)/python -m benchmarks.growth
 
 contest: $(READY) ## Count the GPU step's copies, simulate the two hours, and throttle real runs
 	$(BIN)/python -m benchmarks.card

@@ -26,13 +26,6 @@ from quora_han.locations import SAMPLE, SAMPLE_NOTICE
 from quora_han.settings.config import parse_overrides
 
 
-def check_page_path(path: Path | None) -> None:
-    from quora_han.cli.outputs import check_output
-
-    if path:
-        check_output(path, but="report.html")
-
-
 @command()
 @click.argument("run", type=PATH)
 @click.argument("text")
@@ -55,7 +48,6 @@ def explain(
     from quora_han.analysis.explain.explanation import write_heat_map
     from quora_han.analysis.explain.terminal import print_explanation
 
-    check_page_path(html)
     explanation = quora_han.explain(quora_han.load_run(run, vectors), text, class_name)
     if html:
         write_heat_map(explanation, html)
@@ -73,7 +65,6 @@ def explain(
 @plugin_option()
 def report(run: Path, out: Path | None, vectors: tuple[Path, ...]) -> None:
     """Write one page of a run's scores, curves and mistakes."""
-    check_page_path(out)
     click.echo(quora_han.write_report(quora_han.load_run(run, vectors), out))
 
 

@@ -42,7 +42,7 @@ def predict(
 
     FILE may be - for stdin. Answers then come as the rows do.
     """
-    from quora_han.cli.outputs import check_output
+    from quora_han.runs.outputs import check_output
     from quora_han.serving.predict import predict_file
 
     check_output(out)
@@ -79,9 +79,7 @@ def export(
     run: Path, out: Path, source: Path | None, vectors: tuple[Path, ...], **how: Any
 ) -> None:
     """Write a run as one file that predicts without TensorFlow or the vector store."""
-    from quora_han.cli.outputs import check_output
     from quora_han.export.model import Compaction, export_run
 
-    check_output(out)
     facts = export_run(quora_han.load_run(run, vectors), out, source, Compaction(**how))
     click.echo("\n".join(f"{name:<23}{value}" for name, value in facts.items()))

@@ -18,6 +18,7 @@ from quora_han.export.networks import encode_flat, encode_han, network_parts
 from quora_han.export.vectors import vector_parts
 from quora_han.learners.learner import Learner, Weights
 from quora_han.runs.inputs import texts_of_run
+from quora_han.runs.outputs import check_output
 from quora_han.runs.run import Run
 from quora_han.serving.file import MODEL_HEADER, MODEL_VERSION, Parts, is_model_file, write_parts
 from quora_han.serving.model import load_model
@@ -63,8 +64,9 @@ def refuse_what_is_code(learner: Learner) -> None:
 
 
 def check_export(run: Run, out: Path, compaction: Compaction) -> None:
-    if run.holds(out) or is_stream(out):
-        raise InputError(f"{out}: part of the run, or not a file. Choose another --out.")
+    check_output(out)
+    if is_stream(out):
+        raise InputError(f"{out}: not a file. Choose another --out.")
     if out.exists() and out.stat().st_size and not is_model_file(out):
         raise InputError(f"{out}: exists, and is not an exported model. Choose another --out.")
     if (compaction.fold or 0) >= run.settings.folds:

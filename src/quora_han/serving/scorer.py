@@ -40,7 +40,7 @@ class Scorer(ABC):
         return as_decision(self.threshold)
 
     def holds(self, path: Path) -> bool:
-        """Whether writing there would damage it."""
+        """Whether that is its one file."""
         return False
 
     def predict_proba(self, texts: Iterable[str]) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from quora_han.analysis.pages import render
 from quora_han.base.files import Json
 from quora_han.base.outputs import write_output
+from quora_han.runs.outputs import check_output
 
 FAINTEST_FULL_EFFECT = 0.02  # So that effects which are all tiny stay pale.
 FAINTEST_FULL_HEAT = 3  # Times the mean, so that attention spread evenly stays pale.
@@ -125,4 +126,5 @@ class Explanation:
 
 
 def write_heat_map(explanation: Explanation, path: Path) -> None:
+    check_output(path, but="report.html")
     write_output(path, render("explanation_page.html", explanation=explanation))

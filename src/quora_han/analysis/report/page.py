@@ -21,6 +21,7 @@ from quora_han.analysis.report.slices import (
 from quora_han.base.errors import InputError
 from quora_han.base.logs import log
 from quora_han.base.outputs import write_output
+from quora_han.runs.outputs import check_output
 from quora_han.runs.run import Run, as_run
 from quora_han.settings.stored import stored_config
 
@@ -43,6 +44,7 @@ def write_report(
     """
     run = as_run(run)
     path, task, answers = Path(out or run.path / "report.html"), run.task, run.answers()
+    check_output(path, but="report.html")
     answers = answers._replace(decided=task.decide(answers.probabilities, run.decision))
     tokens, sentences = read_lengths(run).T
     labels, probabilities, decided = (part.ravel() for part in answers)
