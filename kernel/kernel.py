@@ -16,15 +16,15 @@ KERNEL_PLUGINS = []  # Their code is at the end.
 # Contents, by line
 #    84  The presets
 #   247  Attention and the CNN
-#   638  Every setting
-#  1145  The Hierarchical Attention Network
-#  1393  The text rules
-#  2267  The linear model
-#  2586  The threshold
-#  3011  The training loop
-#  3543  The time budget
-#  4372  The stages of a run
-#  4451  Where it starts
+#   639  Every setting
+#  1147  The Hierarchical Attention Network
+#  1395  The text rules
+#  2269  The linear model
+#  2589  The threshold
+#  3012  The training loop
+#  3544  The time budget
+#  4373  The stages of a run
+#  4452  Where it starts
 
 import atexit
 import codecs
@@ -484,6 +484,7 @@ VECTOR_CORRECTION = "learners.neural.correction:VectorCorrection"
 TENSORBOARD_EVENTS = "learners.neural.events:tensorboard_events"
 OWN_TEXT_RULES, TEACHING = "text.own_rules:own_editor", "training.teaching:TaughtTraining"
 ANY_VECTOR_FILE, JOINED_GROUPS = "vectors.any_file:AnyVectorFile", "tables.groups:joined_groups"
+FAIRNESS = "tables.fairness:with_identity_weight"
 ANY_LABELS, OTHER_METRICS = "tasks.labels:binary_labels", "tasks.other_metrics:other_scorer"
 ANY_TABLES, QUORA_TABLES = "tables.inputs:read_inputs", "kaggle.quora:read_quora"
 
@@ -663,6 +664,7 @@ class RunSettings:
     metric: str = setting("auto", one_of=METRIC_NAMES, new=True)
     group_column: str = setting("", new=True)
     weight_column: str = setting("", new=True)
+    identity_weight: float = setting(1.0, within=(0.001, 1000), new=True)
     header: bool | str = setting("auto", bool, words=("auto",), new=True)
     quoting: str = setting("auto", one_of=("auto", "double", "none", "backslash"), new=True)
     teach_on_test: bool = setting(False, new=True)
@@ -2580,7 +2582,8 @@ def dataset_of(
     share = f" ({train.targets.mean():.1%} positive)" * (task.outputs == 1)
     counts = len(train.ids), share, np.sum(folds == EXTRA_ROW), len(test.ids)
     log.info("rows: %d training%s, %d extra, %d test", *counts)
-    return Dataset(task, train.ids, test.ids, texts, targets, folds, np.concatenate(weights))
+    rows = Dataset(task, train.ids, test.ids, texts, targets, folds, np.concatenate(weights))
+    return rows if (weight := settings.identity_weight) == 1 else find_part(FAIRNESS)(rows, weight)
 
 
 # src/quora_han/tasks/thresholds.py ================================================================
@@ -2589,15 +2592,13 @@ def dataset_of(
 SMOOTHING_BINS, SMOOTHING_WIDTH = 2000, 0.25  # The width is in log-odds.
 
 
-def chosen_threshold(
-    labels: np.ndarray, probabilities: np.ndarray, rule: float | str, metric: str
-) -> float:
+def chosen_threshold(labels: np.ndarray, scores: np.ndarray, rule: float | str, aim: str) -> float:
     if not isinstance(rule, str):
         return rule
     if not labels.any():
         return 0.5
     search = smooth_threshold if rule == "smooth" else best_threshold
-    return search(labels, probabilities, rule if ":" in rule else metric)
+    return search(labels, scores, rule if ":" in rule else aim)
 
 
 def best_cut(aim: str, hits: np.ndarray, flagged: np.ndarray, labels: np.ndarray) -> int:
@@ -4475,9 +4476,7 @@ def make_submission(settings: Settings, started: float, competition: str) -> Non
     print(run_summary(Path("run"), metrics, settings))
 
 
-def run_kernel(
-    work: Callable, competition: str, preset: str, overrides: Json, loaded_at: float
-) -> None:
+def run_kernel(work: Callable, slug: str, preset: str, overrides: Json, loaded_at: float) -> None:
     """Write submission.csv and run/ into the current folder, or exit with a non-zero code."""
     watchdog, code, started = Watchdog(), 0, process_start() if runs_as_script() else loaded_at
     try:
@@ -4486,7 +4485,7 @@ def run_kernel(
             watchdog.arm(started, settings.time_budget)
         else:
             log.info("Running in one process, because workers cannot import a notebook cell.")
-        work(settings, started, competition)
+        work(settings, started, slug)
     except (InputError, RunError, OSError) as error:
         log.error("%s", error)
         if Path("submission.csv").exists():

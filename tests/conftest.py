@@ -128,6 +128,11 @@ def tiny_encoder(tmp_path_factory):
 
 
 @pytest.fixture
+def no_charts(monkeypatch):
+    monkeypatch.setattr("quora_han.analysis.report.charts.as_image", lambda draw: "data:,")
+
+
+@pytest.fixture
 def sample_copy(tmp_path):
     return shutil.copytree(SAMPLE, tmp_path / "input")
 

@@ -1,9 +1,15 @@
 import json
 import os
+import re
 import shutil
+import socket
+import subprocess
+import sys
+import time
 
 import pytest
-from playwright.sync_api import sync_playwright
+from conftest import ROOT
+from playwright.sync_api import expect, sync_playwright
 
 import quora_han
 from quora_han.analysis.explain.explanation import write_heat_map
@@ -35,7 +41,7 @@ def pages(tiny_run, tmp_path_factory):
     return {"report": quora_han.write_report(run), "heat map": run / "map.html"}
 
 
-@pytest.mark.parametrize("width", [360, 1280])
+@pytest.mark.parametrize("width", [320, 1280])
 @pytest.mark.parametrize(("name", "charts"), [("report", 6), ("heat map", 0)])
 def test_the_page_is_self_contained_and_questions_stay_text(browser, pages, name, charts, width):
     page, requests, complaints = browser.new_page(viewport={"width": width, "height": 800}), [], []
@@ -50,5 +56,56 @@ def test_the_page_is_self_contained_and_questions_stay_text(browser, pages, name
     assert page.locator("script").count() == 0
     assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * charts
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    cut_off = (
+        "[...document.querySelectorAll('.columns > *')].some(c => c.scrollWidth > c.clientWidth)"
+    )
+    assert not page.evaluate(cut_off)
     colours = "[...document.querySelectorAll('.word')].map(w => getComputedStyle(w).background)"
     assert len(set(page.evaluate(colours))) > 1
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """The address of a JupyterLab on loopback, which serves a copy of the notebooks."""
+    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
+    options += ["--IdentityProvider.token=test", "--LabApp.expose_app_in_browser=True"]
+    options += ["--LabApp.news_url=", "--LabApp.extension_manager=readonly"]
+    options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    environment = os.environ | {name: str(tmp_path / name) for name in places}
+    command = [sys.executable, "-m", "jupyterlab", *options]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment) as server:
+        while server.poll() is None and socket.socket().connect_ex(("127.0.0.1", port)):
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}/lab/tree/notebooks/{{}}.ipynb?token=test".format
+        server.terminate()
+
+
+def test_jupyterlab_shows_progress_survives_an_interruption_and_shows_the_report(browser, lab):
+    page, patience = (
+        browser.new_page(viewport={"width": 1200, "height": 4000}),
+        {"timeout": 240_000},
+    )
+    page.goto(lab("2-train-and-compare"))
+    expect(page.get_by_text("| Idle")).to_be_visible(**patience)
+
+    def ask(command):
+        page.evaluate(f"() => {{ jupyterapp.commands.execute('notebook:{command}') }}")
+
+    ask("run-all-cells")
+    expect(page.locator("progress").first).to_be_visible(**patience)
+    ask("interrupt-kernel")
+    expect(page.get_by_text("KeyboardInterrupt").first).to_be_visible(**patience)
+    ask("run-all-cells")
+    expect(page.get_by_text(re.compile(r"train: +\d\d%, .* \d\d:\d\d left")).first).to_be_visible(
+        **patience
+    )
+    expect(page.locator("iframe[title='The report']")).to_be_visible(**patience)
+    report = page.frame_locator("iframe[title='The report']")
+    report.get_by_role("link", name="Bias").click()
+    expect(report.get_by_text("The positive class is “insincere”")).to_be_attached()
+    expect(page.get_by_role("cell", name="better")).to_be_visible()
+    assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
-from conftest import TINY_ARGUMENTS, tiny_settings
+from conftest import TINY_ARGUMENTS, tiny_settings, write_task
 from sklearn.metrics import confusion_matrix
 
 import quora_han
@@ -16,6 +16,7 @@ from quora_han.analysis.report import page
 from quora_han.analysis.report.after_training import report_if_possible
 from quora_han.analysis.report.charts import CURVE_POINTS, Curve
 from quora_han.analysis.report.slices import score_by_size
+from quora_han.analysis.report.wording import calibration_caption
 from quora_han.cli import training
 from quora_han.locations import SAMPLE
 from quora_han.runs.blend import blend_runs
@@ -29,11 +30,6 @@ LINEAR_ARGUMENTS = ["--sample", *TINY_ARGUMENTS, "--set=model=linear", "--worker
 def report_of(run, tmp_path, **options):
     path = quora_han.write_report(run, tmp_path / "page.html", **options)
     return path.read_text(encoding="utf-8")
-
-
-@pytest.fixture
-def no_charts(monkeypatch):
-    monkeypatch.setattr("quora_han.analysis.report.charts.as_image", lambda draw: "data:,")
 
 
 def test_the_page_holds_the_runs_figures(tiny_run, tmp_path):
@@ -120,3 +116,23 @@ def test_bands_hold_every_row_once():
         ("3–30", 1, 0),
         ("31–70", 1, 0),
     ]
+
+
+def test_the_page_names_the_positive_class_and_the_sample(tiny_run, tmp_path, no_charts):
+    html = report_of(tiny_run, tmp_path)
+    assert "positive class is “insincere”" in html and "packaged sample" in html
+    folder = write_task(tmp_path / "input", "binary")
+    html = report_of(
+        quora_han.train(folder, tmp_path / "run", tiny_settings(model="linear")), tmp_path
+    )
+    assert "positive class is “rude”" in html and "packaged sample" not in html
+
+
+@pytest.mark.parametrize(
+    ("shift", "verdicts"),
+    [(0, ["are about right"] * 2), (0.1, ["run low"] * 2), (-0.1, ["run high"] * 2)],
+)
+def test_the_calibration_caption_follows_the_data(shift, verdicts):
+    chances, draws = np.random.default_rng(0).random((2, 5000))
+    caption = calibration_caption(draws < chances + shift, chances)
+    assert re.findall(r"0\.5 ([a-z ]+):", caption) == verdicts

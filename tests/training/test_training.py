@@ -245,7 +245,7 @@ def test_a_second_writer_is_refused(tmp_path, tiny_run):
 def test_resume_refuses_other_settings_data_or_vectors(tmp_path, tiny_run, sample_copy):
     out = shutil.copytree(tiny_run.path, tmp_path / "run")
     (out / "metrics.json").unlink()
-    with pytest.raises(InputError, match="Pass --resume"):
+    with pytest.raises(InputError, match="Pass resume=True"):
         train(tmp_path)
     with pytest.raises(InputError, match=r"settings changed \(seed\)"):
         quora_han.train(SAMPLE, out, replace(tiny_settings(), seed=3), resume=True)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from quora_han.analysis.bias import Grouping, group_scores, group_table
 from quora_han.base.files import Json
 from quora_han.base.logs import log, progress_bar
 from quora_han.runs.run import Run
@@ -14,7 +15,9 @@ from quora_han.tasks.intervals import score_interval
 from quora_han.tasks.metrics import Answers, average_precision, score_of
 
 
-def evaluate_file(run: Run, source: Path, overrides: Json) -> Json:
+def evaluate_file(
+    run: Run, source: Path, overrides: Json, grouping: Grouping | None = None
+) -> Json:
     """With the run's own blend and thresholds: nothing is fitted to these rows."""
     settings = reading_settings(run, source, overrides, (*READING_SETTINGS, "label_column"))
     rows, task = read_labelled(source, settings, run.task)
@@ -22,6 +25,8 @@ def evaluate_file(run: Run, source: Path, overrides: Json) -> Json:
         log.warning(
             "%d ids are also in the training table. If the rows are, the score is flattered", seen
         )
+    grouping = grouping or Grouping()
+    groups = grouping.groups(rows.texts, grouping.values(source, settings))
     chunks = list(sized_chunks(rows.texts, len))
     bar = progress_bar("evaluate", len(chunks), iterable=chunks, unit="chunk", delay=1)
     chances = np.concatenate(list(map(run.probabilities, bar)))
@@ -32,7 +37,7 @@ def evaluate_file(run: Run, source: Path, overrides: Json) -> Json:
     result |= {name: score_of(task, answers, name) for name in others}
     if rows.targets.any():
         result["average_precision"] = average_precision(rows.targets, chances)
-    return result
+    return result | {"groups": group_scores(answers, groups)}
 
 
 def evaluation_summary(result: Json) -> str:
@@ -40,4 +45,5 @@ def evaluation_summary(result: Json) -> str:
     lines = {result["metric"]: f"{result['score']:.4f}", "95% interval": f"{low:.4f} to {high:.4f}"}
     lines |= {k: f"{v:.4f}" for k, v in result.items() if isinstance(v, float) and k != "score"}
     lines["rows"] = f"{result['rows']:,}"
-    return "\n".join(f"{name:<23}{value}" for name, value in lines.items())
+    summary = "\n".join(f"{name:<23}{value}" for name, value in lines.items())
+    return f"{summary}\n\n{group_table(result['groups'])}" if result["groups"] else summary

@@ -1,6 +1,7 @@
 """What the notebooks need, so that they hold no logic of their own."""
 
 import os
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +22,12 @@ def start_notebook() -> Path:
     """Step up from notebooks/, and return input/ if it has data, or else the sample.
 
     From the project's folder, a notebook shares runs/ and the vector cache with the commands. It
-    also sets TensorFlow up as they do: quiet, and on one thread.
+    also sets TensorFlow up as they do, quiet and on one thread, and loads it, so that the first
+    run's seconds can be compared with the next one's.
     """
     own_process()
+    for module in ("quora_han.learners.neural.fit", "sklearn.model_selection", "scipy.optimize"):
+        import_module(module)
     if Path.cwd().name == "notebooks":
         os.chdir("..")
     folder = input_or_sample()

@@ -10,15 +10,19 @@ import click
 import quora_han
 from quora_han.base.errors import RunError
 from quora_han.base.logs import log
+from quora_han.base.outputs import is_stdout
 from quora_han.cli.command import command
 from quora_han.cli.options import (
     FILE,
     PATH,
+    by_option,
     chosen_input,
     chosen_settings,
     chosen_workers,
     plugin_option,
     reading_option,
+    source_option,
+    terms_option,
     training_options,
     vectors_option,
 )
@@ -61,36 +65,73 @@ def explain(
 @command()
 @click.argument("run", type=PATH)
 @click.option("--out", type=FILE, help="The page to write. Default: RUN/report.html.")
+@terms_option
+@by_option
+@source_option
 @vectors_option
 @plugin_option()
-def report(run: Path, out: Path | None, vectors: tuple[Path, ...]) -> None:
-    """Write one page of a run's scores, curves and mistakes."""
-    click.echo(quora_han.write_report(quora_han.load_run(run, vectors), out))
+def report(run: Path, out: Path | None, vectors: tuple[Path, ...], **how: Any) -> None:
+    """Write one page of a run's scores, curves, bias and mistakes."""
+    click.echo(quora_han.write_report(quora_han.load_run(run, vectors), out, **how))
+
+
+@command()
+@click.argument("run", type=PATH)
+@click.option("--out", type=FILE, required=True, help="The CSV to write, or - for stdout.")
+@source_option
+@plugin_option()
+def mistakes(run: Path, out: Path, source: Path | None) -> None:
+    """Write every out-of-fold mistake with its text, the worst first."""
+    from quora_han.analysis.mistakes import write_mistakes
+
+    wrong, doubted = write_mistakes(quora_han.load_run(run), out, source)
+    click.echo(
+        f"{out}: {wrong} mistakes, {doubted} of them likely label errors", err=is_stdout(out)
+    )
+
+
+@command()
+@click.argument("folder", type=PATH, default="runs", metavar="[DIR]")
+@plugin_option()
+def runs(folder: Path) -> None:
+    """List the runs in DIR, by default runs/, with the settings that differ."""
+    from quora_han.analysis.listing import list_runs
+
+    click.echo(list_runs(folder))
 
 
 @command()
 @click.argument("run", type=PATH)
 @click.argument("file", type=FILE)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@terms_option
+@by_option
 @vectors_option
 @reading_option
 @plugin_option()
 def evaluate(
-    run: Path, file: Path, as_json: bool, vectors: tuple[Path, ...], pairs: tuple[str, ...]
+    run: Path,
+    file: Path,
+    as_json: bool,
+    vectors: tuple[Path, ...],
+    pairs: tuple[str, ...],
+    **how: Any,
 ) -> None:
-    """Score a run on a labelled table, with an interval."""
+    """Score a run on a labelled table, with an interval and each group's bias."""
+    from quora_han.analysis.bias import Grouping
     from quora_han.analysis.evaluation import evaluate_file, evaluation_summary
 
-    result = evaluate_file(quora_han.load_run(run, vectors), file, parse_overrides(pairs))
+    loaded = quora_han.load_run(run, vectors)
+    result = evaluate_file(loaded, file, parse_overrides(pairs), Grouping(**how))
     click.echo(json.dumps(result, indent=1) if as_json else evaluation_summary(result))
 
 
 @command()
-@click.argument("runs", type=PATH, nargs=-1, required=True)
+@click.argument("folders", type=PATH, nargs=-1, required=True, metavar="RUNS...")
 @plugin_option()
-def compare(runs: tuple[Path, ...]) -> None:
+def compare(folders: tuple[Path, ...]) -> None:
     """Set runs beside the first, and tell progress from noise."""
-    click.echo(quora_han.compare(*runs))
+    click.echo(quora_han.compare(*folders))
 
 
 @command()

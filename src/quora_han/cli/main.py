@@ -10,7 +10,7 @@ from quora_han.base.errors import InputError, RunError
 from quora_han.base.logs import printable
 from quora_han.base.process import own_process
 from quora_han.base.watchdog import Watchdog
-from quora_han.cli.experiment import compare, evaluate, explain, report, tune
+from quora_han.cli.experiment import compare, evaluate, explain, mistakes, report, runs, tune
 from quora_han.cli.kaggle import bundle, kaggle
 from quora_han.cli.serving import export, predict
 from quora_han.cli.training import blend, embed, train
@@ -25,6 +25,8 @@ from quora_han.cli.training import blend, embed, train
         evaluate,
         explain,
         report,
+        mistakes,
+        runs,
         compare,
         blend,
         tune,

@@ -48,6 +48,13 @@ vectors_option = click.option(
 reading_option = click.option(
     "--set", "pairs", multiple=True, metavar="KEY=VALUE", help="A column, or how to read."
 )
+source_option = click.option(
+    "--input", "source", type=PATH, help="The training table or folder, if it has moved."
+)
+terms_option = click.option(
+    "--terms", type=FILE, help="A TOML file of groups and their terms, in place of the built-in."
+)
+by_option = click.option("--by", metavar="COLUMN", help="Measure bias for each of its values.")
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
 
 

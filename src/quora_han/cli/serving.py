@@ -9,7 +9,14 @@ import quora_han
 from quora_han.base.errors import InputError
 from quora_han.base.outputs import is_stdout
 from quora_han.cli.command import command
-from quora_han.cli.options import FILE, PATH, plugin_option, reading_option, vectors_option
+from quora_han.cli.options import (
+    FILE,
+    PATH,
+    plugin_option,
+    reading_option,
+    source_option,
+    vectors_option,
+)
 from quora_han.settings.config import parse_overrides
 
 if TYPE_CHECKING:
@@ -72,7 +79,7 @@ def predict(
     help="Of the vectors.",
 )
 @click.option("--fold", type=click.IntRange(0), help="Keep only this fold's models, for speed.")
-@click.option("--input", "source", type=PATH, help="The training table or folder, if it has moved.")
+@source_option
 @vectors_option
 @plugin_option()
 def export(

@@ -46,9 +46,7 @@ def make_submission(settings: Settings, started: float, competition: str) -> Non
     print(run_summary(Path("run"), metrics, settings))
 
 
-def run_kernel(
-    work: Callable, competition: str, preset: str, overrides: Json, loaded_at: float
-) -> None:
+def run_kernel(work: Callable, slug: str, preset: str, overrides: Json, loaded_at: float) -> None:
     """Write submission.csv and run/ into the current folder, or exit with a non-zero code."""
     watchdog, code, started = Watchdog(), 0, process_start() if runs_as_script() else loaded_at
     try:
@@ -57,7 +55,7 @@ def run_kernel(
             watchdog.arm(started, settings.time_budget)
         else:
             log.info("Running in one process, because workers cannot import a notebook cell.")
-        work(settings, started, competition)
+        work(settings, started, slug)
     except (InputError, RunError, OSError) as error:
         log.error("%s", error)
         if Path("submission.csv").exists():

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from quora_han.base.errors import InputError
 from quora_han.base.files import Json, read_versioned_json, remove_all
+from quora_han.base.invocation import switch
 from quora_han.base.locks import folder_lock
 from quora_han.base.logs import log
 from quora_han.jobs.plan import PlannedModel
@@ -65,7 +66,7 @@ class ClaimedFolder(RunFolder):
     ) -> Iterator["ClaimedFolder"]:
         """Be the only writer, and yield where to write: here, or `aside` if there is work here."""
         if resume and overwrite:
-            raise InputError("--resume keeps a run and --overwrite discards it. Choose one.")
+            raise InputError(f"Pass {switch('resume')} or {switch('overwrite')}, not both.")
         is_new, stage = not self.path.exists(), ClaimedFolder(self.path / STAGE)
         with folder_lock(self.path):
             if (stage.path / "metrics.json").exists():  # Its move was cut short.
@@ -83,7 +84,8 @@ class ClaimedFolder(RunFolder):
             finally:
                 self.tidy(stage)
                 if stage.has_work():
-                    log.info("%s keeps its earlier run. --resume goes on with the new", self.path)
+                    kept = f"{self.path} keeps its earlier run"
+                    log.info("%s. To finish the new one, pass %s instead", kept, switch("resume"))
                 if is_new and not any(self.path.iterdir()):
                     self.path.rmdir()
 
@@ -130,6 +132,7 @@ class ClaimedFolder(RunFolder):
         return not inputs or any(one["role"] == "test" for one in inputs)
 
     def refuse_to_destroy(self, resume: bool, overwrite: bool) -> None:
+        go_on, replace = switch("resume"), switch("overwrite")
         others = set(self.path.iterdir()) - {*self.leftovers(), self.path / STAGE}
         if names := self.files_in_the_way():
             cause = (
@@ -139,11 +142,11 @@ class ClaimedFolder(RunFolder):
         elif overwrite:
             return
         elif others and not self.is_ours():
-            cause = "holds files that are not a run's. Choose another folder, or pass --overwrite"
+            cause = f"holds files that are not a run's. Choose another folder, or pass {replace}"
         elif resume or not self.has_work():
             return
         elif self.is_finished():
-            cause = "holds a finished run. Choose another folder, or pass --overwrite"
+            cause = f"holds a finished run. Choose another folder, or pass {replace}"
         else:
-            cause = "holds an unfinished run. Pass --resume to go on, or --overwrite to start again"
+            cause = f"holds an unfinished run. Pass {go_on} to go on, or {replace} to start again"
         raise InputError(f"{self.path}: {cause}.")

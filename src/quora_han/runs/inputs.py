@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from quora_han.base.errors import InputError
 from quora_han.base.logs import log_only_to
 from quora_han.base.messages import brief_repr
 from quora_han.runs.provenance import file_digest
 from quora_han.runs.run import Run
+from quora_han.tables.dataset import Questions
 from quora_han.tables.inputs import InputTables
 
 NAME_THEM = "Name the table that it was trained on, or its folder, with --input PATH."
@@ -22,17 +25,25 @@ def recorded_input(run: Run) -> Path:
     return path.parent if "test" in inputs else path
 
 
-def texts_of_run(run: Run, given: Path | None) -> tuple[list[str], list[str]]:
-    """The texts of the rows in oof.csv, and those of any test file beside them."""
+def labelled_rows_of(run: Run, given: Path | None) -> tuple[InputTables, Questions, np.ndarray]:
+    """The run's tables, the rows of oof.csv with their texts, and where each is in its table."""
     with log_only_to():  # Training has said all there is to say about these files.
         tables = InputTables(given or recorded_input(run), run.settings)
         train = tables.labelled(tables.train, run.task)[0]
-        test = tables.unlabelled(tables.test).texts if tables.test else []
-    texts, ids = dict(zip(train.ids, train.texts, strict=True)), run.oof()["qid"].tolist()
+    places, ids = {key: at for at, key in enumerate(train.ids)}, run.oof()["qid"].tolist()
     kept = {row["qid"]: row["text"] for row in run.read("analysis.json")["mistakes"]}
-    if wrong := [key for key in ids if key not in texts or kept.get(key, texts[key]) != texts[key]]:
+    wrong = [key for key in ids if key not in places]
+    if wrong := wrong or [key for key, text in kept.items() if train.texts[places[key]] != text]:
         raise InputError(
             f"{tables.train.path}: the row {brief_repr(wrong[0])} of {run.path} is missing, or "
             f"has another text. {NAME_THEM}"
         )
-    return [texts[key] for key in ids], test
+    own = np.array([places[key] for key in ids])
+    return tables, train.take(own), own
+
+
+def texts_of_run(run: Run, given: Path | None) -> tuple[list[str], list[str]]:
+    """The texts of the rows in oof.csv, and those of any test file beside them."""
+    tables, train, _ = labelled_rows_of(run, given)
+    with log_only_to():
+        return train.texts, tables.unlabelled(tables.test).texts if tables.test else []

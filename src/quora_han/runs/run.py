@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from quora_han.base.errors import InputError
+from quora_han.base.invocation import switch
 from quora_han.runs.model import COPY_AGAIN, SavedModel
 from quora_han.runs.results import run_summary
 from quora_han.runs.snapshot import Snapshot
@@ -29,7 +30,7 @@ class Run(SavedModel):
         if "run.json" not in snapshot:
             raise InputError(f"{path}: not a run folder. Name one that `quora-han train` made.")
         if "metrics.json" not in snapshot:
-            raise InputError(f"{path}: this run is unfinished. Finish it with `train --resume`.")
+            raise InputError(f"{path}: this run is unfinished. Train it with {switch('resume')}.")
         self.folder = snapshot.folder
         super().__init__(snapshot, path, vectors)
 

@@ -19,6 +19,7 @@ VECTOR_CORRECTION = "learners.neural.correction:VectorCorrection"
 TENSORBOARD_EVENTS = "learners.neural.events:tensorboard_events"
 OWN_TEXT_RULES, TEACHING = "text.own_rules:own_editor", "training.teaching:TaughtTraining"
 ANY_VECTOR_FILE, JOINED_GROUPS = "vectors.any_file:AnyVectorFile", "tables.groups:joined_groups"
+FAIRNESS = "tables.fairness:with_identity_weight"
 ANY_LABELS, OTHER_METRICS = "tasks.labels:binary_labels", "tasks.other_metrics:other_scorer"
 ANY_TABLES, QUORA_TABLES = "tables.inputs:read_inputs", "kaggle.quora:read_quora"
 

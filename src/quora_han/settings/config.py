@@ -27,6 +27,7 @@ LATER_VALUES: Json = {
     "teaching_weight": 1.0,
     "in_blend": True,
     "teach_on_test": False,
+    "identity_weight": 1.0,
 }
 # What a version 1 file means where it is silent, whatever the presets say.
 VERSION_1_VALUES = LATER_VALUES | {

@@ -34,6 +34,7 @@ class RunSettings:
     metric: str = setting("auto", one_of=METRIC_NAMES, new=True)
     group_column: str = setting("", new=True)
     weight_column: str = setting("", new=True)
+    identity_weight: float = setting(1.0, within=(0.001, 1000), new=True)
     header: bool | str = setting("auto", bool, words=("auto",), new=True)
     quoting: str = setting("auto", one_of=("auto", "double", "none", "backslash"), new=True)
     teach_on_test: bool = setting(False, new=True)

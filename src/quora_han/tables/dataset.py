@@ -9,6 +9,7 @@ import numpy as np
 
 from quora_han.base.files import Json
 from quora_han.base.logs import log
+from quora_han.settings.catalog import FAIRNESS, find_part
 from quora_han.settings.settings import RunSettings
 from quora_han.tables.folds import first_copies, folds_of, kept_rows
 from quora_han.tasks.task import Task
@@ -107,4 +108,5 @@ def dataset_of(
     share = f" ({train.targets.mean():.1%} positive)" * (task.outputs == 1)
     counts = len(train.ids), share, np.sum(folds == EXTRA_ROW), len(test.ids)
     log.info("rows: %d training%s, %d extra, %d test", *counts)
-    return Dataset(task, train.ids, test.ids, texts, targets, folds, np.concatenate(weights))
+    rows = Dataset(task, train.ids, test.ids, texts, targets, folds, np.concatenate(weights))
+    return rows if (weight := settings.identity_weight) == 1 else find_part(FAIRNESS)(rows, weight)

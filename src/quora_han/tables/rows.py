@@ -55,7 +55,8 @@ def check_columns(table: OpenTable, wanted: Wanted) -> None:
     present = set(map(column_key, table.names))
     if not (missing := {key: name for key, name in wanted if column_key(name) not in present}):
         return
-    remedy = f"Correct the header, or name the right column in the setting {' and '.join(missing)}."
+    places = (key if key.startswith("--") else f"the setting {key}" for key in missing)
+    remedy = f"Correct the header, or name the right column in {' and '.join(places)}."
     if "id_column" in missing:
         remedy += ' An empty id_column (--set id_column="") numbers the rows from 0.'
     raise InputError(

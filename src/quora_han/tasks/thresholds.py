@@ -7,15 +7,13 @@ from quora_han.tasks.task import expit, log_odds
 SMOOTHING_BINS, SMOOTHING_WIDTH = 2000, 0.25  # The width is in log-odds.
 
 
-def chosen_threshold(
-    labels: np.ndarray, probabilities: np.ndarray, rule: float | str, metric: str
-) -> float:
+def chosen_threshold(labels: np.ndarray, scores: np.ndarray, rule: float | str, aim: str) -> float:
     if not isinstance(rule, str):
         return rule
     if not labels.any():
         return 0.5
     search = smooth_threshold if rule == "smooth" else best_threshold
-    return search(labels, probabilities, rule if ":" in rule else metric)
+    return search(labels, scores, rule if ":" in rule else aim)
 
 
 def best_cut(aim: str, hits: np.ndarray, flagged: np.ndarray, labels: np.ndarray) -> int:

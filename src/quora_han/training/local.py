@@ -8,6 +8,7 @@ from pathlib import Path
 
 from quora_han.base.errors import InputError
 from quora_han.base.files import Json
+from quora_han.base.invocation import COMMAND, switch
 from quora_han.base.logs import log
 from quora_han.jobs.plan import PlannedModel
 from quora_han.jobs.workers import Worker, local_workers
@@ -22,6 +23,7 @@ from quora_han.tables.dataset import Dataset
 from quora_han.tables.inputs import distinct_files, read_inputs
 from quora_han.tables.questions import read_questions
 from quora_han.training.finished_teacher import FinishedTeacher, without_teachers
+from quora_han.training.notebook import log_suited_to_notebook
 from quora_han.training.prepare import Preparation
 from quora_han.training.progress import WatchedTraining
 from quora_han.training.stages import OpenWorkers
@@ -82,7 +84,8 @@ def train(
         if outside.run.folder == Path(out).resolve():
             raise InputError(f"{out}: this is the teacher. Choose another folder.")
     opener = workers_for(workers)
-    with ClaimedFolder(Path(out)).claimed(resume=resume, overwrite=overwrite) as folder:
+    claim = ClaimedFolder(Path(out)).claimed(resume=resume, overwrite=overwrite)
+    with log_suited_to_notebook(), claim as folder:
         kind = ResumedTraining if resume and folder.has_work() else WatchedTraining
         if kind is ResumedTraining and began_as_version_1(folder, chosen):
             chosen = as_version_1(chosen)
@@ -113,9 +116,8 @@ class ResumedTraining(WatchedTraining):
         folder, record = self.folder, self.record(prepared)
         saved = folder.read("run.json")
         if cause := self.change_since(saved, record):
-            raise InputError(
-                f"{folder.origin}: cannot resume, because {cause}, or use --overwrite."
-            )
+            remedy = f"or use {switch('overwrite')}"
+            raise InputError(f"{folder.origin}: cannot resume, because {cause}, {remedy}.")
         folder.write("run.json", saved | record | {"format_version": RUN_VERSION})
         folder.keeps_log, folder.saved = True, folder.saved_folds()
         log.info("resuming: %d jobs are done", sum(map(len, folder.saved.values())))
@@ -127,7 +129,10 @@ class ResumedTraining(WatchedTraining):
         if (before := load_settings("han", config)) != now:
             old, new = (side.flat() | {"members": side.members} for side in (before, now))
             keys = [key for key in old | new if old.get(key) != new.get(key)]
-            return f"the settings changed ({', '.join(keys)}). Pass --config {config}"
+            old_ones = (
+                f"--config {config}" if COMMAND.get() else f"load_settings(config='{config}')"
+            )
+            return f"the settings changed ({', '.join(keys)}). Pass {old_ones}"
         for name, member in record["members"].items():
             old = saved["members"].get(name, member)
             added = sorted(member.keys() - BUILT_IN_KEYS)

@@ -2,15 +2,24 @@
 
 import time
 
+from tqdm import tqdm
+
 from quora_han.base.files import Json
-from quora_han.base.logs import progress_bar
+from quora_han.base.logs import LISTENERS, progress_bar
 from quora_han.jobs.scheduler import Scheduler
 from quora_han.runs.provenance import data_record, maker_record
+from quora_han.training.notebook import NotebookBar, tell_reader
 from quora_han.training.prepare import Preparation
 from quora_han.training.recorded import RecordedPreparation
 from quora_han.training.teaching import TaughtTraining
 
 BAR_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
+
+
+def training_bar() -> tqdm:
+    if tell_reader in LISTENERS.get():
+        return NotebookBar(desc="train", total=1, bar_format=BAR_FORMAT.replace("|{bar}|", ","))
+    return progress_bar("train", 1, bar_format=BAR_FORMAT, smoothing=0)
 
 
 class WatchedTraining(TaughtTraining):
@@ -20,8 +29,10 @@ class WatchedTraining(TaughtTraining):
         return maker_record() | data_record(prepared.dataset) | super().record(prepared)
 
     def cross_validate(self, prepared: Preparation, plan: list, resumed: bool) -> list:
-        with progress_bar("train", 1, bar_format=BAR_FORMAT, smoothing=0) as self.bar:
-            return super().cross_validate(prepared, plan, resumed)
+        with training_bar() as self.bar:
+            complete = super().cross_validate(prepared, plan, resumed)
+            self.bar.n = 1
+        return complete
 
     def show(self, scheduler: Scheduler) -> None:
         if not self.bar.disable and (began := time.monotonic()) > self.next_drawing:

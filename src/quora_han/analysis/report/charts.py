@@ -74,7 +74,7 @@ def draw_precision_recall(curve: Curve, marked: bool, axes: Axes) -> None:
         axes.plot(recall, precision, "o", color=RED, label="chosen threshold")
     axes.axhline(curve.precision[0], color=GREY, linestyle="--", label="guessing")
     axes.set(xlabel="recall", ylabel="precision", xlim=UNIT, ylim=UNIT)
-    axes.legend()
+    axes.legend(loc="lower left", bbox_to_anchor=(0, min(curve.precision[0], 0.05) + 0.03))
 
 
 def draw_calibration(labels: np.ndarray, probabilities: np.ndarray, axes: Axes) -> None:

@@ -13,6 +13,7 @@ from quora_han.learners.learner import learner_class
 from quora_han.settings.catalog import (
     ANY_TABLES,
     ANY_VECTOR_FILE,
+    FAIRNESS,
     JOINED_GROUPS,
     LEARNERS,
     OTHER_METRICS,
@@ -80,6 +81,7 @@ class Recipe:
             places.append(OTHER_METRICS)
         places += [PRESETS[self.preset]] * isinstance(PRESETS[self.preset], str)
         places += [JOINED_GROUPS] * bool(self.combined().group_column)
+        places += [FAIRNESS] * (self.combined().identity_weight != 1)
         places += [TEACHING] * any(member.teacher for member in self.members())
         places += ["plugins.adding", OWN_TEXT_RULES] * bool(self.plugins)
         return list(dict.fromkeys(place.partition(":")[0] for place in places))
