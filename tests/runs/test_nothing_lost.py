@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import click
 import pandas as pd
@@ -54,6 +55,8 @@ def test_a_users_file_with_a_runs_name_is_never_replaced(tmp_path, name):
 def test_a_users_files_among_the_models_outlive_every_overwrite(tmp_path):
     names = "models/best.h5", "models/linear/notes", "tensorboard/x/events", ".scratch/idea"
     put(tmp_path, *names)
+    with pytest.raises(InputError, match="Nothing useful fits"):
+        quora_han.train(SAMPLE, tmp_path, replace(LINEAR, time_budget=0.1), overwrite=True)
     for name in ("linear", "other"):
         quora_han.train(SAMPLE, tmp_path, tiny_settings(model="linear", name=name), overwrite=True)
     assert all((tmp_path / name).read_text() == "mine" for name in names)
@@ -87,6 +90,11 @@ def test_a_resume_that_fails_leaves_the_run_finished(run, monkeypatch):
     with pytest.raises(OSError, match="nowhere"):
         quora_han.train(SAMPLE, run.path, LINEAR, resume=True)
     assert contents(run.path) == before
+
+
+def test_a_refused_resume_names_the_runs_own_files(run):
+    with pytest.raises(InputError, match=f"^{run.path}: cannot resume.*{run.path}/config.toml"):
+        quora_han.train(SAMPLE, run.path, replace(LINEAR, seed=1), resume=True)
 
 
 def test_a_resume_of_a_finished_run_trains_what_had_failed(tmp_path, monkeypatch):

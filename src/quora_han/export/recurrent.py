@@ -53,9 +53,8 @@ def recurrent_states(
 
     def of_network(at: int) -> Value:
         ahead, back = (op("Gather", states, way * networks + at, axis=1) for way in (0, 1))
-        return op(
-            "Transpose", op("Concat", ahead, reversed_steps(op, back), axis=2), perm=[1, 0, 2]
-        )
+        both = op("Concat", ahead, reversed_steps(op, back), axis=2)
+        return op("Transpose", both, perm=[1, 0, 2])
 
     return list(map(of_network, range(networks)))
 

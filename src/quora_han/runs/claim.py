@@ -29,14 +29,18 @@ class ClaimedFolder(RunFolder):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.origin = path  # Where the run that a resume continues is kept.
+        self.origin = path  # For a copy, the run that it was made from.
 
     def read(self, name: str) -> Json:
         return read_versioned_json(self.path / name, RUN_VERSION)
 
+    def record(self) -> Json:
+        """Of any version, since a newer run may be overwritten too."""
+        return {"format_version": None} | json.loads((self.path / "run.json").read_bytes())
+
     def is_ours(self) -> bool:
         try:
-            return json.loads((self.path / "run.json").read_bytes())["made_by"] == "quora-han"
+            return self.record()["made_by"] == "quora-han"
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
@@ -54,11 +58,12 @@ class ClaimedFolder(RunFolder):
 
     def leftovers(self) -> list[Path]:
         places = [self.scratch.name, PARTIAL, *(f"{name}/*/{PARTIAL}" for name in JOB_FOLDERS)]
-        places += [".scratch"] * (self.is_ours() and not self.is_finished())  # Version 1's.
+        if self.is_ours() and not self.is_finished() and self.record()["format_version"] == 1:
+            places.append(".scratch")
         return [path for place in places for path in self.path.glob(place)]
 
     def can_resume(self) -> bool:
-        return self.has_work() and bool(self.read("run.json").get("data_digest"))  # Not a blend.
+        return self.has_work() and bool(self.record().get("data_digest"))  # Not a blend.
 
     @contextmanager
     def claimed(
@@ -81,6 +86,10 @@ class ClaimedFolder(RunFolder):
                 yield stage if (is_aside := stage.path.exists()) else self
                 if is_aside:
                     self.take_over(stage)
+            except InputError as error:
+                if stage.origin == stage.path:
+                    raise
+                raise InputError(str(error).replace(f"/{STAGE}", "")) from None  # The copy goes.
             finally:
                 self.tidy(stage)
                 if stage.has_work():
@@ -128,7 +137,7 @@ class ClaimedFolder(RunFolder):
     def had_test_rows(self) -> bool:
         with suppress(InputError, KeyError, TypeError):
             return bool(self.read("metrics.json")["rows"]["test"])
-        inputs = json.loads((self.path / "run.json").read_bytes()).get("inputs")
+        inputs = self.record().get("inputs")
         return not inputs or any(one["role"] == "test" for one in inputs)
 
     def refuse_to_destroy(self, resume: bool, overwrite: bool) -> None:

@@ -117,7 +117,7 @@ class ResumedTraining(WatchedTraining):
         saved = folder.read("run.json")
         if cause := self.change_since(saved, record):
             remedy = f"or use {switch('overwrite')}"
-            raise InputError(f"{folder.origin}: cannot resume, because {cause}, {remedy}.")
+            raise InputError(f"{folder.path}: cannot resume, because {cause}, {remedy}.")
         folder.write("run.json", saved | record | {"format_version": RUN_VERSION})
         folder.keeps_log, folder.saved = True, folder.saved_folds()
         log.info("resuming: %d jobs are done", sum(map(len, folder.saved.values())))
@@ -125,14 +125,12 @@ class ResumedTraining(WatchedTraining):
         return [PlannedModel(**model | {"failure": ""}) for model in models], True
 
     def change_since(self, saved: Json, record: Json) -> str:
-        config, now = self.folder.origin / "config.toml", self.settings
+        config, now = self.folder.path / "config.toml", self.settings
         if (before := load_settings("han", config)) != now:
             old, new = (side.flat() | {"members": side.members} for side in (before, now))
             keys = [key for key in old | new if old.get(key) != new.get(key)]
-            old_ones = (
-                f"--config {config}" if COMMAND.get() else f"load_settings(config='{config}')"
-            )
-            return f"the settings changed ({', '.join(keys)}). Pass {old_ones}"
+            same = f"--config {config}" if COMMAND.get() else f"load_settings(config='{config}')"
+            return f"the settings changed ({', '.join(keys)}). Pass {same}"
         for name, member in record["members"].items():
             old = saved["members"].get(name, member)
             added = sorted(member.keys() - BUILT_IN_KEYS)
