@@ -3,14 +3,16 @@
 import io
 import json
 import os
-import statistics
 import subprocess
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
+
+import pandas as pd
 
 from benchmarks.generate import WORK, generate, source_folder
 from benchmarks.timing import Result, whole_process
@@ -18,14 +20,21 @@ from quora_han.vectors.building import cached_store
 from quora_han.vectors.given import locate_vector_file
 
 RELEASE, MINILM = "7c8a1b1", "Xenova/all-MiniLM-L6-v2"
+ROUNDS = 3
 BRIEFLY = "--set=epochs=1", "--set=train_rows=2000", "--no-report"  # Any weights cost the same.
 
 
-def probed(kind: str, path: Path, starts: int = 3) -> dict[str, float]:
+def probed(kind: str, path: Path) -> dict[str, float]:
     """Milliseconds for a question alone and in bulk, MB at the peak, and seconds from cold."""
     probe = "benchmarks.serving_probe", kind, path
     found = json.loads(whole_process(*probe, source_folder() / "test.csv")[1])
-    return found | {"cold": statistics.median(whole_process(*probe)[0] for _ in range(starts))}
+    return found | {"cold": whole_process(*probe)[0]}
+
+
+def at_their_best(*sides: Callable[[], dict[str, float]]) -> list[dict[str, float]]:
+    """The sides take turns, since a shared machine's speed drifts from minute to minute."""
+    rounds = [[side() for side in sides] for _ in range(ROUNDS)]
+    return [pd.DataFrame(found).min().to_dict() for found in zip(*rounds, strict=True)]
 
 
 def released_source() -> str:
@@ -52,14 +61,14 @@ def under_limit(what: str, size: float, limit: float, goal: float) -> Result:
 def serving() -> Iterator[Result]:
     source, run, model = source_folder(), WORK / "released-run", WORK / "exported.model"
     export = "quora_han", "export", run, "--input", source, "--out", model
+    as_released = mock.patch.dict(os.environ, PYTHONPATH=released_source())
+    exported = partial(probed, "exported", model)
     for name, folder in {"slice's": source, "full-size": generate(source, 1)}.items():
         store = cached_store(locate_vector_file(folder / "embeddings.zip"), WORK).path
-        with mock.patch.dict(os.environ, PYTHONPATH=released_source()):
-            data = "--input", source, "--vectors", store, "--out", run, "--overwrite"
-            whole_process("quora_han", "train", *data, *BRIEFLY)
-            peer = probed("run", run)
+        data = "--input", source, "--vectors", store, "--out", run, "--overwrite"
+        as_released(whole_process)("quora_han", "train", *data, *BRIEFLY)
         whole_process(*export)
-        ours = probed("exported", model)
+        peer, ours = at_their_best(partial(as_released(probed), "run", run), exported)
         for work, key, floor, goal in (
             ("One question, ms", "alone", 30, 200),
             ("A new process to its first answer, s", "cold", 5, 15),
@@ -71,7 +80,7 @@ def serving() -> Iterator[Result]:
         yield under_limit(f"Peak memory, {name} store", ours["peak"], 400, 150)
         yield under_limit(f"The file, {name} store", model.stat().st_size / 1e6, 200, 50)
     work = "One question to a loaded run, ms, full-size store; the release"
-    yield Result(work, peer["alone"], probed("run", run, 1)["alone"], 1, 1)
+    yield Result(work, peer["alone"], probed("run", run)["alone"], 1, 1)
     yield under_limit("The light install", light_install_mb(), 300, 150)
 
     if not find_spec("tokenizers"):
@@ -80,5 +89,5 @@ def serving() -> Iterator[Result]:
 
     folder = Path(snapshot_download(MINILM, allow_patterns=["onnx/model.onnx", "tokenizer.json"]))
     whole_process(*export, "--fold=0")  # The student of `distilled` is a `standard` network.
-    peer, ours = probed("minilm", folder, 1), probed("exported", model, 1)
+    peer, ours = at_their_best(partial(probed, "minilm", folder), exported)
     yield Result("A row in bulk, ms, one network; MiniLM", peer["bulk"], ours["bulk"], 15, 40)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 Answer = Callable[[list[str]], object]
-SECONDS_ALONE, BATCH_TOKENS = 5, 512
+SECONDS_ALONE, BATCH_TOKENS = 3, 512
 
 
 def exported(path: str) -> Answer:
@@ -81,7 +81,7 @@ def main(kind: str, path: str, questions: str = "") -> None:
     end = time.monotonic() + SECONDS_ALONE
     alone = [seconds_of(answer, [text]) for text in texts if time.monotonic() < end]
     texts = texts[:: 5 if kind == "minilm" else 1]
-    bulk = min(seconds_of(answer, texts) for _ in range(2)) / len(texts)
+    bulk = seconds_of(answer, texts) / len(texts)
     peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024e-6
     print(json.dumps({"alone": 1000 * statistics.median(alone), "bulk": 1000 * bulk, "peak": peak}))
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from benchmarks.hostile import HOSTILE_UNITS
 from quora_han import load_settings
+from quora_han.serving.lone import LoneText
 from quora_han.text import corpus as corpus_module
 from quora_han.text.corpus import build_corpus
 from quora_han.text.rules import TextRules
@@ -100,6 +101,8 @@ def test_the_corpus_holds_each_texts_own_sentences_within_the_limits(texts, rule
     assert documents_of(corpus) == [document or [[""]] for document in cut]
     count = [sum(len(s) for document in version for s in document) for version in (whole, cut)]
     assert corpus.cut_tokens == count[0] - count[1]
+    alone = [documents_of(LoneText([text], [], dict).corpus(rules))[0] for text in texts]
+    assert alone == documents_of(corpus)
 
 
 @pytest.mark.parametrize("bits", [1, 17])

@@ -1,4 +1,4 @@
-"""One text's tokens with their places as typed, for showing them to a reader."""
+"""One text's tokens with their places as typed, for a reader or a lone prediction."""
 
 import re
 from collections.abc import Sequence
