@@ -152,7 +152,7 @@ def test_only_an_exported_model_is_replaced(tmp_path, tiny_run):
     (tmp_path / "notes.txt").write_text("mine")
     os.mkfifo(tmp_path / "fifo")
     for out in (tmp_path / "notes.txt", tmp_path / "fifo", tiny_run.path / "models/model"):
-        with pytest.raises(InputError, match="Choose another --out"):
+        with pytest.raises(InputError, match="Choose another"):
             exported(tiny_run, out)
     assert (tmp_path / "notes.txt").read_text() == "mine"
     with pytest.raises(InputError, match="--fold must be from 0 to 1"):

@@ -108,7 +108,8 @@ def test_explain_follows_the_predicted_class_or_a_named_one(run):
 def test_the_report_lists_each_class(run, tmp_path):
     page = quora_han.write_report(run, tmp_path / "page.html").read_text()
     assert f"{run.metrics['score']:.4f}" in page
-    assert all(f"<td>{name}</td>" in page for name in run.classes) == (run.task.outputs > 1)
+    assert all(f"<td>{name}</td>" in page for name in run.classes)
+    assert ('id="classes"' in page) == (run.task.outputs > 1)
 
 
 def test_a_blend_keeps_the_submissions_form(run, source, tmp_path):

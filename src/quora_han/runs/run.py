@@ -9,6 +9,7 @@ import pandas as pd
 
 from quora_han.base.errors import InputError
 from quora_han.base.invocation import switch
+from quora_han.runs.folder import RUN_ENTRIES
 from quora_han.runs.model import COPY_AGAIN, SavedModel
 from quora_han.runs.results import run_summary
 from quora_han.runs.snapshot import Snapshot
@@ -42,6 +43,9 @@ class Run(SavedModel):
     def __repr__(self) -> str:
         key = f"cross_fold_{self.task.metric}"
         return f"Run({str(self.path)!r}, {key}={self.metrics[key]:.4f})"
+
+    def holds(self, path: Path) -> bool:
+        return any(path.resolve().is_relative_to(self.folder / name) for name in RUN_ENTRIES)
 
     def oof(self) -> pd.DataFrame:
         """The out-of-fold table: qid, fold, and each output's target and probability."""

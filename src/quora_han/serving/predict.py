@@ -62,7 +62,7 @@ def predict_file(
     """Write each row's id, probabilities and prediction, and return the number of rows."""
     is_piped, decision, task = is_pipe(source), chosen_decision(scorer, threshold), scorer.task
     if scorer.holds(out) or (not is_piped and out.resolve() == source.resolve()):
-        raise InputError(f"{out}: this is the input, or the model. Choose another --out.")
+        raise InputError(f"{out}: this is the input, or part of the model. Choose another --out.")
     with opened_pipe(source, once=lines) if is_piped else nullcontext(source) as path:
         if lines:
             check_overrides(overrides, ["encoding"])

@@ -40,7 +40,7 @@ class Scorer(ABC):
         return as_decision(self.threshold)
 
     def holds(self, path: Path) -> bool:
-        """Whether that is its one file."""
+        """Whether writing there would damage it."""
         return False
 
     def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
