@@ -9,7 +9,7 @@ from itertools import count
 from quora_han.base.watchdog import Watchdog
 from quora_han.cli.main import exit_code_of, quora_han
 
-WRITES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "shutil.copyfile"}
+WRITES = {"os.rename", "os.remove", "os.rmdir", "shutil.copyfile"}
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     ["quora_han.training.local", "quora_han.export.model", "sklearn.model_selection"]

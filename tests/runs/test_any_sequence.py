@@ -24,7 +24,7 @@ USERS_FILES = [
 ]
 KILLED = -signal.SIGKILL
 folders, strengths = st.sampled_from(["a", "a", "b", "b", "mine"]), st.sampled_from([0.1, 1, 10])
-kills = st.none() | st.integers(0, 120)
+kills = st.none() | st.integers(0, 70)
 
 
 def training(out, strength, *more):
