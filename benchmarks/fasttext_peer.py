@@ -19,7 +19,8 @@ from quora_han.tasks.blend import cross_fit
 from quora_han.tasks.metrics import average_precision, score_of
 
 TRIED = [{"epoch": epoch, "wordNgrams": n} for epoch in (5, 15) for n in (1, 2)]
-FIXED = {"dim": 16, "lr": 0.3, "bucket": 200_000, "thread": 1, "verbose": 0}
+# With ten threads or fewer, its training ends in NaN.
+FIXED = {"dim": 16, "lr": 0.3, "bucket": 200_000, "thread": 12, "verbose": 0}
 
 
 def fitted(rows: pd.DataFrame, settings: dict) -> fasttext.FastText._FastText:
