@@ -39,7 +39,6 @@ class World:
     slowdown: Callable[[float], float] = lambda now: 1.0
     fault: Callable[[Job], Exception | None] = lambda job: None
     submitted: list[tuple[Job, SimulatedWorker]] = field(default_factory=list)
-    folds: int = 5
     results: dict[tuple[str, int], JobResult] = field(default_factory=dict)
     saved: defaultdict[PlannedModel, set[int]] = field(default_factory=lambda: defaultdict(set))
     published: list[int] = field(default_factory=list)
@@ -97,7 +96,7 @@ class World:
         follow_plan: bool = False,
     ) -> list[PlannedModel]:
         scheduler = Scheduler(
-            models, jobs, self.folds, self.workers, self, budget, follow_plan, lambda: self.now
+            models, jobs, 5, self.workers, self, budget, follow_plan, lambda: self.now
         )
         with mock.patch("quora_han.jobs.dispatch.wait", self.wait):
             return scheduler.run(self.publish, lambda _: None)

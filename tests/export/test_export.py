@@ -151,9 +151,11 @@ def test_the_texts_are_found_by_their_record_or_named_and_checked(tmp_path, samp
 def test_only_an_exported_model_is_replaced(tmp_path, tiny_run):
     (tmp_path / "notes.txt").write_text("mine")
     os.mkfifo(tmp_path / "fifo")
-    for out in (tmp_path / "notes.txt", tmp_path / "fifo", tiny_run.path / "models/model"):
-        with pytest.raises(InputError, match="Choose another"):
+    for out in (tmp_path / "notes.txt", tmp_path / "fifo"):
+        with pytest.raises(InputError, match="Choose another --out"):
             exported(tiny_run, out)
+    with pytest.raises(InputError, match=r"part of the run .*\. Choose another name"):
+        exported(tiny_run, tiny_run.path / "models/model")
     assert (tmp_path / "notes.txt").read_text() == "mine"
     with pytest.raises(InputError, match="--fold must be from 0 to 1"):
         exported(tiny_run, tmp_path / "model", Compaction(fold=2))

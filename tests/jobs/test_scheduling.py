@@ -162,7 +162,7 @@ def test_a_deadline_shortens_the_steps_and_the_schedule_with_them(allowed, steps
 @pytest.mark.parametrize("budget", [None, 10**6])
 def test_planning_and_publishing_grow_no_faster_than_the_seeds(monkeypatch, budget):
     def models_read(seeds):
-        world, saves = World(lambda job: Cost(1, 0.1, 0.1), folds=2), []
+        world, saves = World(lambda job: Cost(1, 0.1, 0.1)), []
         monkeypatch.setattr(world, "save_plan", lambda models: saves.append(len(models)))
         assert len(run(world, models_of(a=seeds), budget)) == seeds
         return sum(saves) + sum(world.published)

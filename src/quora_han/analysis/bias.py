@@ -13,6 +13,7 @@ from quora_han.base.logs import printable
 from quora_han.settings.settings import RunSettings
 from quora_han.tables.rows import read_table
 from quora_han.tasks.metrics import Answers
+from quora_han.tasks.other_metrics import auc_by_rank
 from quora_han.text.identities import IDENTITY_TERMS, naming_rows
 
 ANY_GROUP, NO_GROUP, MOST_GROUPS, MOST_TERMS = "(any of these)", "(none of these)", 100, 5000
@@ -76,6 +77,8 @@ def read_terms(path: Path) -> dict[str, list[str]]:
 
 def group_scores(answers: Answers, groups: dict[str, np.ndarray]) -> list[Json]:
     """Several outputs are pooled. A measure is None where it lacks positives or negatives."""
+    if not groups:
+        return []
     targets, probabilities, decided = answers
     levels, ranks = np.unique(probabilities, return_inverse=True)
     ranks, scores = ranks.reshape(targets.shape), []
@@ -83,15 +86,12 @@ def group_scores(answers: Answers, groups: dict[str, np.ndarray]) -> list[Json]:
     def by_rank(rows: np.ndarray | slice) -> list[np.ndarray]:
         return [np.bincount(ranks[rows][targets[rows] == at], None, len(levels)) for at in (0, 1)]
 
-    def auc(positives: np.ndarray, negatives: np.ndarray) -> float | None:
-        pairs = positives.sum() * negatives.sum()
-        return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else None
-
     all_no, all_yes = by_rank(slice(None))
     for group, rows in groups.items():
         (no, yes), flagged = by_rank(rows), decided[rows][targets[rows] == 0]
         rate = float(flagged.mean()) if len(flagged) else None
-        measures = rate, auc(yes, no), auc(all_yes - yes, no), auc(yes, all_no - no)
+        pairs = (yes, no), (all_yes - yes, no), (yes, all_no - no)
+        measures = rate, *(auc_by_rank(*pair) for pair in pairs)
         scores.append(
             {"group": group, "rows": len(rows)} | dict(zip(MEASURES, measures, strict=True))
         )

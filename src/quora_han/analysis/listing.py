@@ -43,7 +43,7 @@ def finished_at(run: Run) -> float:
 
 def cells_of(run: Run, settings: list[str]) -> tuple[str, ...]:
     metrics, inputs = run.metrics, run.record.get("inputs", [])
-    files = dict.fromkeys("/".join(Path(one["path"]).parts[-2:]) for one in inputs[:1])
+    files = ["/".join(Path(one["path"]).parts[-2:]) for one in inputs[:1]]
     extra = sum(one["rows"] for one in inputs if one["role"] == "extra")
     return (
         str(run.path),

@@ -22,10 +22,10 @@ FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 def write_mistakes(run: Run, out: Path, source: Path | None) -> tuple[int, int]:
     """Returns how many there are, and how many of them are likely label errors."""
     check_output(out)
-    tables, rows, _ = labelled_rows_of(run, source)
+    task, table = run.task, run.oof()
+    tables, rows, _ = labelled_rows_of(run, table["qid"].tolist(), source)
     if out.resolve() in {table.path.resolve() for table in (tables.train, tables.test) if table}:
         raise InputError(f"{out}: this is the run's input. Choose another --out.")
-    task, table = run.task, run.oof()
     targets, chances, _ = run.answers(table)
     decided = task.decide(chances, run.decision)
     order = np.argsort(-task.loss(targets, task.logits(chances), 1).sum(axis=1), kind="stable")

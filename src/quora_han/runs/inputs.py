@@ -25,12 +25,14 @@ def recorded_input(run: Run) -> Path:
     return path.parent if "test" in inputs else path
 
 
-def labelled_rows_of(run: Run, given: Path | None) -> tuple[InputTables, Questions, np.ndarray]:
-    """The run's tables, the rows of oof.csv with their texts, and where each is in its table."""
+def labelled_rows_of(
+    run: Run, ids: list[str], given: Path | None
+) -> tuple[InputTables, Questions, np.ndarray]:
+    """The run's tables, the rows with oof.csv's `ids`, and where each is in its table."""
     with log_only_to():  # Training has said all there is to say about these files.
         tables = InputTables(given or recorded_input(run), run.settings)
         train = tables.labelled(tables.train, run.task)[0]
-    places, ids = {key: at for at, key in enumerate(train.ids)}, run.oof()["qid"].tolist()
+    places = {key: at for at, key in enumerate(train.ids)}
     kept = {row["qid"]: row["text"] for row in run.read("analysis.json")["mistakes"]}
     wrong = [key for key in ids if key not in places]
     if wrong := wrong or [key for key, text in kept.items() if train.texts[places[key]] != text]:
@@ -44,6 +46,6 @@ def labelled_rows_of(run: Run, given: Path | None) -> tuple[InputTables, Questio
 
 def texts_of_run(run: Run, given: Path | None) -> tuple[list[str], list[str]]:
     """The texts of the rows in oof.csv, and those of any test file beside them."""
-    tables, train, _ = labelled_rows_of(run, given)
+    tables, train, _ = labelled_rows_of(run, run.oof()["qid"].tolist(), given)
     with log_only_to():
         return train.texts, tables.unlabelled(tables.test).texts if tables.test else []

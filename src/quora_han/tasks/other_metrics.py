@@ -28,10 +28,16 @@ def weighted_mean(values: np.ndarray, counts: np.ndarray) -> float:
     return counts @ values / counts.sum()
 
 
+def auc_by_rank(yes: np.ndarray, no: np.ndarray) -> float | None:
+    """From how many positives and negatives have each rank. None without both."""
+    pairs = yes.sum() * no.sum()
+    return float(yes @ (no.cumsum() - no / 2) / pairs) if pairs else None
+
+
 def mean_auc(outputs: np.ndarray, ranks: list[np.ndarray], counts: np.ndarray) -> float:
     areas = []
     for labels, rank in zip(outputs, ranks, strict=True):
         yes, no = (np.bincount(rank, counts * side) for side in (labels, 1 - labels))
-        if pairs := yes.sum() * no.sum():
-            areas.append(yes @ (no.cumsum() - no / 2) / pairs)
+        if (area := auc_by_rank(yes, no)) is not None:
+            areas.append(area)
     return float(np.mean(areas or 0.5))

@@ -75,7 +75,8 @@ def write_report(
             "Sentences": score_by_size(task, sentences, answers),
         },
     }
-    groups, no_groups = measured_groups(run, grouping, Path(source) if source else None, deadline)
+    ids, given = table["qid"].tolist(), Path(source) if source else None
+    groups, no_groups = measured_groups(run, ids, grouping, given, deadline)
     mistakes, mistake_notes = drawn_mistakes(run, deadline)
     page = render(
         "report.html",
@@ -99,16 +100,13 @@ def write_report(
 
 
 def measured_groups(
-    run: Run, grouping: Grouping, source: Path | None, deadline: float
+    run: Run, ids: list[str], grouping: Grouping, source: Path | None, deadline: float
 ) -> tuple[dict[str, np.ndarray], str]:
     """Each group's rows, and what to say if there are none."""
-    if (
-        time.monotonic() + HEAT_MAP_SECONDS + GROUP_SECONDS * run.metrics["rows"]["train"]
-        > deadline
-    ):
+    if time.monotonic() + HEAT_MAP_SECONDS + GROUP_SECONDS * len(ids) > deadline:
         return {}, f"The time budget left no room for this. `quora-han report {run.path}` adds it."
     try:
-        tables, rows, places = labelled_rows_of(run, source)
+        tables, rows, places = labelled_rows_of(run, ids, source)
     except InputError as error:
         if source or grouping != Grouping():
             raise
