@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from benchmarks.hostile import HOSTILE_UNITS
 from quora_han import load_settings
-from quora_han.serving.lone import LoneText
+from quora_han.serving.texts import LoneText
 from quora_han.text import corpus as corpus_module
 from quora_han.text.corpus import build_corpus
 from quora_han.text.rules import TextRules

@@ -3,76 +3,67 @@
 ONNX's own GRU and LSTM would project every token. This projects each distinct word once.
 """
 
-from itertools import groupby
-
 import numpy as np
 
 from quora_han.export.graph import Graph, Value
+from quora_han.export.segments import Segments, Table
 
-SHUT = 1e4  # A gate's input at the padding, which keeps the backward state at zero.
-# For each cell, in Keras' order of gates: those with a sigmoid, the candidate, and the padding.
-CELLS = {"gru": ([0, 1], 2, [SHUT, 0, 0]), "lstm": ([0, 1, 3], 2, [-SHUT, 0, 0, 0])}
+CANDIDATE = 2  # In Keras' order of gates, for both cells.
 
 
 def recurrent_states(
-    op: Graph, cell: str, weights: dict[str, np.ndarray], tables: list[Value], rows: Value
-) -> list[Value]:
-    """Each network's (segments, steps, 2 * units). A weight is (directions, networks, ...)."""
-    gates, candidate, padding = CELLS[cell]
+    op: Graph, cell: str, weights: dict[str, np.ndarray], table: Table, segments: Segments
+) -> Value:
+    """(networks, segments, steps, 2 * units). A weight is (directions, networks, ...)."""
     _, networks, units, width = weights["recurrent_kernel"].shape
+    kernels = np.split(weights["recurrent_kernel"], gates := width // units, axis=3)
     # Only a GRU has a second bias, for its recurrent terms. The reset gate scales its candidate's.
     bias, *second = np.moveaxis(weights["bias"].reshape(2, networks, -1, width), 2, 0)
-    bias = bias + sum(second) * (np.arange(width) // units != candidate)
-    table = op("Reshape", projected(op, tables, weights["kernel"], bias, padding), [-1, units])
+    bias = bias + sum(second) * (np.arange(width) // units != CANDIDATE)
 
-    # A step's arrays are (gates, directions, networks, segments, units).
-    offsets = np.arange(networks * 2 * len(padding)).reshape(networks, 2, -1).T[..., None]
-    kernels = weights["recurrent_kernel"].reshape(2, networks, units, -1, units)
-    kernels, forward = np.moveaxis(kernels, 3, 0), op("Transpose", rows)
-    ways = (op("Unsqueeze", way, [1, 2]) for way in (forward, reversed_steps(op, forward)))
-    starts = op("Mul", op("Concat", *ways, axis=1), offsets.size)
-    at_gates = op("Add", op("Unsqueeze", starts, [1]), offsets[gates])
+    ways = segments.steps, segments.steps_back
+    rows = op("Concat", *(op("Unsqueeze", segments.rows_at(way), [0, 1]) for way in ways), axis=0)
+    rows = op("Transpose", rows, perm=[3, 0, 1, 2])
+    side_by_side = np.concatenate(weights["kernel"], axis=2), np.concatenate(bias, axis=1)
+    products, lines = projected(op, table, *side_by_side, rows)
+    blocks, starts = op("Reshape", products, [-1, units]), op("Mul", lines, 2 * gates)
 
-    def step(op: Graph, *given: Value) -> list[Value]:
-        state, *memory, of_gates, of_candidate = given
-        sums = op("Add", op("Gather", table, of_gates), op("MatMul", state, kernels[gates]))
-        opened = [op("Slice", op("Sigmoid", sums), [at], [at + 1]) for at in range(len(gates))]
-        read, kept = op("Gather", table, of_candidate), op("MatMul", state, kernels[candidate])
+    def step(op: Graph, state: Value, *given: Value) -> list[Value]:
+        """Its arrays are (directions, networks, segments, units)."""
+        memory, reads = given[:-gates], [op("Gather", blocks, at) for at in given[-gates:]]
+        terms = [op("MatMul", state, kernel) for kernel in kernels]
+
+        def opened(gate: int) -> Value:
+            return op("Sigmoid", op("Add", reads[gate], terms[gate]))
+
         if cell == "gru":
-            kept = op("Mul", opened[1], op("Add", kept, second[0][:, :, None, -units:]))
-            new = op("Tanh", op("Add", read, kept))
-            return [op("Add", new, op("Mul", opened[0], op("Sub", state, new)))]
-        new = op("Mul", opened[0], op("Tanh", op("Add", read, kept)))
-        new = op("Add", new, op("Mul", opened[1], *memory))
-        return [op("Mul", opened[2], op("Tanh", new)), new]
+            kept = op("Mul", opened(1), op("Add", terms[CANDIDATE], second[0][:, :, None, -units:]))
+            new = op("Tanh", op("Add", reads[CANDIDATE], kept))
+            return [op("Add", new, op("Mul", opened(0), op("Sub", state, new)))]
+        new = op("Mul", opened(0), op("Tanh", op("Add", reads[CANDIDATE], terms[CANDIDATE])))
+        new = op("Add", new, op("Mul", opened(1), *memory))
+        return [op("Mul", opened(3), op("Tanh", new)), new]
 
-    shape = op("Concat", [1, 2, networks], op("Shape", rows, end=1), [units], axis=0)
+    shape = op("Concat", [2, networks], segments.count, [units], axis=0)
     zeros = [op("ConstantOfShape", shape)] * (1 if cell == "gru" else 2)
-    states = op.scan(step, zeros, at_gates, op("Add", starts, offsets[candidate]))
-    states = op("Reshape", states, [0, 2 * networks, -1, units])
+    places = (op("Add", starts, [[[gate]], [[gates + gate]]]) for gate in range(gates))
+    states = op("Reshape", op.scan(step, zeros, *places), [-1, units])
 
-    def of_network(at: int) -> Value:
-        ahead, back = (op("Gather", states, way * networks + at, axis=1) for way in (0, 1))
-        both = op("Concat", ahead, reversed_steps(op, back), axis=2)
-        return op("Transpose", both, perm=[1, 0, 2])
-
-    return list(map(of_network, range(networks)))
+    # One look-up turns the backward states round, and lays each beside its forward state.
+    in_a_step = op("Squeeze", op("Mul", segments.count, 2 * networks))
+    lanes = op("Reshape", op("Range", 0, in_a_step, 1), [2, networks, -1, 1])
+    steps = op("Concat", *(op("Unsqueeze", way, [2]) for way in ways), axis=2)
+    both = op("Add", op("Mul", steps, in_a_step), op("Transpose", lanes, perm=[1, 2, 3, 0]))
+    return op("Reshape", op("Gather", states, both), [0, 0, 0, -1])
 
 
 def projected(
-    op: Graph, tables: list[Value], kernel: np.ndarray, bias: np.ndarray, padding: list
-) -> Value:
-    """(rows, networks * directions * gates * units), and a last row that is `padding` for each."""
-    last = np.repeat(padding, bias.shape[-1] // len(padding)) - bias
-    kernel, products = np.concatenate([kernel, last[:, :, None]], axis=2), []
-    for table, own in groupby(range(len(tables)), tables.__getitem__):  # Words are mostly shared.
-        # Only the last row has a 1 in the new column. That saves a copy of the wide product.
-        marker = np.eye(kernel.shape[2])[-1:]
-        table, at = op("Concat", op("Pad", table, [0, 0, 0, 1]), marker, axis=0), list(own)
-        wide = kernel[:, at].transpose(2, 1, 0, 3).reshape(kernel.shape[2], -1)
-        products.append(op("Gemm", table, wide, bias[:, at].swapaxes(0, 1).ravel()))
-    return op("Concat", *products, axis=1) if products[1:] else products[0]
-
-
-def reversed_steps(op: Graph, values: Value) -> Value:
-    return op("Slice", values, [-1], [-(2**62)], [0], [-1])
+    op: Graph, table: Table, kernels: np.ndarray, bias: np.ndarray, rows: Value
+) -> tuple[Value, Value]:
+    """A line of products for each row and network, and the lines for `rows`, (..., 1, segments)."""
+    networks = np.arange(len(kernels))[:, None]
+    if table.shared:  # One wide product, whose weights ONNX Runtime lays out beforehand.
+        products = op("Gemm", table.values, np.concatenate(kernels, axis=1), bias.ravel())
+        return products, op("Add", op("Mul", rows, len(kernels)), networks)
+    products = op("Add", op("MatMul", table.values, kernels), bias[:, None])
+    return products, op("Add", rows, op("Mul", op("Shape", products, start=1, end=2), networks))

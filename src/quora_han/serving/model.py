@@ -9,9 +9,9 @@ from quora_han.base.errors import InputError
 from quora_han.base.files import Json, check_version
 from quora_han.learners.texts import Texts
 from quora_han.serving.file import MODEL_HEADER, MODEL_VERSION, PartReader
-from quora_han.serving.lone import LONE_CHARS, LoneText
 from quora_han.serving.members import MEMBER_KINDS
 from quora_han.serving.scorer import Scorer
+from quora_han.serving.texts import LONE_CHARS, LoneText, ServedTexts
 from quora_han.serving.vectors import compact_store
 from quora_han.settings.settings import Member, Settings
 from quora_han.tasks.blend import Blend
@@ -55,7 +55,7 @@ class Model(Scorer):
         return path.resolve() == self.path
 
     def texts(self, strings: list[str]) -> Texts:
-        kind = LoneText if len(strings) == 1 and len(strings[0]) <= LONE_CHARS else Texts
+        kind = LoneText if len(strings) == 1 and len(strings[0]) <= LONE_CHARS else ServedTexts
         return kind(strings, self.members, self.stores.__getitem__)
 
     def member_probabilities(self, texts: Texts) -> np.ndarray:

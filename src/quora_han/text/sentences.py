@@ -12,8 +12,9 @@ def split_sentences(text: str, rules: TextRules) -> list[list[Token]]:
     text = (mask_math(text) if rules.normalize else text).replace("\0", "\1")
     places = list(range(len(text) + 1))
     for editor in rules.editors():
-        places = [places[at] for at in earlier_places(text, editor(text))]
-        text = edited(text, editor)
+        if any(editor(text)):
+            places = [places[at] for at in earlier_places(text, editor(text))]
+            text = edited(text, editor)
     sentences: list[list[Token]] = [[]]
     for chunk in re.finditer(r"\S+", text):
         for word, start, end, closes in split_chunk(chunk[0], rules):
