@@ -6,7 +6,7 @@ ONNX's own GRU and LSTM would project every token. This projects each distinct w
 import numpy as np
 
 from quora_han.export.graph import Graph, Value
-from quora_han.export.segments import Segments, Table
+from quora_han.export.segments import Segments, Table, projected
 
 CANDIDATE = 2  # In Keras' order of gates, for both cells.
 
@@ -15,8 +15,8 @@ def recurrent_states(
     op: Graph, cell: str, weights: dict[str, np.ndarray], table: Table, segments: Segments
 ) -> Value:
     """(networks, segments, steps, 2 * units). A weight is (directions, networks, ...)."""
-    _, networks, units, width = weights["recurrent_kernel"].shape
-    kernels = np.split(weights["recurrent_kernel"], gates := width // units, axis=3)
+    _, networks, units, width = (kernel := weights["recurrent_kernel"]).shape
+    gates = width // units
     # Only a GRU has a second bias, for its recurrent terms. The reset gate scales its candidate's.
     bias, *second = np.moveaxis(weights["bias"].reshape(2, networks, -1, width), 2, 0)
     bias = bias + sum(second) * (np.arange(width) // units != CANDIDATE)
@@ -31,7 +31,8 @@ def recurrent_states(
     def step(op: Graph, state: Value, *given: Value) -> list[Value]:
         """Its arrays are (directions, networks, segments, units)."""
         memory, reads = given[:-gates], [op("Gather", blocks, at) for at in given[-gates:]]
-        terms = [op("MatMul", state, kernel) for kernel in kernels]
+        recurrent = op("MatMul", state, kernel)
+        terms = [op("Slice", recurrent, [at], [at + units], [3]) for at in range(0, width, units)]
 
         def opened(gate: int) -> Value:
             return op("Sigmoid", op("Add", reads[gate], terms[gate]))
@@ -55,15 +56,3 @@ def recurrent_states(
     steps = op("Concat", *(op("Unsqueeze", way, [2]) for way in ways), axis=2)
     both = op("Add", op("Mul", steps, in_a_step), op("Transpose", lanes, perm=[1, 2, 3, 0]))
     return op("Reshape", op("Gather", states, both), [0, 0, 0, -1])
-
-
-def projected(
-    op: Graph, table: Table, kernels: np.ndarray, bias: np.ndarray, rows: Value
-) -> tuple[Value, Value]:
-    """A line of products for each row and network, and the lines for `rows`, (..., 1, segments)."""
-    networks = np.arange(len(kernels))[:, None]
-    if table.shared:  # One wide product, whose weights ONNX Runtime lays out beforehand.
-        products = op("Gemm", table.values, np.concatenate(kernels, axis=1), bias.ravel())
-        return products, op("Add", op("Mul", rows, len(kernels)), networks)
-    products = op("Add", op("MatMul", table.values, kernels), bias[:, None])
-    return products, op("Add", rows, op("Mul", op("Shape", products, start=1, end=2), networks))

@@ -1,5 +1,6 @@
 """Texts as an exported model reads them: the same results, with less work for each call."""
 
+from functools import lru_cache
 from itertools import compress
 from typing import cast
 
@@ -7,12 +8,13 @@ import numpy as np
 
 from quora_han.learners.texts import Texts, shared
 from quora_han.text.corpus import Corpus
-from quora_han.text.rules import TextRules
+from quora_han.text.rules import TextRules, split_chunk
 from quora_han.text.sentences import split_sentences
 from quora_han.vectors.indexed import IndexedStore
 from quora_han.vectors.lookup import WordVectors, spellings
 
 LONE_CHARS = 400
+remembered_split = lru_cache(5000)(split_chunk)  # Most of a question's words are common ones.
 
 
 class ServedTexts(Texts):
@@ -28,10 +30,14 @@ class ServedTexts(Texts):
 class LoneText(ServedTexts):
     """One short text, for which setting up a corpus's arrays would cost more than reading it."""
 
+    def wordless(self) -> np.ndarray:
+        return np.array([not any(self.corpus(TextRules.of(m)).tokens[0] for m in self.members)])
+
     @shared
     def corpus(self, rules: TextRules) -> Corpus:
         ids, tokens, offsets = {"": 0}, list[int](), [0]
-        for sentence in split_sentences(self.strings[0], rules)[: rules.max_sentences]:
+        sentences = split_sentences(self.strings[0], rules, remembered_split)
+        for sentence in sentences[: rules.max_sentences]:
             tokens += (ids.setdefault(word.text, len(ids)) for word in sentence[: rules.max_words])
             offsets.append(len(tokens))
         if not tokens:

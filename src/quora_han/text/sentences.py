@@ -1,13 +1,15 @@
 """One text's tokens with their places as typed, for a reader or a lone prediction."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from quora_han.text.prose import Edits
 from quora_han.text.rules import TextRules, Token, edited, mask_math, split_chunk
 
 
-def split_sentences(text: str, rules: TextRules) -> list[list[Token]]:
+def split_sentences(
+    text: str, rules: TextRules, split: Callable[[str, TextRules], list[Token]] = split_chunk
+) -> list[list[Token]]:
     """Every sentence of `text`, uncut, with places counted from the start of `text`."""
     text = (mask_math(text) if rules.normalize else text).replace("\0", "\1")
     places = list(range(len(text) + 1))
@@ -17,11 +19,11 @@ def split_sentences(text: str, rules: TextRules) -> list[list[Token]]:
             text = edited(text, editor)
     sentences: list[list[Token]] = [[]]
     for chunk in re.finditer(r"\S+", text):
-        for word, start, end, closes in split_chunk(chunk[0], rules):
+        for word, start, end, closes in split(chunk[0], rules):
             if word and rules.prose and len(sentences[-1]) == rules.max_words:
                 sentences.append([])
             if word:
-                start, end = (places[chunk.start() + at] for at in (start, end))
+                start, end = places[chunk.start() + start], places[chunk.start() + end]
                 sentences[-1].append(Token(word, start, end, closes))
             if closes:
                 sentences.append([])
