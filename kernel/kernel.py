@@ -17,14 +17,14 @@ KERNEL_PLUGINS = []  # Their code is at the end.
 #    84  The presets
 #   247  Attention and the CNN
 #   639  Every setting
-#  1147  The Hierarchical Attention Network
-#  1395  The text rules
-#  2269  The linear model
-#  2589  The threshold
-#  3012  The training loop
-#  3544  The time budget
-#  4373  The stages of a run
-#  4452  Where it starts
+#  1142  The Hierarchical Attention Network
+#  1390  The text rules
+#  2264  The linear model
+#  2584  The threshold
+#  3007  The training loop
+#  3539  The time budget
+#  4368  The stages of a run
+#  4447  Where it starts
 
 import atexit
 import codecs
@@ -800,7 +800,6 @@ RUN_WIDE_KEYS = tuple(spec.name for spec in fields(RunSettings))
 # What all networks share: the vectors going in, dropout, the CNN branch and the last layer.
 
 RunStage = Callable[[str, Tensor], Tensor]
-LONG_TEXT_TOKENS, SHARED_MASKS = 60, 2
 
 
 class Network(keras.layers.Layer):
@@ -845,13 +844,9 @@ class Network(keras.layers.Layer):
     def feed(self, batch: Batch, training: bool) -> Feed:
         feed = {"counts": [batch.counts]}
         if training and self.member.spatial_dropout:
-            # Each document loses its own channels, so its words can no longer share rows.
-            rows, masks, words = batch.words, owners_of(batch.texts), np.arange(len(batch.words))
-            if np.median(batch.texts) > LONG_TEXT_TOKENS:  # That costs too much, so these share.
-                pairs = rows * SHARED_MASKS + masks % SHARED_MASKS
-                pairs, words = np.unique(pairs, return_inverse=True)
-                rows, masks = np.divmod(pairs, SHARED_MASKS)
-            feed["channels"], batch = [rows, masks], batch._replace(words=words)
+            # A word has one row for the batch, so it takes the mask of the first text that has it.
+            first = np.unique(batch.words, return_index=True)[1]
+            feed["channels"] = [owners_of(batch.texts)[first]]
         return feed | {name: stage.indices(batch) for name, stage in self.stages.items()}
 
     def call(self, table: Tensor, feed: Feed, seed: Tensor = None) -> list[Tensor]:
@@ -865,7 +860,7 @@ class Network(keras.layers.Layer):
             table = run("correction", table)
         if "channels" in feed:
             kept = dropout_mask(member.spatial_dropout, [tf.shape(counts)[0], self.dim], seed, 3)
-            table = take(table, feed["channels"][0]) * tf.gather(kept, feed["channels"][1])
+            table *= tf.gather(kept, *feed["channels"])
         features, attention = self.encode(run, table)
         joined = tf.concat(features, 1)
         if training and member.dropout:

@@ -270,12 +270,15 @@ def test_fine_tuning_moves_only_the_chosen_words():
     assert (np.abs(tuned - batch.vectors).sum(axis=1) > 0).tolist() == [False, True, False, True]
 
 
-@pytest.mark.parametrize(("repeats", "masks"), [(2, 5), (20, 2)])
-def test_only_long_texts_share_their_dropout_masks_and_so_their_rows(repeats, masks):
-    batch = batch_of([[[1, 2, 3, 4 + number]] * repeats for number in range(5)])
-    network = network_for(small(spatial_dropout=0.2, cnn="document"), "packed")
-    feed = network.feed(batch, training=True)
-    (rows, owners), (read, _, slots, *_) = feed["channels"], feed["word_states"]
-    assert rows[read[slots]].tolist() == batch.words.tolist()
-    assert owners[read[slots]].tolist() == np.repeat(np.arange(5) % masks, 4 * repeats).tolist()
-    assert len(rows) == (11 if masks == 2 else len(batch.words))
+def test_a_word_takes_the_dropout_mask_of_the_first_text_that_has_it():
+    batch = batch_of([[[1, 2, 2]], [[3], [1, 4]], [[4, 5, 1]]])
+    network, read = network_for(small(spatial_dropout=0.5), "packed"), []
+    encode = network.encode
+    network.encode = lambda run, table: read.append(table.numpy()) or encode(run, table)
+    packer = Packer(feed := network.feed(batch, training=True), DIM, "packed")
+    parcel = packer.pack(np.ones_like(batch.vectors), feed, (0, 2))
+    vectors, feed, seed = packer.unpack(tuple(map(tf.constant, parcel)))
+    network(vectors, feed, seed=seed)
+    one, two, three, four, five = map(tuple, read[0])
+    assert one == two and three == four and len({one, three, five}) == 3
+    assert set(read[0].flat) == {0, 2}

@@ -7,13 +7,12 @@ import numpy as np
 from quora_han.base.ragged import owners_of
 from quora_han.learners.neural.backend import Tensor, keras, tf
 from quora_han.learners.neural.batch import COUNT_FEATURES, Batch
-from quora_han.learners.neural.layers import Affine, NgramCnn, Stage, take
+from quora_han.learners.neural.layers import Affine, NgramCnn, Stage
 from quora_han.learners.neural.parcel import Feed
 from quora_han.settings.catalog import VECTOR_CORRECTION, find_part
 from quora_han.settings.settings import Member
 
 RunStage = Callable[[str, Tensor], Tensor]
-LONG_TEXT_TOKENS, SHARED_MASKS = 60, 2
 
 
 class Network(keras.layers.Layer):
@@ -58,13 +57,9 @@ class Network(keras.layers.Layer):
     def feed(self, batch: Batch, training: bool) -> Feed:
         feed = {"counts": [batch.counts]}
         if training and self.member.spatial_dropout:
-            # Each document loses its own channels, so its words can no longer share rows.
-            rows, masks, words = batch.words, owners_of(batch.texts), np.arange(len(batch.words))
-            if np.median(batch.texts) > LONG_TEXT_TOKENS:  # That costs too much, so these share.
-                pairs = rows * SHARED_MASKS + masks % SHARED_MASKS
-                pairs, words = np.unique(pairs, return_inverse=True)
-                rows, masks = np.divmod(pairs, SHARED_MASKS)
-            feed["channels"], batch = [rows, masks], batch._replace(words=words)
+            # A word has one row for the batch, so it takes the mask of the first text that has it.
+            first = np.unique(batch.words, return_index=True)[1]
+            feed["channels"] = [owners_of(batch.texts)[first]]
         return feed | {name: stage.indices(batch) for name, stage in self.stages.items()}
 
     def call(self, table: Tensor, feed: Feed, seed: Tensor = None) -> list[Tensor]:
@@ -78,7 +73,7 @@ class Network(keras.layers.Layer):
             table = run("correction", table)
         if "channels" in feed:
             kept = dropout_mask(member.spatial_dropout, [tf.shape(counts)[0], self.dim], seed, 3)
-            table = take(table, feed["channels"][0]) * tf.gather(kept, feed["channels"][1])
+            table *= tf.gather(kept, *feed["channels"])
         features, attention = self.encode(run, table)
         joined = tf.concat(features, 1)
         if training and member.dropout:
