@@ -1,9 +1,9 @@
-"""The HAN as a competent competitor writes it in plain Keras, with TensorFlow's own defaults.
+"""The HAN as a competent competitor writes it in plain Keras.
 
-Run as a program, it does one timed piece of work and prints its seconds as JSON.
+As a program: WORK PRESET FOLDER STORE [FOLD...]. `predict` prints its seconds, and `warm` those
+for a document.
 """
 
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import pandas as pd
 from keras import layers, ops
 from sklearn.model_selection import StratifiedKFold
 
-from benchmarks.timing import timed
+from benchmarks.timing import BATCH, FOLDS, WARM_BATCHES, timed
 from quora_han import load_settings
 from quora_han.base.ragged import places_within
 from quora_han.settings.combine import DataShape, resolve_member
@@ -22,8 +22,6 @@ from quora_han.settings.settings import Member
 from quora_han.text.corpus import Corpus, build_corpus
 from quora_han.text.rules import TextRules
 from quora_han.vectors.store import open_store
-
-FOLDS, BATCH, TEXTBOOK_SHAPE, TEXTBOOK_STEPS = 4, 512, (3, 40), 25
 
 
 class Pooling(layers.Layer):
@@ -48,20 +46,6 @@ def recurrent(settings: Member) -> Any:
     return layers.Bidirectional(cell(settings.units, return_sequences=True))
 
 
-def frozen(vectors: np.ndarray) -> Any:
-    return layers.Embedding(*vectors.shape, weights=[vectors], trainable=False)
-
-
-def textbook_han(settings: Member, vectors: np.ndarray) -> keras.Model:
-    words = keras.Input(TEXTBOOK_SHAPE[1:], dtype="int32")
-    states = recurrent(settings)(frozen(vectors)(words), mask=words > 0)
-    encoder = keras.Model(words, Pooling(settings)(states, words > 0))
-    document = keras.Input(TEXTBOOK_SHAPE, dtype="int32")
-    keep = ops.any(document > 0, -1)
-    states = recurrent(settings)(layers.TimeDistributed(encoder)(document), mask=keep)
-    return keras.Model(document, layers.Dense(1, "sigmoid")(Pooling(settings)(states, keep)))
-
-
 class BucketedHan(keras.Model):
     """Takes (batch, sentences, words) of any size, and flattens the sentences itself.
 
@@ -70,7 +54,8 @@ class BucketedHan(keras.Model):
 
     def __init__(self, settings: Member, vectors: np.ndarray) -> None:
         super().__init__()
-        self.embed, self.noise = frozen(vectors), layers.SpatialDropout1D(settings.spatial_dropout)
+        self.embed = layers.Embedding(*vectors.shape, weights=[vectors], trainable=False)
+        self.noise = layers.SpatialDropout1D(settings.spatial_dropout)
         self.word_rnn, self.word_pool = recurrent(settings), Pooling(settings)
         self.sentence_rnn, self.sentence_pool = recurrent(settings), Pooling(settings)
         widths = () if settings.cnn == "none" else settings.cnn_widths
@@ -94,25 +79,22 @@ class BucketedHan(keras.Model):
         return self.classify(self.dropout(ops.concatenate(features, -1)))
 
 
-def padded(corpus: Corpus, rows: np.ndarray, shape: tuple[int, int] | None = None) -> np.ndarray:
+def padded(corpus: Corpus, rows: np.ndarray) -> np.ndarray:
     tokens, word_counts, sentence_counts = corpus.select(rows)
-    height, width = shape or (sentence_counts.max(), word_counts.max())
     document = np.repeat(np.repeat(np.arange(len(rows)), sentence_counts), word_counts)
     sentence = np.repeat(places_within(sentence_counts), word_counts)
-    word = places_within(word_counts)
-    fits = (sentence < height) & (word < width)
-    ids = np.zeros((len(rows), height, width), np.int32)
-    ids[document[fits], sentence[fits], word[fits]] = tokens[fits]
+    ids = np.zeros((len(rows), sentence_counts.max(), word_counts.max()), np.int32)
+    ids[document, sentence, places_within(word_counts)] = tokens
     return ids
 
 
-def buckets(corpus: Corpus, rows: np.ndarray, labels: np.ndarray) -> Any:
+def buckets(corpus: Corpus, rows: np.ndarray, labels: np.ndarray, every: int = 1) -> Any:
     """Batches of like sentence count and length, in random order, prefetched."""
     import tensorflow as tf
 
     longest = np.maximum.reduceat(np.diff(corpus.sentence_offsets), corpus.document_offsets[:-1])
     rows = rows[np.lexsort((longest[rows], np.diff(corpus.document_offsets)[rows]))]
-    groups = np.split(rows, range(BATCH, len(rows), BATCH))
+    groups = np.split(rows, range(BATCH, len(rows), BATCH))[every // 2 :: every]
     order = np.random.default_rng(0).permutation(len(groups))
     signature = tf.TensorSpec([None] * 3, tf.int32), tf.TensorSpec([None], tf.int8)
     batches = tf.data.Dataset.from_generator(
@@ -122,25 +104,7 @@ def buckets(corpus: Corpus, rows: np.ndarray, labels: np.ndarray) -> Any:
     return batches.apply(tf.data.experimental.assert_cardinality(len(groups))).prefetch(2)
 
 
-def compiled(model: keras.Model) -> keras.Model:
-    model.compile("adam", "binary_crossentropy")
-    return model
-
-
-def textbook_seconds(settings: Member, corpus: Corpus, vectors: np.ndarray, labels: Any) -> dict:
-    """Time some steps, and give what the rest of the cross-validation would add."""
-    rows = np.arange(BATCH * TEXTBOOK_STEPS)
-    ids, model = padded(corpus, rows, TEXTBOOK_SHAPE), compiled(textbook_han(settings, vectors))
-    options = {"batch_size": BATCH, "verbose": 0}
-    model.fit(ids[:BATCH], labels[:BATCH], **options)
-    model.predict(ids[:BATCH], **options)
-    fit = timed(lambda: model.fit(ids, labels[rows], **options))
-    predict = timed(lambda: model.predict(ids, **options))
-    whole = len(corpus) / len(rows) * ((FOLDS - 1) * fit + predict)
-    return {"untimed_rest": whole - fit - predict}
-
-
-def main(work: str, preset: str, folder: str, store: str) -> dict:
+def main(work: str, preset: str, folder: str, store: str, *folds: str) -> None:
     # The peers get the product's own tokeniser and store, so that only the models are compared.
     table = pd.read_csv(Path(folder) / "train.csv", na_filter=False)
     settings, labels = (
@@ -154,22 +118,33 @@ def main(work: str, preset: str, folder: str, store: str) -> dict:
         return corpus, np.where(found.rows[:, None] < 0, found.unk, found.matrix[found.rows])
 
     corpus, vectors = prepare()
-    if work == "textbook":
-        return textbook_seconds(settings, corpus, vectors, labels)
-    if work == "predict":
-        model, rows = compiled(BucketedHan(settings, vectors)), np.arange(len(corpus))
-        model.predict(buckets(corpus, rows[:5000], labels), verbose=0)
-        seconds = timed(lambda: model.predict(buckets(prepare()[0], rows, labels), verbose=0))
-        return {"seconds": seconds}
-    for train, held_out in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(
-        labels, labels
-    ):
-        model = compiled(BucketedHan(settings, vectors))
+    model, rows = BucketedHan(settings, vectors), np.arange(len(corpus))
+    model.compile("adam", "binary_crossentropy")
+
+    def fit(batches: Any) -> None:
         weights = {0: 1.0, 1: settings.positive_weight}
-        model.fit(buckets(corpus, train, labels), class_weight=weights, verbose=0)
-        model.predict(buckets(corpus, held_out, labels), verbose=0)
-    return {}
+        model.fit(batches, class_weight=weights, shuffle=False, verbose=0)
+
+    def predict(corpus: Corpus, rows: np.ndarray) -> None:
+        model.predict(buckets(corpus, rows, labels), verbose=0)
+
+    if work == "predict":
+        predict(corpus, rows[:5000])
+        print(timed(lambda: predict(prepare()[0], rows)))
+    elif work == "warm":  # On a sample of a whole epoch's buckets, which are padded least.
+        fit(batches := buckets(corpus, rows, labels, len(rows) // (BATCH * WARM_BATCHES)))
+        print(timed(fit, batches) / (len(batches) * BATCH))
+    else:  # One model serves all of a process's folds, so it is traced once, as ours is.
+        model(padded(corpus, rows[:1]))
+        model.optimizer.build(model.trainable_weights)
+        fresh = [(v, v.numpy()) for v in (*model.trainable_weights, *model.optimizer.variables)]
+        splits = list(StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(rows, labels))
+        for train, held_out in (splits[int(fold)] for fold in folds):
+            for variable, value in fresh:
+                variable.assign(value)
+            fit(buckets(corpus, train, labels))
+            predict(corpus, held_out)
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(*sys.argv[1:])))
+    main(*sys.argv[1:])

@@ -5,22 +5,19 @@ import json
 import os
 import subprocess
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
-import pandas as pd
-
 from benchmarks.generate import WORK, generate, source_folder
-from benchmarks.timing import Result, whole_process
+from benchmarks.timing import Result, at_their_best, whole_process
 from quora_han.vectors.building import cached_store
 from quora_han.vectors.given import locate_vector_file
 
 RELEASE, MINILM = "7c8a1b1", "Xenova/all-MiniLM-L6-v2"
-ROUNDS = 3
 BRIEFLY = "--set=epochs=1", "--set=train_rows=2000", "--no-report"  # Any weights cost the same.
 
 
@@ -29,12 +26,6 @@ def probed(kind: str, path: Path) -> dict[str, float]:
     probe = "benchmarks.serving_probe", kind, path
     found = json.loads(whole_process(*probe, source_folder() / "test.csv")[1])
     return found | {"cold": whole_process(*probe)[0]}
-
-
-def at_their_best(*sides: Callable[[], dict[str, float]]) -> list[dict[str, float]]:
-    """The sides take turns, since a shared machine's speed drifts from minute to minute."""
-    rounds = [[side() for side in sides] for _ in range(ROUNDS)]
-    return [pd.DataFrame(found).min().to_dict() for found in zip(*rounds, strict=True)]
 
 
 def released_source() -> str:

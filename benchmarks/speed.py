@@ -1,87 +1,35 @@
 """Times the product beside its peers, and exits 1 below a floor. Name parts to run only those."""
 
-import json
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import distributed
 import numpy as np
-import pandas as pd
 
 from benchmarks.generate import (
     GLOVE,
     WORK,
     generate,
-    repeated_questions,
     source_folder,
     vector_lines,
 )
 from benchmarks.hostile import HOSTILE_UNITS
 from benchmarks.serving import serving
 from benchmarks.timing import Result, timed, whole_process
+from benchmarks.training import prediction, questions_in, step, training
 from benchmarks.vector_peers import load_dict
-from quora_han import load_settings, train
+from quora_han import load_settings
 from quora_han.base.process import own_process
-from quora_han.learners.neural.batch import BatchMaker
-from quora_han.learners.neural.engine import Trainer
-from quora_han.learners.texts import Embedded
-from quora_han.settings.combine import DataShape, resolve_member
-from quora_han.tasks.binary import Binary
-from quora_han.text.corpus import Corpus, build_corpus
+from quora_han.text.corpus import build_corpus
 from quora_han.text.rules import TextRules
-from quora_han.vectors.building import build_store, cached_store
 from quora_han.vectors.files import VectorFile
-from quora_han.vectors.given import locate_vector_file
-from quora_han.vectors.store import open_store
 
-ROWS, TEXT_LINES = 300_000, 500_000
-CROSS_VALIDATION = ["--set=folds=4", "--set=batch_size=512", "--set=epochs=1", "--no-report"]
-HAN = load_settings("han")
-
-
-def questions_and_store() -> tuple[Path, Path]:
-    folder, source = WORK / "repeated", source_folder()
-    folder.mkdir(parents=True, exist_ok=True)
-    repeated_questions(source, ROWS).to_csv(folder / "train.csv", index=False)
-    return folder, cached_store(locate_vector_file(source / "embeddings.zip"), WORK).path
-
-
-def corpus_of(*tables: Path) -> Corpus:
-    texts = pd.concat([pd.read_csv(table, na_filter=False) for table in tables])["question_text"]
-    return build_corpus(texts.tolist(), TextRules.of(HAN))
-
-
-def stand_in_batches(corpus: Corpus) -> BatchMaker:
-    words = len(corpus.vocabulary)
-    vectors = np.random.default_rng(0).standard_normal((words, 300), np.float32) / 3
-    return BatchMaker(Embedded(corpus, vectors, np.ones(words, bool), np.zeros((words, 2), bool)))
-
-
-def trainer_for(preset: str, path: str) -> "Trainer":
-    from quora_han.learners.neural.engine import Blueprint, Trainer
-
-    member = resolve_member(preset, load_settings(preset), DataShape(ROWS), {})
-    return Trainer(Blueprint(member, Binary(), 300, path))
-
-
-def training() -> Iterator[Result]:
-    folder, store = questions_and_store()
-    for preset in ("han", "standard"):
-        data = ["--input", folder, "--vectors", store, "--out", WORK / "run", "--overwrite"]
-        ours, _ = whole_process("quora_han", "train", *data, "--preset", preset, *CROSS_VALIDATION)
-        if preset == "han":
-            part, output = whole_process(
-                "benchmarks.keras_peers", "textbook", preset, folder, store
-            )
-            whole = part + json.loads(output)["untimed_rest"]
-            yield Result("Cross-validate `han`; textbook Keras", whole, ours, 8, 10)
-        peer, _ = whole_process("benchmarks.keras_peers", "bucketed", preset, folder, store)
-        yield Result(f"Cross-validate `{preset}`; bucketed Keras", peer, ours, 1.2, 1.4)
+VECTOR_LINES, ZIP_SCALE = 500_000, 0.25
 
 
 def cluster() -> Iterator[Result]:
@@ -111,61 +59,27 @@ def cluster() -> Iterator[Result]:
     yield Result("Cross-validate `standard` on Dask; local workers", local, ours, 0.9, 1)
 
 
-def step() -> Iterator[Result]:
-    """The packed recurrent layers must earn their keep against Keras' own, in the same network."""
-    corpus, random = corpus_of(source_folder() / "train.csv"), np.random.default_rng(0)
-    make, targets, seconds = stand_in_batches(corpus), np.zeros((512, 1)), []
-    batches = [make(random.integers(len(corpus), size=512)) for _ in range(30)]
-    for path in ("plain", "packed"):
-        (trainer := trainer_for("han", path)).start(random)
-        steps = [timed(trainer.step, trainer.pack(b, targets, (0, 0)), 0.001) for b in batches]
-        seconds.append(sum(steps[1:]))
-    yield Result("Training steps of `han`; its own padded path", *seconds, 1.15, 1.15)
-
-
-def prediction() -> Iterator[Result]:
-    """From strings to one model's probabilities, after a warm-up on each side."""
-    folder, store = questions_and_store()
-    settings = load_settings("han", folds=2, epochs=1, train_rows=2000)
-    run = train(folder, WORK / "run", settings, vectors=[store], overwrite=True)
-    texts = pd.read_csv(folder / "train.csv", na_filter=False)["question_text"].tolist()
-    run.predict_proba(texts[:5000], fold=0)
-    ours = timed(lambda: run.predict_proba(texts, fold=0))
-    _, output = whole_process("benchmarks.keras_peers", "predict", "han", folder, store)
-    yield Result("Predict; bucketed Keras", json.loads(output)["seconds"], ours, 1, 1.3)
-
-
 def vectors() -> Iterator[Result]:
-    text, store = WORK / "vectors.txt", WORK / "store"
-    with text.open("wb") as file:
-        file.writelines(vector_lines(source_folder(), TEXT_LINES))
-    ours = timed(build_store, locate_vector_file(text), store)
-    yield Result("Vector text to a store; dict loader", timed(load_dict, text, None), ours, 3, 5)
+    """Whole processes. The peers only read, where `embed` also checks, writes and syncs a store."""
+    WORK.mkdir(parents=True, exist_ok=True)
+    with (text := WORK / "vectors.txt").open("wb") as file:
+        file.writelines(vector_lines(source_folder(), VECTOR_LINES))
+        os.fsync(file)
+    ours, _ = whole_process("quora_han", "embed", text, "--out", WORK / "store")
+    for reader, floor, goal in ("dict", 3, 6), ("pandas", 1, 2), ("pyarrow", 1, 2):
+        peer, _ = whole_process("benchmarks.vector_peers", reader, text)
+        yield Result(f"`embed`; reading into {reader}", peer, ours, floor, goal)
     text.unlink()
 
-    full = generate(source_folder(), 1)
-    words = corpus_of(full / "train.csv", full / "test.csv").vocabulary
-    file = locate_vector_file(full / "embeddings.zip")
+    folder = generate(source_folder(), ZIP_SCALE)
+    words = build_corpus(questions_in(folder), TextRules.of(load_settings("han"))).vocabulary
 
     def by_dict() -> np.ndarray:
-        loaded = load_dict(file.path, GLOVE)
+        loaded = load_dict(zipfile.Path(folder / "embeddings.zip", GLOVE))
         return np.stack([loaded[word] for word in words if word in loaded])
 
-    def by_product(source: Callable[[], Any]) -> np.ndarray:
-        found = source().lookup(words)
-        return found.matrix[found.rows[found.rows >= 0]]
-
-    peer = timed(by_dict)
-    yield Result(
-        "A corpus's vectors from the zip; dict loader",
-        peer,
-        timed(by_product, lambda: VectorFile(file.path, file.member)),
-        3,
-        5,
-    )
-    store = cached_store(file, WORK).path
-    ours = timed(by_product, lambda: open_store(store))
-    yield Result("Open the store and look up a corpus; dict loader", peer, ours, 50, 100)
+    ours = timed(VectorFile(folder / "embeddings.zip", GLOVE).lookup, words)
+    yield Result("The kernel's vectors from the zip; a dict", timed(by_dict), ours, 3, 5)
 
 
 def regex_and_dict(texts: list[str]) -> list[list[list[int]]]:
@@ -181,9 +95,8 @@ def regex_and_dict(texts: list[str]) -> list[list[list[int]]]:
 
 
 def text() -> Iterator[Result]:
-    table = pd.read_csv(generate(source_folder(), 1) / "train.csv", na_filter=False)
-    texts = table["question_text"].tolist()
-    ours = timed(build_corpus, texts, TextRules.of(HAN))
+    texts = questions_in(generate(source_folder(), 1))
+    ours = timed(build_corpus, texts, TextRules.of(load_settings("han")))
     peer = timed(regex_and_dict, texts)
     yield Result("Text to token ids, `han`; regex and dict", peer, ours, 2, 3)
     rules = TextRules.of(load_settings("standard", max_words=40, max_sentences=12))
@@ -195,19 +108,6 @@ def text() -> Iterator[Result]:
     pairs = [(10 * hostile(unit, 100_000), hostile(unit, 1_000_000)) for unit in HOSTILE_UNITS]
     worst = min(pairs, key=lambda pair: pair[0] / pair[1])
     yield Result("The least linear hostile text; ten of a tenth its size", *worst, 0.5, 1)
-
-    corpus = build_corpus(texts, rules)
-    make, trainer = stand_in_batches(corpus), trainer_for("standard", "mixed")
-    targets = np.zeros((512, 1))
-    groups = np.random.default_rng(0).permutation(len(corpus))[: 512 * 500].reshape(500, 512)
-    ours = timed(lambda: sum(len(trainer.pack(make(g), targets, (0, 0))) for g in groups))
-    yield Result(
-        "Pack batches for a card on one core; 50,000 documents a second",
-        groups.size / 50_000,
-        ours,
-        1,
-        1,
-    )
 
 
 def main(names: list[str]) -> int:

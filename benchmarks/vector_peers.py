@@ -1,26 +1,50 @@
-"""The usual way to load word vectors in a Kaggle kernel, as a peer to time against."""
+"""Other ways to read word vectors, as peers to time against. As a program: READER FILE."""
 
+import csv
 import io
+import sys
 import zipfile
-from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
 
 import numpy as np
+
+DIM = 300
 
 
 def get_coefs(word: str, *numbers: str) -> tuple[str, np.ndarray]:
     return word, np.asarray(numbers, dtype="float32")
 
 
-def load_dict(path: Path, member: str | None) -> dict[str, np.ndarray]:
-    """Every vector of a headerless text file, or of the zip's `member`."""
-    with ExitStack() as stack:
-        stream: IO[bytes]
-        if member is None:
-            stream = stack.enter_context(path.open("rb"))
-        else:
-            archive = stack.enter_context(zipfile.ZipFile(path))
-            stream = stack.enter_context(archive.open(member))
+def load_dict(path: Path | zipfile.Path) -> dict[str, np.ndarray]:
+    """The usual way in a Kaggle kernel."""
+    with path.open("rb") as stream:
         lines = io.TextIOWrapper(stream, encoding="utf-8", errors="ignore")
         return dict(get_coefs(*line.rstrip().split(" ")) for line in lines)
+
+
+def load_pandas(path: Path) -> np.ndarray:
+    import pandas as pd
+
+    kinds = {0: str} | dict.fromkeys(range(1, DIM + 1), np.float32)
+    options = {"quoting": csv.QUOTE_NONE, "na_filter": False, "on_bad_lines": "skip"}
+    return pd.read_csv(path, sep=" ", header=None, index_col=0, dtype=kinds, **options).to_numpy()
+
+
+def load_pyarrow(path: Path) -> np.ndarray:
+    """On all cores. Like pandas, it skips the tokens that hold a space."""
+    import pyarrow as pa
+    import pyarrow.csv as reader
+
+    kinds = {"token": pa.binary()} | dict.fromkeys(map(str, range(DIM)), pa.float32())
+    table = reader.read_csv(
+        path,
+        reader.ReadOptions(column_names=list(kinds)),
+        reader.ParseOptions(" ", quote_char=False, invalid_row_handler=lambda row: "skip"),
+        reader.ConvertOptions(column_types=kinds, null_values=[]),
+    )
+    blocks = table.drop_columns("token").to_batches()
+    return np.concatenate([block.to_tensor().to_numpy() for block in blocks])
+
+
+if __name__ == "__main__":
+    print(len(globals()[f"load_{sys.argv[1]}"](Path(sys.argv[2]))))
