@@ -25,7 +25,7 @@ def with_tuples(values: Json) -> Json:
 class Model(Scorer):
     """It is all in memory and never changes, so threads and forked processes may share it."""
 
-    chunk_chars = 400_000
+    chunk_chars = 1_000_000
 
     def __init__(self, path: Path, parts: PartReader) -> None:
         self.path, header = path.resolve(), parts.json(MODEL_HEADER)
