@@ -65,10 +65,13 @@ def vectors() -> Iterator[Result]:
     with (text := WORK / "vectors.txt").open("wb") as file:
         file.writelines(vector_lines(source_folder(), VECTOR_LINES))
         os.fsync(file)
-    ours, _ = whole_process("quora_han", "embed", text, "--out", WORK / "store")
-    for reader, floor, goal in ("dict", 3, 6), ("pandas", 1, 2), ("pyarrow", 1, 2):
-        peer, _ = whole_process("benchmarks.vector_peers", reader, text)
-        yield Result(f"`embed`; reading into {reader}", peer, ours, floor, goal)
+    floors = {"dict": (3, 6), "pandas": (1, 2), "pyarrow": (1, 2)}
+    programs = [("quora_han", "embed", text, "--out", WORK / "store")]
+    programs += [("benchmarks.vector_peers", reader, text) for reader in floors]
+    turns = [[whole_process(*program)[0] for program in programs] for _ in range(2)]
+    own, *peers = np.min(turns, axis=0)
+    for reader, peer in zip(floors, peers, strict=True):
+        yield Result(f"`embed`; reading with {reader}", peer, own, *floors[reader])
     text.unlink()
 
     folder = generate(source_folder(), ZIP_SCALE)

@@ -5,7 +5,7 @@ As a program, it prints our own warm seconds for a document: PRESET FOLDER.
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
@@ -97,23 +97,19 @@ def warm_seconds(preset: str, folder: Path, path: str = "packed") -> float:
     return timed(steps) / (WARM_BATCHES * BATCH)
 
 
-def training(presets: Sequence[str] = ("han", "standard")) -> Iterator[Result]:
+def training() -> Iterator[Result]:
     folder, store = questions_and_store()
     options = f"--set=folds={FOLDS}", f"--set=batch_size={BATCH}", "--set=epochs=1", "--no-report"
     data = "--input", folder, "--vectors", store, "--out", WORK / "run", "--overwrite"
     set_ups, our_way = list(map(SetUp._make, product((True, False), repeat=2))), SetUp(True, False)
-    for preset in presets:
+    for preset in ("han", "standard"):
         sides = [partial(each.warm, PEER, "warm", preset, folder, store) for each in set_ups]
-        *peers, own = at_their_best(
-            *sides, partial(our_way.warm, __name__, preset, folder), rounds=2
-        )
+        sides.append(partial(our_way.warm, __name__, preset, folder))
+        *peers, own = at_their_best(*sides, rounds=2)
         tried = {each: peer["cost"] for each, peer in zip(set_ups, peers, strict=True)}
         print(*(f"{key}: {cost:.0f} µs" for key, cost in tried.items()), sep="; ", file=sys.stderr)
-        best, work = (
-            min(tried, key=tried.__getitem__),
-            f"Train `{preset}` warm, µs of a core for a row",
-        )
-        yield Result(f"{work}; Keras", tried[best], own["cost"], 2, 3)
+        best = min(tried, key=tried.__getitem__)
+        yield Result(f"Train `{preset}` warm, µs for a row; Keras", tried[best], own["cost"], 2, 3)
         command = "quora_han", "train", *data, "--preset", preset, *options
         ours, _ = whole_process(*command, cores=CORES)
         peer = timed(best.run, PEER, "folds", preset, folder, store)

@@ -39,7 +39,7 @@ def load_pyarrow(path: Path) -> np.ndarray:
     table = reader.read_csv(
         path,
         reader.ReadOptions(column_names=list(kinds)),
-        reader.ParseOptions(" ", quote_char=False, invalid_row_handler=lambda row: "skip"),
+        reader.ParseOptions(delimiter=" ", quote_char=False, invalid_row_handler=lambda _: "skip"),
         reader.ConvertOptions(column_types=kinds, null_values=[]),
     )
     blocks = table.drop_columns("token").to_batches()
