@@ -66,7 +66,7 @@ def test_every_built_in_learner_has_a_writer():
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
-def test_every_stage_of_a_network_is_the_same_in_onnx(settings):
+def test_every_stage_of_a_network_is_the_same_in_onnx(settings, monkeypatch):
     from quora_han.learners.neural.engine import Blueprint, reader_for
 
     member, task = tiny_member(**settings, cnn_filters=5), Multiclass(("a", "b", "c"))
@@ -85,7 +85,11 @@ def test_every_stage_of_a_network_is_the_same_in_onnx(settings):
 
     parts = Parts(WRITERS[member.model][1](learner, models, np.float32))
     expected = [learner.load(weights).logits(features, rows) for weights in models]
-    close(Networks(member, parts).logits(texts), expected, atol=1e-4)
+    networks = Networks(member, parts)
+    assert networks.bulk is not networks.graph
+    for tokens in (0, 10**9):  # Each of the two graphs.
+        monkeypatch.setattr("quora_han.serving.members.BULK_TOKENS", tokens)
+        close(networks.logits(texts), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["version-1/run", "version-1/two-sets", "version-2/run"])

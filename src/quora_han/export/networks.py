@@ -6,6 +6,7 @@ steps first. One operation serves all networks, since a lone question pays for e
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import count
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from quora_han.export.graph import Graph, Value
 from quora_han.export.recurrent import recurrent_states
-from quora_han.export.segments import Segments, Table
+from quora_han.export.segments import Segments, Table, projected
 from quora_han.learners.learner import Weights
 from quora_han.learners.neural.batch import COUNT_FEATURES
 from quora_han.serving.file import Parts
@@ -84,22 +85,23 @@ class Stages:
         return op("Concat", *pooled, axis=2)
 
     def cnn(self, name: str, over: str, table: Table) -> Value:
-        """One network at a time: all together, their windows would leave the CPU's cache."""
         op, segments, widths = self.op, Segments(self.op, over), self.member.cnn_widths
         # A row of zeros comes first, for the windows that pass their segment's end.
-        padded, pooled = op("Pad", table.values, [1, 0], 0.0, [-2]), []
-        rows = [op("Add", segments.rows_at(segments.steps, at), 1) for at in range(max(widths))]
-        for network, kernel in enumerate(self.weight(f"{name}.kernel")):
-            own = padded if table.shared else op("Gather", padded, network)
-            products = op("Reshape", op("MatMul", own, kernel), [-1, self.member.cnn_filters])
-            taps = count()
-            for width in widths:
-                places = (op("Add", op("Mul", at, sum(widths)), next(taps)) for at in rows[:width])
-                total = reduce(partial(op, "Add"), (op("Gather", products, at) for at in places))
-                pooled.append(op("ReduceMax", total, [1], keepdims=0))
-        bias = self.weight(f"{name}.bias")
-        joined = op("Add", op("Reshape", op("Concat", *pooled, axis=1), [-1, *bias.shape]), bias)
-        return op("Transpose", op("Relu", joined), perm=[1, 0, 2])
+        table = replace(table, values=op("Pad", table.values, [1, 0], 0.0, [-2]))
+        kernels, taps, pooled = self.weight(f"{name}.kernel"), count(), []
+        no_bias = np.zeros_like(kernels[:, 0])
+
+        def found(shift: int) -> Value:
+            rows = op("Reshape", op("Add", segments.rows_at(segments.steps, shift), 1), [1, -1])
+            products, lines = projected(op, table, kernels, no_bias, rows)
+            lines = op("Reshape", lines, op("Concat", [-1], op("Shape", segments.rows), axis=0))
+            blocks = op("Reshape", products, [-1, self.member.cnn_filters])
+            return op("Gather", blocks, op("Add", op("Mul", lines, sum(widths)), next(taps)))
+
+        for width in widths:
+            pooled.append(self.largest(reduce(partial(op, "Add"), map(found, range(width)))))
+        bias = self.weight(f"{name}.bias")[:, None]
+        return op("Relu", op("Add", op("Concat", *pooled, axis=2), bias))
 
     def logits(self, table: Table, encoded: Value) -> Value:
         op, features = self.op, [encoded]
@@ -128,12 +130,18 @@ def encode_flat(stages: Stages, table: Table) -> Value:
 
 
 def network_parts(encode: Callable[[Stages, Table], Value], member: Member, models: list) -> Parts:
-    op, logits = Graph(), list[Value]()
     tuned = sorted({word for each in models for word in json.loads(each["tuned_words"].item())})
-    for at in range(0, len(models), IN_ONE_LOOP):
-        stages = Stages(op, member, models[at : at + IN_ONE_LOOP])
-        table = stages.vectors(tuned)
-        logits.append(stages.logits(table, encode(stages, table)))
-    shape = len(models), "rows", len(models[0]["classification.bias"])
-    content = op.content(op("Concat", *logits, axis=0), *shape)
-    return {"networks.onnx": content, "tuned_words.json": tuned}
+
+    def graph(together: int) -> bytes:
+        op, logits = Graph(), list[Value]()
+        for at in range(0, len(models), together):
+            stages = Stages(op, member, models[at : at + together])
+            table = stages.vectors(tuned)
+            logits.append(stages.logits(table, encode(stages, table)))
+        shape = len(models), "rows", len(models[0]["classification.bias"])
+        return op.content(op("Concat", *logits, axis=0), *shape)
+
+    parts: Parts = {"networks.onnx": graph(IN_ONE_LOOP), "tuned_words.json": tuned}
+    # Many rows stay in the CPU's cache only for one network at a time. A few networks can afford
+    # the second copy of their weights.
+    return parts | ({"bulk.onnx": graph(1)} if 1 < len(models) <= IN_ONE_LOOP else {})

@@ -35,3 +35,15 @@ class Table:
 
     values: Value
     shared: bool = False
+
+
+def projected(
+    op: Graph, table: Table, kernels: np.ndarray, bias: np.ndarray, rows: Value
+) -> tuple[Value, Value]:
+    """A line of products for each row and network, and the lines for `rows`, (..., 1, items)."""
+    networks = np.arange(len(kernels))[:, None]
+    if table.shared:  # One wide product, whose weights ONNX Runtime lays out beforehand.
+        products = op("Gemm", table.values, np.concatenate(kernels, axis=1), bias.ravel())
+        return products, op("Add", op("Mul", rows, len(kernels)), networks)
+    products = op("Add", op("MatMul", table.values, kernels), bias[:, None])
+    return products, op("Add", rows, op("Mul", op("Shape", products, start=1, end=2), networks))

@@ -22,6 +22,9 @@ class PartReader:
     def within(self, folder: str) -> "PartReader":
         return replace(self, folder=f"{self.folder}{folder}/")
 
+    def __contains__(self, name: str) -> bool:
+        return self.folder + name in self.archive.namelist()
+
     def content(self, name: str) -> bytes:
         return self.archive.read(self.folder + name)
 

@@ -16,6 +16,8 @@ from quora_han.settings.settings import Member
 from quora_han.text.rules import TextRules
 from quora_han.vectors.lookup import VectorRecipe
 
+BULK_TOKENS = 500
+
 
 def padded(items: np.ndarray, lengths: np.ndarray, filler: int = -1) -> np.ndarray:
     """(segments, the longest's length)."""
@@ -31,6 +33,7 @@ class Networks:
     def __init__(self, member: Member, parts: PartReader) -> None:
         self.rules, self.recipe = TextRules.of(member), VectorRecipe.of(member)
         self.graph = open_graph(parts.content("networks.onnx"))
+        self.bulk = open_graph(parts.content("bulk.onnx")) if "bulk.onnx" in parts else self.graph
         self.inputs = [found.name for found in self.graph.get_inputs()]
         self.tuned = {word: row for row, word in enumerate(parts.json("tuned_words.json"), 1)}
 
@@ -46,7 +49,8 @@ class Networks:
             for over in {"sentences", "texts", "documents"}.intersection(self.inputs):
                 items = np.arange(len(batch.sentences)) if over == "documents" else batch.words
                 feed[over] = padded(items, feed[over])
-            return self.graph.run(None, {name: feed[name] for name in self.inputs})[0]
+            graph = self.bulk if len(batch.words) > BULK_TOKENS else self.graph
+            return graph.run(None, {name: feed[name] for name in self.inputs})[0]
 
         words, starts = np.diff(corpus.sentence_offsets), corpus.document_offsets
         return in_like_groups(read, np.diff(starts), np.maximum.reduceat(words, starts[:-1]))
