@@ -14,6 +14,7 @@ from conftest import ROOT
 
 import quora_han
 from quora_han.cli import main
+from quora_han.learners.neural.batch import BatchMaker
 from quora_han.locations import SAMPLE
 from quora_han.runs.blend import blend_runs
 from quora_han.tuning.study import tune_settings
@@ -75,10 +76,18 @@ def test_every_released_parameter_keeps_its_name_and_place():
 
 
 @pytest.mark.parametrize("preset", RECORDED)
-def test_training_gives_the_released_probabilities(tmp_path, preset):
-    run = quora_han.train(
-        SAMPLE, tmp_path / "run", quora_han.load_settings(preset, folds=2, epochs=2)
-    )
+def test_training_gives_the_released_probabilities(tmp_path, preset, monkeypatch):
+    """But for shared dropout masks: in the release each token had a row, and its text's mask."""
+    settings, make = quora_han.load_settings(preset, folds=2, epochs=2), BatchMaker.__call__
+
+    def unshared(maker, rows):
+        batch = make(maker, rows)
+        return batch._replace(vectors=batch.vectors[batch.words], words=np.arange(len(batch.words)))
+
+    with monkeypatch.context() as patch:
+        if settings.spatial_dropout:
+            patch.setattr(BatchMaker, "__call__", unshared)
+        run = quora_han.train(SAMPLE, tmp_path / "run", settings)
     # L-BFGS magnifies the rounding of another CPU's BLAS routines to about 1e-4.
     close = partial(np.testing.assert_allclose, rtol=0, atol=5e-4 if preset == "tfidf" else 1e-5)
     close(run.oof().probability[::6], RECORDED[preset]["oof"])
