@@ -147,9 +147,9 @@ def test_a_dask_cluster_gives_the_same_result_though_a_worker_is_killed(
 
 
 def test_a_time_budget_cuts_the_work_and_says_so(tmp_path, arguments):
-    more = ["--set=seeds=200", "--set=model=han", "--set=time_budget=45", "--workers=2"]
+    more = ["--set=seeds=1000", "--set=model=han", "--set=time_budget=80", "--workers=2"]
     done = run_command(*arguments, "--out", tmp_path / "run", *more)
-    assert done.returncode == 0 and "of 200 seeds of han" in done.stdout, done.stderr
+    assert done.returncode == 0 and "of 1000 seeds of han" in done.stdout, done.stderr
     shares = [m["share"] for m in json.loads((tmp_path / "run/plan.json").read_text())["models"]]
     assert shares[0] > 0 and shares[-1] == 0
     assert check_submission(tmp_path / "run/submission.csv", None) == 100
