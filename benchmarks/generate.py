@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from quora_han.base.files import atomic_path
+from quora_han.vectors.building import cached_store
 from quora_han.vectors.given import locate_vector_file
 
 TRAIN_ROWS, TEST_ROWS, VECTOR_LINES, DISTINCT_TOKENS = 1_306_122, 375_806, 2_196_017, 250_000
@@ -21,6 +22,10 @@ def source_folder() -> Path:
     if not (folder / "train.csv").exists():
         raise SystemExit(f"{folder}: no train.csv. Name the real questions' folder with INPUT=dir.")
     return folder
+
+
+def store_of(folder: Path) -> Path:
+    return cached_store(locate_vector_file(folder / "embeddings.zip"), WORK).path
 
 
 def repeated_questions(source: Path, rows: int, first_id: int = 0) -> pd.DataFrame:

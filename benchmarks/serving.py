@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import subprocess
 import tarfile
 from collections.abc import Iterator
@@ -10,22 +9,19 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest import mock
 
-from benchmarks.generate import WORK, generate, source_folder
+from benchmarks.generate import WORK, generate, source_folder, store_of
 from benchmarks.timing import Result, at_their_best, whole_process
-from quora_han.vectors.building import cached_store
-from quora_han.vectors.given import locate_vector_file
 
 RELEASE, MINILM = "7c8a1b1", "Xenova/all-MiniLM-L6-v2"
 BRIEFLY = "--set=epochs=1", "--set=train_rows=2000", "--no-report"  # Any weights cost the same.
 
 
-def probed(kind: str, path: Path) -> dict[str, float]:
+def probed(kind: str, path: Path, **changes: str) -> dict[str, float]:
     """Milliseconds for a question alone and in bulk, MB at the peak, and seconds from cold."""
     probe = "benchmarks.serving_probe", kind, path
-    found = json.loads(whole_process(*probe, source_folder() / "test.csv")[1])
-    return found | {"cold": whole_process(*probe)[0]}
+    found = json.loads(whole_process(*probe, source_folder() / "test.csv", **changes)[1])
+    return found | {"cold": whole_process(*probe, **changes)[0]}
 
 
 def released_source() -> str:
@@ -52,14 +48,13 @@ def under_limit(what: str, size: float, limit: float, goal: float) -> Result:
 def serving() -> Iterator[Result]:
     source, run, model = source_folder(), WORK / "released-run", WORK / "exported.model"
     export = "quora_han", "export", run, "--input", source, "--out", model
-    as_released = mock.patch.dict(os.environ, PYTHONPATH=released_source())
+    as_released = {"PYTHONPATH": released_source()}
     exported = partial(probed, "exported", model)
     for name, folder in {"slice's": source, "full-size": generate(source, 1)}.items():
-        store = cached_store(locate_vector_file(folder / "embeddings.zip"), WORK).path
-        data = "--input", source, "--vectors", store, "--out", run, "--overwrite"
-        as_released(whole_process)("quora_han", "train", *data, *BRIEFLY)
+        data = "--input", source, "--vectors", store_of(folder), "--out", run, "--overwrite"
+        whole_process("quora_han", "train", *data, *BRIEFLY, **as_released)
         whole_process(*export)
-        peer, ours = at_their_best(partial(as_released(probed), "run", run), exported)
+        peer, ours = at_their_best(partial(probed, "run", run, **as_released), exported)
         for work, key, floor, goal in (
             ("One question, ms", "alone", 30, 200),
             ("A new process to its first answer, s", "cold", 5, 15),

@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import distributed
@@ -20,7 +20,7 @@ from benchmarks.generate import (
 )
 from benchmarks.hostile import HOSTILE_UNITS
 from benchmarks.serving import serving
-from benchmarks.timing import Result, timed, whole_process
+from benchmarks.timing import Result, at_their_best, timed, whole_process
 from benchmarks.training import prediction, questions_in, step, training
 from benchmarks.vector_peers import load_dict
 from quora_han import load_settings
@@ -29,7 +29,7 @@ from quora_han.text.corpus import build_corpus
 from quora_han.text.rules import TextRules
 from quora_han.vectors.files import VectorFile
 
-VECTOR_LINES, ZIP_SCALE = 500_000, 0.25
+EMBED_LINES, ZIP_SCALE = 500_000, 0.25
 
 
 def cluster() -> Iterator[Result]:
@@ -63,13 +63,16 @@ def vectors() -> Iterator[Result]:
     """Whole processes. The peers only read, where `embed` also checks, writes and syncs a store."""
     WORK.mkdir(parents=True, exist_ok=True)
     with (text := WORK / "vectors.txt").open("wb") as file:
-        file.writelines(vector_lines(source_folder(), VECTOR_LINES))
+        file.writelines(vector_lines(source_folder(), EMBED_LINES))
         os.fsync(file)
     floors = {"dict": (3, 6), "pandas": (1, 2), "pyarrow": (1, 2)}
-    programs = [("quora_han", "embed", text, "--out", WORK / "store")]
-    programs += [("benchmarks.vector_peers", reader, text) for reader in floors]
-    turns = [[whole_process(*program)[0] for program in programs] for _ in range(2)]
-    own, *peers = np.min(turns, axis=0)
+
+    def side(*program: object) -> Callable[[], dict]:
+        return lambda: {"seconds": whole_process(*program)[0]}
+
+    readers = [side("benchmarks.vector_peers", reader, text) for reader in floors]
+    embed = side("quora_han", "embed", text, "--out", WORK / "store")
+    own, *peers = (best["seconds"] for best in at_their_best(embed, *readers))
     for reader, peer in zip(floors, peers, strict=True):
         yield Result(f"`embed`; reading with {reader}", peer, own, *floors[reader])
     text.unlink()

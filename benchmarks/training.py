@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from benchmarks.generate import WORK, repeated_questions, source_folder
+from benchmarks.generate import WORK, repeated_questions, source_folder, store_of
 from benchmarks.timing import (
     BATCH,
     FOLDS,
@@ -33,8 +33,6 @@ from quora_han.settings.combine import DataShape, resolve_member
 from quora_han.tasks.binary import Binary
 from quora_han.text.corpus import build_corpus
 from quora_han.text.rules import TextRules
-from quora_han.vectors.building import cached_store
-from quora_han.vectors.given import locate_vector_file
 
 ROWS, PEER, CORES = 200_000, "benchmarks.keras_peers", sorted(os.sched_getaffinity(0))[:FOLDS]
 # Our own processes make glibc keep its freed memory, so the peer's do too.
@@ -71,7 +69,7 @@ def questions_and_store() -> tuple[Path, Path]:
     folder, source = WORK / "repeated", source_folder()
     folder.mkdir(parents=True, exist_ok=True)
     repeated_questions(source, ROWS).to_csv(folder / "train.csv", index=False)
-    return folder, cached_store(locate_vector_file(source / "embeddings.zip"), WORK).path
+    return folder, store_of(source)
 
 
 def questions_in(folder: Path) -> list[str]:

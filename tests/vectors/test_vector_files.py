@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from quora_han.base.errors import InputError
 from quora_han.vectors.any_file import AnyVectorFile
-from quora_han.vectors.decimals import parse_decimals, space_offsets
+from quora_han.vectors.decimals import FEW_NUMBERS, READ_AHEAD, parse_decimals, space_offsets
 from quora_han.vectors.files import vector_files_in
 from quora_han.vectors.given import locate_vector_file
 
@@ -211,14 +211,15 @@ NUMBER_LIKE = (
 
 
 @settings(seeded, max_examples=200)
-@given(st.lists(NUMBER_LIKE, min_size=1, max_size=20))
-def test_decimals_equal_float_bit_for_bit(fields):
+@given(st.lists(NUMBER_LIKE, min_size=1, max_size=20), st.sampled_from([1, FEW_NUMBERS + 1]))
+def test_decimals_equal_float_bit_for_bit(fields, repeats):
     expected = np.full(len(fields), np.nan, np.float32)
     for at, field in enumerate(fields):
         with suppress(ValueError), np.errstate(over="ignore"):
             expected[at] = float(field)
-    text = " ".join([*fields, ""]).encode()
-    assert parse_decimals(text, space_offsets(text)).tobytes() == expected.tobytes()
+    text = " ".join(["token", *fields * repeats, ""]).encode() + READ_AHEAD
+    spaces = space_offsets(text)
+    assert parse_decimals(text, spaces[:-1], spaces[1:]).tobytes() == expected.tobytes() * repeats
 
 
 @seeded

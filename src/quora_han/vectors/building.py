@@ -59,7 +59,8 @@ def stream_into_store(
                 fresh.append(row)
         repeats += len(block.tokens) - len(fresh)
         if fresh:
-            matrix_file.write(block.vectors[fresh].data)
+            every = len(fresh) == len(block.tokens)
+            matrix_file.write((block.vectors if every else block.vectors[fresh]).data)
             tokens_file.write(
                 f", {json.dumps([block.tokens[row] for row in fresh])[1:-1]}".encode()
             )

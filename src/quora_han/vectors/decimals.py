@@ -1,13 +1,14 @@
 """Decimal text to float32, a whole block at a time and bit for bit as `float` reads it."""
 
-import io
 from contextlib import suppress
 
 import numpy as np
 
 EVERY_BYTE = 0x0101010101010101
-# Masks that keep the first n bytes of a little-endian word.
-FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], dtype=np.uint64)
+READ_AHEAD = bytes(16)
+FEW_NUMBERS = 2000
+# By a number's length without its sign: the mask that keeps its decimals in a little-endian word.
+DECIMAL_BYTES = np.array([0, 0, *((1 << 8 * places) - 1 for places in range(9))], np.uint64)
 
 
 def float_or_nan(field: bytes) -> float:
@@ -21,48 +22,52 @@ def space_offsets(text: bytes) -> np.ndarray:
     return np.flatnonzero(np.frombuffer(text, np.uint8) == ord(" "))
 
 
-def parse_decimals(text: bytes, ends: np.ndarray) -> np.ndarray:
-    """Parse the fields that the spaces at `ends` close. One that is no number becomes NaN.
+def parse_any_numbers(text: bytes, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    spans = np.column_stack([starts, ends]).astype(np.int64)
+    if len(spans) > FEW_NUMBERS:
+        import pyarrow as pa  # Slow to load, and most files never need it.
+
+        buffers = [None, pa.py_buffer(spans), pa.py_buffer(text)]
+        fields_and_gaps = pa.Array.from_buffers(pa.large_binary(), spans.size - 1, buffers)
+        with suppress(pa.ArrowInvalid):
+            return fields_and_gaps[::2].cast(pa.float64()).to_numpy()
+    return np.array([float_or_nan(text[start:end]) for start, end in spans.tolist()])
+
+
+def parse_decimals(text: bytes, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Parse the fields between the offsets `before` and `after`. One that is no number becomes NaN.
 
     Nearly every number in a vector file has a sign or none, one digit, a point and up to eight
     decimals. Those decimals fit one 64-bit word, so array arithmetic converts them all at once,
-    several times faster than a general parser, which gets the remaining fields.
+    faster than a general parser, which gets the remaining fields. `text` ends in `READ_AHEAD`.
     """
-    padded = text + bytes(16)
-    characters = np.frombuffer(padded, np.uint8)
-    word_at = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
-    starts = np.concatenate(([0], ends + 1))[:-1]
+    characters = np.frombuffer(text, np.uint8)
+    word_at = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))
+    # Each array is reused, since the work is bound by the cache.
+    at = before + 1
+    negative = characters.take(at) == ord("-")
+    at += negative
+    units = characters.take(at) - np.uint8(ord("0"))
+    usual = (units < 10) & (characters[1:].take(at) == ord("."))
+    digits = word_at[2:][at]
+    lengths = np.subtract(after, at, out=at)
+    usual &= lengths < len(DECIMAL_BYTES)
 
-    negative = characters.take(starts) == ord("-")
-    first_digit = starts + negative
-    units = characters.take(first_digit) - np.uint8(ord("0"))
-    places = ends - first_digit - 2
-    usual = (units < 10) & (characters[1:].take(first_digit) == ord(".")) & (places <= 8)
-
-    digits = word_at[2:][first_digit]
     digits ^= np.uint64(ord("0") * EVERY_BYTE)
-    digits &= FIRST_BYTES.take(places, mode="clip")
-    # Adding 118 sets a byte's top bit when the byte is above 9.
-    usual &= ((digits + np.uint64(118 * EVERY_BYTE)) | digits) & np.uint64(128 * EVERY_BYTE) == 0
+    digits &= DECIMAL_BYTES.take(lengths, mode="clip")
+    usual &= (digits.view(np.uint8) > 9).view(np.uint64) == 0
     # Join neighbours: eight digits, four pairs, two groups of four, one number.
-    for bits, scale, keep in ((8, 10, 0x00FF00FF00FF00FF), (16, 100, 0x0000FFFF0000FFFF)):
-        digits *= np.uint64((scale << bits) + 1)
-        digits >>= np.uint64(bits)
-        digits &= np.uint64(keep)
-    digits *= np.uint64((10_000 << 32) + 1)
-    digits >>= np.uint64(32)
-
+    for size, scale in (2, 10), (4, 100), (8, 10_000):
+        halves = digits.view(f"<u{size}")
+        halves *= (scale << 4 * size) + 1
+        halves >>= 4 * size
+    whole = digits.astype(np.int32)
+    whole += units * np.int32(10**8)
     # Both sides of the division are exact, so it rounds once, as `float` does.
-    values = units * 1e8
-    values += digits.view(np.int64)
-    values /= 1e8 - 2e8 * negative
+    values = (whole / 1e8).astype(np.float32)
+    values *= 1 - 2 * negative.view(np.int8)
 
     others = np.flatnonzero(~usual)
     with np.errstate(over="ignore"):
-        if len(others) > len(values) // 2 and not text.translate(None, b"0123456789.+-eE "):
-            with suppress(ValueError):
-                line = io.BytesIO(text[:-1] + b" 0")  # Never blank, which loadtxt warns about.
-                return np.loadtxt(line, delimiter=" ")[:-1].astype(np.float32)
-        spans = zip(starts[others].tolist(), ends[others].tolist(), strict=True)
-        values[others] = [float_or_nan(text[start:end]) for start, end in spans]
-        return values.astype(np.float32)
+        values.flat[others] = parse_any_numbers(text, before.flat[others] + 1, after.flat[others])
+    return values

@@ -17,7 +17,7 @@ import numpy as np
 from quora_han.base.errors import InputError
 from quora_han.base.logs import log
 from quora_han.base.messages import brief_repr
-from quora_han.vectors.decimals import float_or_nan, parse_decimals, space_offsets
+from quora_han.vectors.decimals import READ_AHEAD, float_or_nan, parse_decimals, space_offsets
 
 MAX_VECTOR_LINE_BYTES = 1 << 20
 WIDTH_SAMPLE_LINES = 25
@@ -86,8 +86,8 @@ def is_token_word(field: bytes) -> bool:
     return math.isnan(float_or_nan(field)) and field.lower() != b"nan"
 
 
-def split_spaced_token(label: str, number: int, line: bytes, dim: int) -> tuple[bytes, bytes]:
-    """Split a line that has not exactly `dim` spaces into its token and its numbers."""
+def check_spaced_token(label: str, number: int, line: bytes, dim: int) -> None:
+    """A line that has not exactly `dim` spaces must owe the rest to its token."""
     fields = line.split(b" ")
     words = fields[:-dim]
     surplus = sum(bool(DECIMAL_FIELD.fullmatch(word)) for word in words[1:])
@@ -96,36 +96,34 @@ def split_spaced_token(label: str, number: int, line: bytes, dim: int) -> tuple[
             f"{label}, line {number}: found {len(fields) - 1 - fields[1:].count(b'')} numbers, "
             f"expected {dim} with one space between them. {DAMAGED_VECTORS_REMEDY}"
         )
-    token = b" ".join(words)
     if surplus:
+        token = b" ".join(words)
         cause = f"read {brief_repr(decode_vector_token(token))} as the token"
         remedy = "If that is a number too many, correct the line."
         log.warning("%s, line %d: %s. %s", label, number, cause, remedy)
-    return token, line[len(token) + 1 :]
 
 
 def parse_vector_lines(label: str, entries: list[tuple[int, bytes]], dim: int) -> VectorBlock:
-    parts = [line.rstrip().partition(b" ") for _, line in entries]
-    tokens, numbers = [part[0] for part in parts], [part[2] for part in parts]
-    text = b" ".join([*numbers, b""])
-    ends = space_offsets(text)
-    line_ends = np.cumsum([len(fields) + 1 for fields in numbers])
-    field_counts = np.diff(ends.searchsorted(line_ends), prepend=0)
-    if (field_counts != dim).any():
-        for row in np.flatnonzero(field_counts != dim):
-            number, line = entries[row]
-            tokens[row], numbers[row] = split_spaced_token(label, number, line.rstrip(), dim)
-        text = b" ".join([*numbers, b""])
-        ends = space_offsets(text)
-    vectors = parse_decimals(text, ends).reshape(len(tokens), dim)
+    lines = [line.rstrip() for _, line in entries]
+    text = b" ".join([*lines, READ_AHEAD])
+    spaces = space_offsets(text)
+    line_edges = np.cumsum([0, *(len(line) + 1 for line in lines)])
+    first_spaces = spaces.searchsorted(line_edges)
+    if (odd := np.flatnonzero(np.diff(first_spaces) != dim + 1)).size:
+        for row in odd:
+            check_spaced_token(label, entries[row][0], lines[row], dim)
+        spaces = spaces[first_spaces[1:, None] + np.arange(-dim - 1, 0)]
+    spaces = spaces.reshape(len(lines), dim + 1)
+    vectors = parse_decimals(text, spaces[:, :-1], spaces[:, 1:])
     if not np.isfinite(vectors).all():
         row, column = np.argwhere(~np.isfinite(vectors))[0]
-        field = decode_vector_token(numbers[row].split(b" ")[column])
+        field = decode_vector_token(lines[row].split(b" ")[column - dim])
         raise InputError(
             f"{label}, line {entries[row][0]}: found {brief_repr(field)} where a finite number "
             f"should be, one of {dim} after the token. {DAMAGED_VECTORS_REMEDY}"
         )
-    return VectorBlock(list(map(decode_vector_token, tokens)), vectors)
+    spans = zip(line_edges.tolist(), spaces[:, 0].tolist(), strict=False)
+    return VectorBlock([decode_vector_token(text[start:end]) for start, end in spans], vectors)
 
 
 def check_vector_count(place: str, found: int, promised: int) -> None:
