@@ -21,8 +21,8 @@ from quora_han.vectors.text_format import VectorBlock, VectorSelection, text_vec
 from quora_han.vectors.unknown import UNK_SAMPLE_VECTORS, UnknownVector
 from quora_han.vectors.word2vec import binary_vector_blocks
 
-VECTOR_CHUNK_BYTES = 1 << 20
-VECTOR_CHUNKS_AHEAD = 8
+VECTOR_CHUNK_BYTES = 1 << 21
+VECTOR_CHUNKS_AHEAD = 4
 AS_TEXT = "Write each word and its numbers on a line of a .txt file"
 # Known by their first bytes, and never opened: a pickle can run code.
 OTHER_CONTAINERS = {
