@@ -89,13 +89,13 @@ class Stages:
         # A row of zeros comes first, for the windows that pass their segment's end.
         table = replace(table, values=op("Pad", table.values, [1, 0], 0.0, [-2]))
         kernels, taps, pooled = self.weight(f"{name}.kernel"), count(), []
-        no_bias = np.zeros_like(kernels[:, 0])
+        products, lines_of = projected(op, table, kernels, bias=np.zeros_like(kernels[:, 0]))
+        blocks = op("Reshape", products, [-1, self.member.cnn_filters])
+        shape = op("Concat", [-1], op("Shape", segments.rows), axis=0)
 
         def found(shift: int) -> Value:
             rows = op("Reshape", op("Add", segments.rows_at(segments.steps, shift), 1), [1, -1])
-            products, lines = projected(op, table, kernels, no_bias, rows)
-            lines = op("Reshape", lines, op("Concat", [-1], op("Shape", segments.rows), axis=0))
-            blocks = op("Reshape", products, [-1, self.member.cnn_filters])
+            lines = op("Reshape", lines_of(rows), shape)
             return op("Gather", blocks, op("Add", op("Mul", lines, sum(widths)), next(taps)))
 
         for width in widths:

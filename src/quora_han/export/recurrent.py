@@ -25,8 +25,8 @@ def recurrent_states(
     rows = op("Concat", *(op("Unsqueeze", segments.rows_at(way), [0, 1]) for way in ways), axis=0)
     rows = op("Transpose", rows, perm=[3, 0, 1, 2])
     side_by_side = np.concatenate(weights["kernel"], axis=2), np.concatenate(bias, axis=1)
-    products, lines = projected(op, table, *side_by_side, rows)
-    blocks, starts = op("Reshape", products, [-1, units]), op("Mul", lines, 2 * gates)
+    products, lines_of = projected(op, table, *side_by_side)
+    blocks, starts = op("Reshape", products, [-1, units]), op("Mul", lines_of(rows), 2 * gates)
 
     def step(op: Graph, state: Value, *given: Value) -> list[Value]:
         """Its arrays are (directions, networks, segments, units)."""

@@ -1,5 +1,6 @@
 """What a graph's stages read: a table of rows, and segments that say which rows, in order."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,12 +39,13 @@ class Table:
 
 
 def projected(
-    op: Graph, table: Table, kernels: np.ndarray, bias: np.ndarray, rows: Value
-) -> tuple[Value, Value]:
-    """A line of products for each row and network, and the lines for `rows`, (..., 1, items)."""
+    op: Graph, table: Table, kernels: np.ndarray, bias: np.ndarray
+) -> tuple[Value, Callable[[Value], Value]]:
+    """A line of products for each row and network, and the lines for rows, (..., 1, items)."""
     networks = np.arange(len(kernels))[:, None]
     if table.shared:  # One wide product, whose weights ONNX Runtime lays out beforehand.
         products = op("Gemm", table.values, np.concatenate(kernels, axis=1), bias.ravel())
-        return products, op("Add", op("Mul", rows, len(kernels)), networks)
+        return products, lambda rows: op("Add", op("Mul", rows, len(kernels)), networks)
     products = op("Add", op("MatMul", table.values, kernels), bias[:, None])
-    return products, op("Add", rows, op("Mul", op("Shape", products, start=1, end=2), networks))
+    firsts = op("Mul", op("Shape", products, start=1, end=2), networks)
+    return products, lambda rows: op("Add", rows, firsts)

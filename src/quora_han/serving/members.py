@@ -28,7 +28,7 @@ def padded(items: np.ndarray, lengths: np.ndarray, filler: int = -1) -> np.ndarr
 
 
 class Networks:
-    """One graph holds the networks of every fold and seed."""
+    """A graph holds the networks of every fold and seed. A second may lay them out for bulk."""
 
     def __init__(self, member: Member, parts: PartReader) -> None:
         self.rules, self.recipe = TextRules.of(member), VectorRecipe.of(member)
