@@ -7,12 +7,14 @@ import subprocess
 import sys
 import time
 
+import pandas as pd
 import pytest
-from conftest import ROOT
+from conftest import ROOT, tiny_settings
 from playwright.sync_api import expect, sync_playwright
 
 import quora_han
 from quora_han.analysis.explain.explanation import write_heat_map
+from quora_han.locations import SAMPLE
 
 pytestmark = pytest.mark.slow
 
@@ -41,13 +43,19 @@ def pages(tiny_run, tmp_path_factory):
     return {"report": quora_han.write_report(run), "heat map": run / "map.html"}
 
 
-@pytest.mark.parametrize("width", [320, 1280])
+def is_dark(element):
+    colour = element.evaluate("element => getComputedStyle(element).backgroundColor")
+    return max(map(int, re.findall(r"\d+", colour))) < 64
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(320, "dark"), (1280, "light")])
 @pytest.mark.parametrize(("name", "charts"), [("report", 6), ("heat map", 0)])
-def test_the_page_is_self_contained_and_questions_stay_text(browser, pages, name, charts, width):
+def test_a_page_stands_alone_and_questions_stay_text(browser, pages, name, charts, width, scheme):
     page, requests, complaints = browser.new_page(viewport={"width": width, "height": 800}), [], []
     page.on("request", lambda request: requests.append(request.url))
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", complaints.append)
+    page.emulate_media(color_scheme=scheme)
     page.goto(pages[name].as_uri())
 
     assert [url for url in requests if not url.startswith("data:")] == [pages[name].as_uri()]
@@ -62,6 +70,21 @@ def test_the_page_is_self_contained_and_questions_stay_text(browser, pages, name
     assert not page.evaluate(cut_off)
     colours = "[...document.querySelectorAll('.word')].map(w => getComputedStyle(w).background)"
     assert len(set(page.evaluate(colours))) > 1
+    assert is_dark(page.locator(".han")) == is_dark(page.locator("body")) == (scheme == "dark")
+
+
+def test_a_table_of_many_labels_fits_a_phone_and_names_stay_text(browser, tmp_path):
+    table = pd.read_csv(SAMPLE / "train.csv")
+    labels = table.target.map({0: "<b>a_long_and_harmless_question", 1: "disappointment|rude"})
+    labels[::10] = "rude"
+    table = pd.DataFrame({"text": table.question_text, "labels": labels})
+    table.to_csv(tmp_path / "t.csv", index=False)
+    run = quora_han.train(tmp_path / "t.csv", tmp_path / "run", tiny_settings(model="linear"))
+    page = browser.new_page(viewport={"width": 320, "height": 800})
+    page.goto(quora_han.write_report(run).as_uri())
+
+    assert "<b>a_long_and_harmless_question" in page.inner_text("#classes")
+    assert page.evaluate("document.querySelector('#classes').getBoundingClientRect().right") <= 320
 
 
 @pytest.fixture
@@ -85,10 +108,9 @@ def lab(tmp_path):
 
 
 def test_jupyterlab_shows_progress_survives_an_interruption_and_shows_the_report(browser, lab):
-    page, patience = (
-        browser.new_page(viewport={"width": 1200, "height": 4000}),
-        {"timeout": 240_000},
-    )
+    # An emulated colour scheme would overrule the one that the notebook hands to the report.
+    page = browser.new_page(viewport={"width": 1200, "height": 4000}, color_scheme="null")
+    patience = {"timeout": 240_000}
     page.goto(lab("2-train-and-compare"))
     expect(page.get_by_text("| Idle")).to_be_visible(**patience)
 
@@ -109,3 +131,7 @@ def test_jupyterlab_shows_progress_survives_an_interruption_and_shows_the_report
     expect(report.get_by_text("The positive class is “insincere”")).to_be_attached()
     expect(page.get_by_role("cell", name="better")).to_be_visible()
     assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
+    assert not is_dark(report.locator("main"))
+    theme = {"theme": "JupyterLab Dark"}
+    page.evaluate("theme => { jupyterapp.commands.execute('apputils:change-theme', theme) }", theme)
+    expect(report.locator("main")).to_have_css("background-color", "rgb(20, 23, 28)", **patience)

@@ -43,7 +43,8 @@ class Comparison:
                 cells["95% interval"] = f"{row['low']:+z.4f} to {row['high']:+z.4f}"
             columns[name] = cells
         verdicts = self.scores[["verdict"]].T
-        return pd.concat([self.settings, pd.DataFrame(columns), verdicts]).fillna("")
+        settings = self.settings.rename(index={"threshold": "threshold rule"})
+        return pd.concat([settings, pd.DataFrame(columns), verdicts]).fillna("")
 
     def __repr__(self) -> str:
         return printable("\n".join([self.table().to_string(), "", *self.notes]))

@@ -101,7 +101,7 @@ def draw_learning(jobs: list[Json], key: str, label: str, axes: Axes) -> None:
         if not longest:
             continue
         for curve in filter(None, curves[:25]):
-            axes.plot(*np.transpose(curve), color=colour, alpha=0.25, linewidth=0.8)
+            axes.plot(*np.transpose(curve), color=colour, alpha=0.4, linewidth=0.8)
         mean = np.mean([curve for curve in curves if len(curve) == longest], axis=0)
         # A legend drops labels that start with an underscore.
         axes.plot(*mean.T, "o-", color=colour, markersize=4, label=f" {member:.24}")

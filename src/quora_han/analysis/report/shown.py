@@ -1,7 +1,8 @@
 """The report's path, which a notebook shows as the page itself."""
 
-from html import escape
 from pathlib import PosixPath
+
+from quora_han.analysis.pages import render
 
 
 class PagePath(PosixPath):
@@ -10,5 +11,4 @@ class PagePath(PosixPath):
             return None
         # Without the base, the page's own links would lead to the notebook's address.
         page = self.read_text("utf-8").replace("<title>", '<base href="about:srcdoc"><title>', 1)
-        frame = 'sandbox title="The report" style="border: 0; height: 40rem; width: 100%"'
-        return f'<iframe {frame} srcdoc="{escape(page)}"></iframe><p>{escape(str(self))}</p>'
+        return render("report_frame.html", page=page, path=str(self))
