@@ -4,8 +4,8 @@ from pathlib import Path
 
 SAMPLE = Path(__file__).with_name("sample")
 SAMPLE_NOTICE = (
-    "This is the packaged SAMPLE: 700 model-written, model-labelled questions. Its scores say "
-    "nothing about the competition. For the real data, run `make download` (`quora-han kaggle "
+    "This is the packaged SAMPLE: about 700 model-written, model-labelled questions. Its scores "
+    "say nothing about the competition. For the real data, run `make download` (`quora-han kaggle "
     "download`), or put the competition's files in input/."
 )
 
