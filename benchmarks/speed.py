@@ -5,7 +5,8 @@ import re
 import subprocess
 import sys
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import distributed
@@ -20,7 +21,7 @@ from benchmarks.generate import (
 )
 from benchmarks.hostile import HOSTILE_UNITS
 from benchmarks.serving import serving
-from benchmarks.timing import Result, at_their_best, timed, whole_process
+from benchmarks.timing import Result, least_seconds, timed, whole_process
 from benchmarks.training import prediction, questions_in, step, training
 from benchmarks.vector_peers import load_dict
 from quora_han import load_settings
@@ -66,13 +67,9 @@ def vectors() -> Iterator[Result]:
         file.writelines(vector_lines(source_folder(), EMBED_LINES))
         os.fsync(file)
     floors = {"dict": (3, 6), "pandas": (1, 2), "pyarrow": (1, 2)}
-
-    def side(*program: object) -> Callable[[], dict]:
-        return lambda: {"seconds": whole_process(*program)[0]}
-
-    readers = [side("benchmarks.vector_peers", reader, text) for reader in floors]
-    embed = side("quora_han", "embed", text, "--out", WORK / "store")
-    own, *peers = (best["seconds"] for best in at_their_best(embed, *readers))
+    readers = [partial(whole_process, "benchmarks.vector_peers", name, text) for name in floors]
+    embed = partial(whole_process, "quora_han", "embed", text, "--out", WORK / "store")
+    own, *peers = least_seconds(embed, *readers)
     for reader, peer in zip(floors, peers, strict=True):
         yield Result(f"`embed`; reading with {reader}", peer, own, *floors[reader])
     text.unlink()
@@ -102,11 +99,12 @@ def regex_and_dict(texts: list[str]) -> list[list[list[int]]]:
 
 def text() -> Iterator[Result]:
     texts = questions_in(generate(source_folder(), 1))
-    ours = timed(build_corpus, texts, TextRules.of(load_settings("han")))
-    peer = timed(regex_and_dict, texts)
-    yield Result("Text to token ids, `han`; regex and dict", peer, ours, 2, 3)
+    plain = TextRules.of(load_settings("han"))
     rules = TextRules.of(load_settings("standard", max_words=40, max_sentences=12))
-    yield Result("The same with `standard`'s rules", peer, timed(build_corpus, texts, rules), 2, 3)
+    sides = [partial(build_corpus, texts, each) for each in (plain, rules)]
+    peer, han, standard = least_seconds(partial(regex_and_dict, texts), *sides)
+    yield Result("Text to token ids, `han`; regex and dict", peer, han, 2, 3)
+    yield Result("The same with `standard`'s rules", peer, standard, 2, 3)
 
     def hostile(unit: str, size: int) -> float:
         return min(timed(build_corpus, [unit * (size // len(unit))], rules) for _ in range(2))

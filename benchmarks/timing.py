@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 FOLDS, BATCH, WARM_BATCHES = 4, 512, 20
@@ -20,6 +21,13 @@ def at_their_best(*sides: Callable[[], dict], rounds: int = 3) -> list[dict[str,
     """The sides take turns, since a shared machine's speed drifts from minute to minute."""
     turns = zip(*([side() for side in sides] for _ in range(rounds)), strict=True)
     return [{key: min(turn[key] for turn in own) for key in own[0]} for own in turns]
+
+
+def least_seconds(*sides: Callable[[], Any]) -> list[float]:
+    def turn(side: Callable[[], Any]) -> dict[str, float]:
+        return {"seconds": timed(side)}
+
+    return [best["seconds"] for best in at_their_best(*(partial(turn, side) for side in sides))]
 
 
 class Result(NamedTuple):

@@ -18,13 +18,13 @@ KERNEL_PLUGINS = []  # Their code is at the end.
 #   247  Attention and the CNN
 #   639  Every setting
 #  1142  The Hierarchical Attention Network
-#  1390  The text rules
-#  2264  The linear model
-#  2584  The threshold
-#  3007  The training loop
-#  3539  The time budget
-#  4368  The stages of a run
-#  4447  Where it starts
+#  1396  The text rules
+#  2270  The linear model
+#  2590  The threshold
+#  3013  The training loop
+#  3545  The time budget
+#  4374  The stages of a run
+#  4453  Where it starts
 
 import atexit
 import codecs
@@ -1296,10 +1296,10 @@ MARKUP = re.compile(
     r"|\\(?:(?P<inline_path>(?<=\b[C-F]:\\)\S++)|(?:r\\)?n(?!eq\b|abla\b|otin\b))"
 )
 MARKUP_STARTS = "<\n\r\u2029•⁃‣◦▪\\"  # Found far quicker than the pattern.
-ITEM_END = re.compile(r"[.)*+–-](?<!\w{3}.)(?<![i-z].)\)?(?=\s+[^\s\0])")
+ITEM_MARKS, AFTER_ITEM_MARK = ".)*+–-", r"(?<!\w{3}.)(?<![i-z].)\)?(?=\s+[^\s\0])"
 ITEM = re.compile(r"(?:(^|[\n\3]|[:.?!](?=\s))\s*|\s)(\(?(\d\d?|[a-h])(\.?\)|\.)|[-*+–])\Z")
-STOP = re.compile(
-    rf"[{STOPS}](?=(?P<sure>(?:(?<=[a-z]{{4}}[a-wyz]\.)|(?<=[a-z]\?)) [A-Z])?)"  # The usual case.
+AFTER_STOP = (
+    r"(?! \0)(?=(?P<sure>(?:(?<=[a-z]{4}[a-wyz]\.)|(?<=[a-z]\?)) [A-Z])?)"  # The usual case.
     rf"(?P<unspaced>(?<=[。？！]))?(?P<closers>[^\w\s(“「{STOPS}]*+)"
     r"(?=(?(unspaced)\s*+|\s++)(?P<after>[^\s\0]{1,12}))"
 )
@@ -1318,6 +1318,12 @@ STARTER = re.compile(
 )
 
 
+def marks_in(text: str, marks: str, after: str) -> Iterator[re.Match[str]]:
+    """The matches of `[marks]after`. One character is found ten times as fast as one of a set."""
+    searches = (re.finditer(re.escape(mark) + after, text) for mark in marks if mark in text)
+    return heapq.merge(*searches, key=re.Match.end)
+
+
 def entities(text: str) -> Edits:
     for found in ENTITY.finditer(text):
         yield *found.span(), html.unescape(re.sub("^&(amp;)+(?=.)", "&", found[0]))
@@ -1332,7 +1338,7 @@ def markup(text: str) -> Edits:
 def list_items(text: str) -> Edits:
     """A bullet starts a line. A number opens a list, or is the one that comes next."""
     expected, done = "", 0
-    for end in (found.end() for found in ITEM_END.finditer(text)):
+    for end in dict.fromkeys(found.end() for found in marks_in(text, ITEM_MARKS, AFTER_ITEM_MARK)):
         before = text[max(0, end - 16) : end].rpartition("\0")[2]
         if not (item := ITEM.search(before)):
             continue
@@ -1350,7 +1356,7 @@ def list_items(text: str) -> Edits:
 
 
 def sentence_ends(text: str) -> Edits:
-    for found in STOP.finditer(text):
+    for found in marks_in(text, STOPS, AFTER_STOP):
         before = text[max(0, found.start() - LOOK_BACK) : found.start() + 1].rpartition("\0")[2]
         if found["sure"] or ends_sentence(before, found["closers"], found["after"]):
             yield found.end(), found.end(), SENTENCE_BREAK

@@ -3,6 +3,7 @@
 Each yields edits of a text, or of many texts parted by NUL, and never reads past a NUL.
 """
 
+import heapq
 import html
 import re
 from collections.abc import Iterator
@@ -17,10 +18,10 @@ MARKUP = re.compile(
     r"|\\(?:(?P<inline_path>(?<=\b[C-F]:\\)\S++)|(?:r\\)?n(?!eq\b|abla\b|otin\b))"
 )
 MARKUP_STARTS = "<\n\r\u2029•⁃‣◦▪\\"  # Found far quicker than the pattern.
-ITEM_END = re.compile(r"[.)*+–-](?<!\w{3}.)(?<![i-z].)\)?(?=\s+[^\s\0])")
+ITEM_MARKS, AFTER_ITEM_MARK = ".)*+–-", r"(?<!\w{3}.)(?<![i-z].)\)?(?=\s+[^\s\0])"
 ITEM = re.compile(r"(?:(^|[\n\3]|[:.?!](?=\s))\s*|\s)(\(?(\d\d?|[a-h])(\.?\)|\.)|[-*+–])\Z")
-STOP = re.compile(
-    rf"[{STOPS}](?=(?P<sure>(?:(?<=[a-z]{{4}}[a-wyz]\.)|(?<=[a-z]\?)) [A-Z])?)"  # The usual case.
+AFTER_STOP = (
+    r"(?! \0)(?=(?P<sure>(?:(?<=[a-z]{4}[a-wyz]\.)|(?<=[a-z]\?)) [A-Z])?)"  # The usual case.
     rf"(?P<unspaced>(?<=[。？！]))?(?P<closers>[^\w\s(“「{STOPS}]*+)"
     r"(?=(?(unspaced)\s*+|\s++)(?P<after>[^\s\0]{1,12}))"
 )
@@ -39,6 +40,12 @@ STARTER = re.compile(
 )
 
 
+def marks_in(text: str, marks: str, after: str) -> Iterator[re.Match[str]]:
+    """The matches of `[marks]after`. One character is found ten times as fast as one of a set."""
+    searches = (re.finditer(re.escape(mark) + after, text) for mark in marks if mark in text)
+    return heapq.merge(*searches, key=re.Match.end)
+
+
 def entities(text: str) -> Edits:
     for found in ENTITY.finditer(text):
         yield *found.span(), html.unescape(re.sub("^&(amp;)+(?=.)", "&", found[0]))
@@ -53,7 +60,7 @@ def markup(text: str) -> Edits:
 def list_items(text: str) -> Edits:
     """A bullet starts a line. A number opens a list, or is the one that comes next."""
     expected, done = "", 0
-    for end in (found.end() for found in ITEM_END.finditer(text)):
+    for end in dict.fromkeys(found.end() for found in marks_in(text, ITEM_MARKS, AFTER_ITEM_MARK)):
         before = text[max(0, end - 16) : end].rpartition("\0")[2]
         if not (item := ITEM.search(before)):
             continue
@@ -71,7 +78,7 @@ def list_items(text: str) -> Edits:
 
 
 def sentence_ends(text: str) -> Edits:
-    for found in STOP.finditer(text):
+    for found in marks_in(text, STOPS, AFTER_STOP):
         before = text[max(0, found.start() - LOOK_BACK) : found.start() + 1].rpartition("\0")[2]
         if found["sure"] or ends_sentence(before, found["closers"], found["after"]):
             yield found.end(), found.end(), SENTENCE_BREAK
