@@ -90,6 +90,9 @@ def test_every_stage_of_a_network_is_the_same_in_onnx(settings, monkeypatch):
     for tokens in (0, 10**9):  # Each of the two graphs.
         monkeypatch.setattr("quora_han.serving.members.BULK_TOKENS", tokens)
         close(networks.logits(texts), expected, atol=1e-4)
+    many = Networks(member, Parts(WRITERS[member.model][1](learner, models * 3, np.float32)))
+    assert many.bulk is many.graph
+    close(many.logits(texts), expected * 3, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["version-1/run", "version-1/two-sets", "version-2/run"])

@@ -1,7 +1,7 @@
 """The built-in networks in ONNX's own operations, stage by stage as in `learners/neural`.
 
 States are (networks, segments, steps, width), which ONNX Runtime pools five times as fast as
-steps first. One operation serves all networks, since a lone question pays for each operation.
+steps first. Most operations serve all networks, since a lone question pays for each operation.
 """
 
 import json
@@ -13,7 +13,7 @@ from itertools import count
 import numpy as np
 
 from quora_han.export.graph import Graph, Value
-from quora_han.export.recurrent import recurrent_states
+from quora_han.export.recurrent import Recurrence, fused_states, looped_states
 from quora_han.export.segments import Segments, Table, projected
 from quora_han.learners.learner import Weights
 from quora_han.learners.neural.batch import COUNT_FEATURES
@@ -24,8 +24,10 @@ WAYS, IN_ONE_LOOP = ("forward", "backward"), 5  # More networks in a loop would 
 
 
 class Stages:
-    def __init__(self, op: Graph, member: Member, models: list[Weights]) -> None:
-        self.op, self.member, self.models = op, member, models
+    def __init__(
+        self, op: Graph, member: Member, models: list[Weights], states: Recurrence
+    ) -> None:
+        self.op, self.member, self.models, self.states = op, member, models, states
 
     def weight(self, name: str) -> np.ndarray:
         return np.stack([weights[name] for weights in self.models])
@@ -57,7 +59,7 @@ class Stages:
             part: np.stack([self.weight(f"{name}.{way}.{part}") for way in WAYS])
             for part in ("kernel", "recurrent_kernel", "bias")
         }
-        return recurrent_states(self.op, self.member.cell, weights, table, Segments(self.op, over))
+        return self.states(self.op, self.member.cell, weights, table, Segments(self.op, over))
 
     def at_each_step(self, name: str, states: Value) -> Value:
         """(networks, segments * steps, width), as one product for each network."""
@@ -132,16 +134,18 @@ def encode_flat(stages: Stages, table: Table) -> Value:
 def network_parts(encode: Callable[[Stages, Table], Value], member: Member, models: list) -> Parts:
     tuned = sorted({word for each in models for word in json.loads(each["tuned_words"].item())})
 
-    def graph(together: int) -> bytes:
+    def graph(together: int, states: Recurrence) -> bytes:
         op, logits = Graph(), list[Value]()
         for at in range(0, len(models), together):
-            stages = Stages(op, member, models[at : at + together])
+            stages = Stages(op, member, models[at : at + together], states)
             table = stages.vectors(tuned)
             logits.append(stages.logits(table, encode(stages, table)))
         shape = len(models), "rows", len(models[0]["classification.bias"])
         return op.content(op("Concat", *logits, axis=0), *shape)
 
-    parts: Parts = {"networks.onnx": graph(IN_ONE_LOOP), "tuned_words.json": tuned}
-    # Many rows stay in the CPU's cache only for one network at a time. A few networks can afford
-    # the second copy of their weights.
-    return parts | ({"bulk.onnx": graph(1)} if 1 < len(models) <= IN_ONE_LOOP else {})
+    parts: Parts = {"tuned_words.json": tuned}
+    if len(models) > IN_ONE_LOOP:  # Only a few networks can afford a second copy of their weights.
+        return parts | {"networks.onnx": graph(IN_ONE_LOOP, looped_states)}
+    # Many rows stay in the CPU's cache only for one network at a time.
+    bulk = graph(1, looped_states)
+    return parts | {"networks.onnx": graph(len(models), fused_states), "bulk.onnx": bulk}

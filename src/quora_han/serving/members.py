@@ -16,7 +16,7 @@ from quora_han.settings.settings import Member
 from quora_han.text.rules import TextRules
 from quora_han.vectors.lookup import VectorRecipe
 
-BULK_TOKENS = 500
+BULK_TOKENS = 200
 
 
 def padded(items: np.ndarray, lengths: np.ndarray, filler: int = -1) -> np.ndarray:
