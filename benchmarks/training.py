@@ -116,7 +116,12 @@ def training() -> Iterator[Result]:
 
 def step() -> Iterator[Result]:
     """The packed recurrent layers must earn their keep against Keras' own, in the same network."""
-    costs = [1e6 * warm_seconds("han", source_folder(), path) for path in ("plain", "packed")]
+
+    def turn(path: str) -> dict[str, float]:
+        return {"cost": 1e6 * warm_seconds("han", source_folder(), path)}
+
+    sides = at_their_best(partial(turn, "plain"), partial(turn, "packed"))
+    costs = [best["cost"] for best in sides]
     yield Result("Train `han` warm, µs for a row; its own padded path", *costs, 1.15, 1.15)
 
 
