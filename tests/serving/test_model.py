@@ -179,7 +179,8 @@ def test_the_light_install_predicts_with_the_run_and_the_vectors_gone(tmp_path, 
 
     run(sys.executable, "-m", "uv", "venv", "--python", sys.executable, "light")
     install = sys.executable, "-m", "uv", "pip", "install", "--python", "light/bin/python"
-    run(*install, "--requirement", ROOT / "requirements-serve.txt")
+    oldest = "--resolution=lowest-direct", "--only-binary=:all:"  # Other tests have the newest.
+    run(*install, *oldest, "--requirement", ROOT / "requirements-serve.txt")
     run(*install, "--no-deps", ROOT)
     installed = {path.name for path in tmp_path.glob("light/lib/*/site-packages/*")}
     assert "quora_han" in installed and not installed & {"pandas", "scipy", "tensorflow"}
