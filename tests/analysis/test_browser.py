@@ -121,6 +121,11 @@ def test_jupyterlab_shows_progress_survives_an_interruption_and_shows_the_report
     expect(page.locator("progress").first).to_be_visible(**patience)
     ask("interrupt-kernel")
     expect(page.get_by_text("KeyboardInterrupt").first).to_be_visible(**patience)
+    # For a moment after an error the kernel drops what it is sent.
+    kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+    request = f"{kernel}.requestExecute({{code: '', silent: true}}).done"
+    while page.evaluate(f"{request}.then(reply => reply.content.status)") == "aborted":
+        time.sleep(0.1)
     ask("run-all-cells")
     expect(page.get_by_text(re.compile(r"train: +\d\d%, .* \d\d:\d\d left")).first).to_be_visible(
         **patience
