@@ -72,7 +72,7 @@ growth: $(READY) ## Check time and memory at ten times the rows, text length and
 	$(BIN)/python -m benchmarks.growth
 
 contest: $(READY) ## Count the GPU step's copies, simulate the two hours, and throttle real runs
-	$(BIN)/python -m benchmarks.card
+	$(BIN)/python -m benchmarks.gpu_step
 	$(BIN)/python -m benchmarks.contest
 	$(BIN)/python -m benchmarks.budget
 

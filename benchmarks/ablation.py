@@ -15,8 +15,8 @@ import numpy as np
 from benchmarks.generate import WORK, source_folder
 from benchmarks.trials import run_trials
 from quora_han import Run, Settings, load_run, load_settings, train
-from quora_han.base.files import write_text
-from quora_han.base.process import own_process
+from quora_han.core.files import write_text
+from quora_han.core.process import configure_process
 
 PAGE, KEPT, SEEDS = Path("docs/scores.md"), WORK / "ablation", 3
 
@@ -114,5 +114,5 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    own_process()
+    configure_process()
     main(sys.argv[1:])

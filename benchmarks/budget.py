@@ -16,10 +16,10 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.generate import WORK, source_folder
-from quora_han.jobs.plan import has_too_few_steps
-from quora_han.kaggle.bundle.project import package_source
-from quora_han.kaggle.bundle.recipe import new_recipe
-from quora_han.kaggle.bundle.script import build_script
+from quora_han.kaggle.bundle import build_script
+from quora_han.kaggle.project import package_source
+from quora_han.kaggle.recipe import new_recipe
+from quora_han.training.plan import has_too_few_steps
 
 BUDGET, SLICE_SECONDS = 90, 0.2
 MANY_SMALL = {"folds": 3, "epochs": 1, "seeds": 100}
@@ -64,7 +64,7 @@ def verdict(folder: Path, code: int) -> tuple[bool, str]:
 
 
 def main() -> int:
-    print(f"| Run | Speed from half-way | Seconds, of {BUDGET} | Outcome |\n|---|---|---|---|")
+    print(f"| Run | Speed from half-way | Seconds, of {BUDGET} | RunResults |\n|---|---|---|---|")
     missed = False
     for number, (kind, changes, speed) in enumerate(CASES):
         folder, settings = WORK / f"budget-{number}", changes | {"time_budget": BUDGET}

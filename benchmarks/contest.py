@@ -1,7 +1,7 @@
-"""Simulates the kernel's two hours on two cards and four cores. It exits 1 below a floor.
+"""Simulates the kernel's two hours on two GPUs and four cores. It exits 1 below a floor.
 
 The scheduler and the plan are the real ones. Every cost below is an assumption: nothing here has
-run on a card.
+run on a GPU.
 """
 
 import sys
@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from benchmarks.generate import TEST_ROWS, TRAIN_ROWS
 from benchmarks.simulation import World
-from quora_han.base.logs import log_only_to
-from quora_han.jobs.job import Cost, Job
-from quora_han.jobs.plan import Budget, models_in_rounds
-from quora_han.kaggle.bundle.recipe import new_recipe
-from quora_han.learners.learner import learner_class
-from quora_han.settings.combine import DataShape, resolve_member
+from quora_han.core.config import DataShape, resolve_member
+from quora_han.core.logs import log_only_to
+from quora_han.kaggle.recipe import new_recipe
+from quora_han.models.catalog import learner_class
 from quora_han.tasks.binary import Binary
+from quora_han.training.jobs import Cost, Job
+from quora_han.training.plan import Budget, models_in_rounds
 
 PREPARATION_SECONDS, PROBE_SECONDS, INTERIM_SECONDS = 300, 15, 10
 STEP_SECONDS = {"han": 0.03, "han-lstm": 0.03, "bilstm": 0.025, "bigru": 0.02, "tfidf": 2.0}
@@ -28,7 +28,7 @@ BUSY_FLOOR = 0.9
 class Contest(NamedTuple):
     seeds: Counter[str]
     members: list[str]
-    busy: float  # The cards' share of the time from the end of preparation to that of the budget.
+    busy: float  # The GPUs' share of the time from the end of preparation to that of the budget.
     seconds: float
     budget: float
 
@@ -42,7 +42,7 @@ def simulate(card_speed: float) -> Contest:
 
     def cost_of(job: Job) -> Cost:
         name, steps = job.learner.member.name, job.learner.steps(rows)
-        speed = card_speed if job.learner.uses_card else 1
+        speed = card_speed if job.learner.uses_gpu else 1
         return Cost(steps, steps * STEP_SECONDS[name] / speed, OTHER_SECONDS.get(name, 15) / speed)
 
     world = World(
@@ -53,7 +53,7 @@ def simulate(card_speed: float) -> Contest:
         complete = world.run(
             models_in_rounds([j.learner.member for j in jobs.values()]), jobs, budget
         )
-    busy = sum(worker.training_seconds for worker in world.workers if worker.has_card) / 2
+    busy = sum(worker.training_seconds for worker in world.workers if worker.has_gpu) / 2
     share = busy / (budget.seconds - PREPARATION_SECONDS)
     return Contest(
         Counter(m.member for m in complete), list(jobs), share, world.now, budget.seconds
@@ -61,7 +61,7 @@ def simulate(card_speed: float) -> Contest:
 
 
 def main() -> int:
-    print("| The cards' speed | Seeds trained | Cards busy | Last job ends, s |\n|---|---|---|---|")
+    print("| The GPUs' speed | Seeds trained | GPUs busy | Last job ends, s |\n|---|---|---|---|")
     missed = False
     for speed in CARD_SPEEDS:
         contest = simulate(speed)

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from quora_han.base.files import atomic_path
-from quora_han.vectors.building import cached_store
-from quora_han.vectors.given import locate_vector_file
+from quora_han.core.files import atomic_path
+from quora_han.data.vector_sets import locate_vector_file
+from quora_han.data.vector_store import cached_store
 
 TRAIN_ROWS, TEST_ROWS, VECTOR_LINES, DISTINCT_TOKENS = 1_306_122, 375_806, 2_196_017, 250_000
 GLOVE = "glove.840B.300d/glove.840B.300d.txt"

@@ -14,7 +14,7 @@ import pandas as pd
 
 from benchmarks.generate import WORK, repeated_questions, source_folder
 from benchmarks.rehearsal import GROWTH_ALLOWED, Watched, watch
-from quora_han.settings.settings import MAX_MEMBERS
+from quora_han.core.settings import MAX_MEMBERS
 
 ROWS, LONG_ROWS, QUESTIONS_IN_A_TEXT, SEEDS = 30_000, 256, 60, 100
 BOUNDED, START_SECONDS = 1.5, 30

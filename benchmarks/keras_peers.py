@@ -16,12 +16,12 @@ from sklearn.model_selection import StratifiedKFold
 
 from benchmarks.timing import BATCH, FOLDS, WARM_BATCHES, timed
 from quora_han import load_settings
-from quora_han.base.ragged import places_within
-from quora_han.settings.combine import DataShape, resolve_member
-from quora_han.settings.settings import Member
-from quora_han.text.corpus import Corpus, build_corpus
-from quora_han.text.rules import TextRules
-from quora_han.vectors.store import open_store
+from quora_han.core.config import DataShape, resolve_member
+from quora_han.core.ragged import positions_within
+from quora_han.core.settings import Member
+from quora_han.data.corpus import Corpus, build_corpus
+from quora_han.data.text_rules import TextRules
+from quora_han.data.vector_store import open_store
 
 
 class Pooling(layers.Layer):
@@ -82,9 +82,9 @@ class BucketedHan(keras.Model):
 def padded(corpus: Corpus, rows: np.ndarray) -> np.ndarray:
     tokens, word_counts, sentence_counts = corpus.select(rows)
     document = np.repeat(np.repeat(np.arange(len(rows)), sentence_counts), word_counts)
-    sentence = np.repeat(places_within(sentence_counts), word_counts)
+    sentence = np.repeat(positions_within(sentence_counts), word_counts)
     ids = np.zeros((len(rows), sentence_counts.max(), word_counts.max()), np.int32)
-    ids[document, sentence, places_within(word_counts)] = tokens
+    ids[document, sentence, positions_within(word_counts)] = tokens
     return ids
 
 

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.generate import WORK, generate, source_folder
-from quora_han.runs.submission import check_submission
-from quora_han.settings.settings import RunSettings
-from quora_han.tables.questions import read_ids
+from quora_han.core.settings import RunSettings
+from quora_han.data.questions import read_ids
+from quora_han.data.submission import check_submission
 
 BUDGET_SECONDS = {0.1: 180, 1: 1800}
 GROWTH_ALLOWED = 12.5  # Ten times the size, and a quarter more for the noise of one run.

@@ -7,17 +7,16 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest import mock
 
-from quora_han.jobs.job import Cost, Job, JobResult
-from quora_han.jobs.plan import Budget, PlannedModel
-from quora_han.jobs.scheduler import Scheduler
-from quora_han.learners.learner import Fitted
-from quora_han.learners.pace import Pace
+from quora_han.models.learner import FitResult, StepBudget
+from quora_han.training.jobs import Cost, Job, JobResult
+from quora_han.training.plan import Budget, PlannedModel
+from quora_han.training.scheduler import Scheduler
 
 
 @dataclass(eq=False)
 class SimulatedWorker:
     world: "World"
-    has_card: bool
+    has_gpu: bool
     training_seconds: float = 0.0  # In real jobs. Probes do not count.
 
     def submit(self, job: Job) -> Future[JobResult]:
@@ -44,7 +43,7 @@ class World:
     published: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.workers = [SimulatedWorker(self, has_card) for has_card in self.cards]
+        self.workers = [SimulatedWorker(self, has_gpu) for has_gpu in self.cards]
         self.pending: dict[Future, tuple[float, JobResult | Exception]] = {}
 
     def begin(self, job: Job, worker: SimulatedWorker) -> Future[JobResult]:
@@ -52,17 +51,21 @@ class World:
         self.submitted.append((job, worker))
         cost, future, at = self.cost_of(job), Future[JobResult](), self.now
         planned, step = max(1, round(cost.steps * job.share)), cost.train_seconds / cost.steps
-        pace = Pace(planned, job.train_seconds, cost.steps * job.may_grow, clock=lambda: at)
-        pace.begin()
+        step_budget = StepBudget(
+            planned, job.train_seconds, cost.steps * job.may_grow, clock=lambda: at
+        )
+        step_budget.begin()
         going = not job.probe
         while going:
             at += step * self.slowdown(at)
-            going = pace.advance()
-        steps = pace.done
+            going = step_budget.advance()
+        steps = step_budget.done
         speed = (at - self.now) / (steps * step) if steps else self.slowdown(at)
         other = cost.other_seconds * self.slowdown(at)
         measured = Cost(cost.steps, cost.train_seconds * speed, other)
-        result = JobResult(measured, Fitted({}), planned, steps, usage={"seconds": at - self.now})
+        result = JobResult(
+            measured, FitResult({}), planned, steps, usage={"seconds": at - self.now}
+        )
         end = at + (self.probe_seconds if job.probe else other)
         worker.training_seconds += 0 if job.probe else end - self.now
         self.pending[future] = end, self.fault(job) or result
@@ -98,5 +101,5 @@ class World:
         scheduler = Scheduler(
             models, jobs, 5, self.workers, self, budget, follow_plan, lambda: self.now
         )
-        with mock.patch("quora_han.jobs.dispatch.wait", self.wait):
+        with mock.patch("quora_han.training.workers.wait", self.wait):
             return scheduler.run(self.publish, lambda _: None)

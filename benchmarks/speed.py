@@ -25,10 +25,10 @@ from benchmarks.timing import Result, least_seconds, timed, whole_process
 from benchmarks.training import prediction, questions_in, step, training
 from benchmarks.vector_peers import load_dict
 from quora_han import load_settings
-from quora_han.base.process import own_process
-from quora_han.text.corpus import build_corpus
-from quora_han.text.rules import TextRules
-from quora_han.vectors.files import VectorFile
+from quora_han.core.process import configure_process
+from quora_han.data.corpus import build_corpus
+from quora_han.data.text_rules import TextRules
+from quora_han.data.vector_files import VectorFile
 
 EMBED_LINES, ZIP_SCALE = 500_000, 0.25
 
@@ -133,5 +133,5 @@ def main(names: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    own_process()
+    configure_process()
     sys.exit(main(sys.argv[1:]))

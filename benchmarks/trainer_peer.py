@@ -13,15 +13,13 @@ import pandas as pd
 from benchmarks.generate import source_folder
 from benchmarks.timing import timed
 from quora_han import load_settings
-from quora_han.base.process import own_process
-from quora_han.learners.learner import Fitting
-from quora_han.learners.pace import Pace
-from quora_han.learners.texts import Texts
-from quora_han.learners.transformer.backend import torch, transformers
-from quora_han.learners.transformer.fit import training_precision
-from quora_han.learners.transformer.learner import TransformerLearner
-from quora_han.settings.combine import DataShape, resolve_member
-from quora_han.settings.settings import Member
+from quora_han.core.config import DataShape, resolve_member
+from quora_han.core.process import configure_process
+from quora_han.core.settings import Member
+from quora_han.models.features import Texts
+from quora_han.models.learner import FitInputs, StepBudget
+from quora_han.models.transformer import TransformerLearner
+from quora_han.models.transformer_torch import torch, training_precision, transformers
 from quora_han.tasks.binary import Binary
 from quora_han.tasks.metrics import average_precision
 
@@ -31,9 +29,9 @@ FLOOR, GOAL = 1.2, 2
 def ours(member: Member, train: pd.DataFrame, held_out: pd.DataFrame) -> np.ndarray:
     learner, rows = TransformerLearner(member, Binary()), np.arange(len(train))
     texts = Texts([*train.question_text, *held_out.question_text], [member], lambda name: None)
-    features, pace = learner.prepare(texts), Pace(learner.steps(len(train)))
+    features, step_budget = learner.prepare(texts), StepBudget(learner.steps(len(train)))
     lesson = rows, train[["target"]].to_numpy(), np.ones((len(train), 1))
-    fitted = learner.fit(features, Fitting(*lesson, (0, 0), pace, lambda _: {}))
+    fitted = learner.fit(features, FitInputs(*lesson, (0, 0), step_budget, lambda _: {}))
     return learner.load(fitted.weights).logits(features, len(train) + np.arange(len(held_out)))
 
 
@@ -85,5 +83,5 @@ def main(rows: int) -> int:
 
 
 if __name__ == "__main__":
-    own_process()
+    configure_process()
     sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 30_000))

@@ -26,13 +26,12 @@ from benchmarks.timing import (
     whole_process,
 )
 from quora_han import load_settings, train
-from quora_han.base.process import own_process
-from quora_han.learners.neural.batch import BatchMaker
-from quora_han.learners.texts import Embedded
-from quora_han.settings.combine import DataShape, resolve_member
+from quora_han.core.config import DataShape, resolve_member
+from quora_han.core.process import configure_process
+from quora_han.data.corpus import build_corpus
+from quora_han.data.text_rules import TextRules
+from quora_han.models.features import BatchMaker, EmbeddedCorpus
 from quora_han.tasks.binary import Binary
-from quora_han.text.corpus import build_corpus
-from quora_han.text.rules import TextRules
 
 ROWS, PEER, CORES = 200_000, "benchmarks.keras_peers", sorted(os.sched_getaffinity(0))[:FOLDS]
 # Our own processes make glibc keep its freed memory, so the peer's do too.
@@ -78,14 +77,16 @@ def questions_in(folder: Path) -> list[str]:
 
 def warm_seconds(preset: str, folder: Path, path: str = "packed") -> float:
     """For a document, with the making of its batch. Any vectors and labels cost the same."""
-    from quora_han.learners.neural.engine import Blueprint, Trainer
+    from quora_han.models.neural.engine import GraphSpec, Trainer
 
     member = resolve_member(preset, load_settings(preset), DataShape(ROWS), {})
     corpus = build_corpus(questions_in(folder), TextRules.of(member))
     random, words = np.random.default_rng(0), len(corpus.vocabulary)
     vectors = random.standard_normal((words, 300), np.float32) / 3
-    make = BatchMaker(Embedded(corpus, vectors, np.ones(words, bool), np.zeros((words, 2), bool)))
-    (trainer := Trainer(Blueprint(member, Binary(), 300, path))).start(random)
+    make = BatchMaker(
+        EmbeddedCorpus(corpus, vectors, np.ones(words, bool), np.zeros((words, 2), bool))
+    )
+    (trainer := Trainer(GraphSpec(member, Binary(), 300, path))).start(random)
 
     def steps() -> None:
         for rows in random.choice(len(corpus), (WARM_BATCHES, BATCH), replace=False):
@@ -139,5 +140,5 @@ def prediction() -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    own_process()
+    configure_process()
     print(warm_seconds(sys.argv[1], Path(sys.argv[2])))

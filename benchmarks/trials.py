@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quora_han import Settings
-from quora_han.base.files import write_json
-from quora_han.jobs.dispatch import Dispatcher, Ticket
-from quora_han.jobs.job import Job
-from quora_han.tables.inputs import read_inputs
+from quora_han.core.files import write_json
+from quora_han.data.inputs import read_inputs
+from quora_han.data.vector_sets import CachedVectorSets
 from quora_han.tasks.metrics import average_precision
+from quora_han.training.jobs import Job
 from quora_han.training.local import workers_for
 from quora_han.training.prepare import Preparation
-from quora_han.vectors.building import StoreShelf
+from quora_han.training.workers import Dispatcher, QueuedJob
 
 
 class Trial(NamedTuple):
@@ -31,7 +31,9 @@ def run_trials(
     """Each variant's trials. Trial n has seed n and holds out fold n. Results stay in `kept`."""
     rows = read_inputs(source, variants[0])
     members = tuple(replace(variant, name=str(number)) for number, variant in enumerate(variants))
-    prepared = Preparation(replace(variants[0], members=members), rows, StoreShelf({}, source))
+    prepared = Preparation(
+        replace(variants[0], members=members), rows, CachedVectorSets({}, source)
+    )
 
     def path_of(job: Job) -> Path:
         key = repr((replace(job.learner.member, name=""), job.fold, rows.digest()))
@@ -43,7 +45,7 @@ def run_trials(
             [replace(job, seed=n, fold=n) for n in range(repeats)] for job in prepared.jobs.values()
         ]
         tickets = [
-            Ticket(job, path_of(job).stem) for job in chain(*jobs) if not path_of(job).exists()
+            QueuedJob(job, path_of(job).stem) for job in chain(*jobs) if not path_of(job).exists()
         ]
         with workers_for(None)(
             Path(scratch), [ticket.job.learner for ticket in tickets]

@@ -14,13 +14,13 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 import quora_han
-from quora_han.base.process import own_process
-from quora_han.locations import SAMPLE
-from quora_han.settings.catalog import ADDED_PARTS, LEARNERS
-from quora_han.settings.combine import DataShape, resolve_member
-from quora_han.settings.rules import SETTING_RULES
+from quora_han.core.config import DataShape, resolve_member
+from quora_han.core.process import configure_process
+from quora_han.core.sample import SAMPLE
+from quora_han.core.settings import ADDED_PARTS, SETTING_RULES
+from quora_han.models.catalog import LEARNERS
 
-own_process()  # So that results here equal those of the command, bit for bit.
+configure_process()  # So that results here equal those of the command, bit for bit.
 os.environ["MKL_NUM_THREADS"] = "1"  # PyTorch's threads crawl when tests share the cores.
 os.environ["KAGGLE_API_ENVIRONMENT"] = "LOCALHOST"  # No slip in a test reaches the real Kaggle.
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -110,7 +110,7 @@ def tiny_encoder(tmp_path_factory):
     """A folder with a random BERT of one layer, which knows the sample's words."""
     if not (find_spec("torch") or os.environ.get("CI")):
         pytest.skip("needs `make install EXTRAS=transformer`")
-    from quora_han.learners.transformer.backend import seeded_torch, transformers
+    from quora_han.models.transformer_torch import seeded_torch, transformers
 
     folder = tmp_path_factory.mktemp("encoders") / "tiny-bert"
     texts = " ".join(pd.read_csv(SAMPLE / "train.csv").question_text).lower()
@@ -129,7 +129,7 @@ def tiny_encoder(tmp_path_factory):
 
 @pytest.fixture
 def no_charts(monkeypatch):
-    monkeypatch.setattr("quora_han.analysis.report.charts.as_image", lambda draw: "data:,")
+    monkeypatch.setattr("quora_han.analysis.charts.as_image", lambda draw: "data:,")
 
 
 @pytest.fixture

@@ -49,7 +49,7 @@ def run_without_package(arguments, folder, mounts, python=sys.executable, **envi
 
 
 def stand_in_driver(folder, cards):
-    """A PATH whose nvidia-smi lists cards that are not there."""
+    """A PATH whose nvidia-smi lists GPUs that are not there."""
     listing, program = "; ".join(f"echo {card}" for card in range(cards)), folder / "nvidia-smi"
     program.write_text(
         f'#!/bin/sh\nif [ $# = 0 ]; then echo "CUDA Version: 13.0"; else {listing}; fi\n'

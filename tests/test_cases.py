@@ -7,16 +7,15 @@ import shutil
 import numpy as np
 import pytest
 from conftest import ROOT, TINY_ARGUMENTS, run_command
-from tables.advice import read_as_advised
+from data.advice import read_as_advised
 
 import quora_han
-from quora_han.base.errors import InputError
-from quora_han.kaggle.bundle.metadata import METADATA_FILE
-from quora_han.settings.settings import RunSettings
-from quora_han.tables.inputs import read_inputs
-from quora_han.text.rules import TextRules
-from quora_han.text.sentences import split_sentences
-from quora_han.vectors.given import locate_vector_file
+from quora_han.core.errors import InputError
+from quora_han.core.settings import RunSettings
+from quora_han.data.inputs import read_inputs
+from quora_han.data.text_rules import TextRules, split_sentences
+from quora_han.data.vector_sets import locate_vector_file
+from quora_han.kaggle.recipe import METADATA_FILE
 
 CASES = ROOT / "tests/fixtures/cases"
 STANDARD = TextRules.of(quora_han.load_settings("standard"))

@@ -15,7 +15,7 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import estimator_checks
 
 from quora_han import HANClassifier, InputError
-from quora_han.locations import SAMPLE
+from quora_han.core.sample import SAMPLE
 
 ROWS = pd.read_csv(SAMPLE / "train.csv", na_filter=False)
 TEXTS, LABELS = ROWS["question_text"], ROWS["target"]

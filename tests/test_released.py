@@ -14,11 +14,11 @@ from conftest import ROOT
 
 import quora_han
 from quora_han.cli import main
-from quora_han.learners.neural.batch import BatchMaker
-from quora_han.locations import SAMPLE
-from quora_han.runs.blend import blend_runs
-from quora_han.tuning.study import tune_settings
-from quora_han.vectors.store import open_store
+from quora_han.core.sample import SAMPLE
+from quora_han.data.vector_store import open_store
+from quora_han.models.features import BatchMaker
+from quora_han.training.blending import blend_runs
+from quora_han.training.tuning import tune_settings
 
 VERSION_1 = ROOT / "tests/fixtures/version-1"
 TEXTS = pd.read_csv(SAMPLE / "test.csv").question_text.tolist()

@@ -8,39 +8,38 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from quora_han.analysis.comparison import compare
-    from quora_han.analysis.explain.questions import explain, explain_mistakes
+    from quora_han.analysis.explain import explain, explain_mistakes
     from quora_han.analysis.notebooks import question_table, start_notebook
-    from quora_han.analysis.report.page import write_report
-    from quora_han.base.errors import InputError, RunError
+    from quora_han.analysis.report import write_report
     from quora_han.classifier import HANClassifier
-    from quora_han.plugins.adding import add_loss, add_network, add_text_rule
-    from quora_han.plugins.loading import load_plugin
-    from quora_han.runs.run import Run, load_run
+    from quora_han.core.config import load_settings
+    from quora_han.core.errors import InputError, RunError
+    from quora_han.core.plugins import add_loss, add_network, add_text_rule, load_plugin
+    from quora_han.core.settings import Settings
     from quora_han.serving.model import load_model
-    from quora_han.settings.config import load_settings
-    from quora_han.settings.settings import Settings
     from quora_han.training.local import train
+    from quora_han.training.run import Run, load_run
 
 HOMES = {
     "HANClassifier": "classifier",
-    "InputError": "base.errors",
-    "Run": "runs.run",
-    "RunError": "base.errors",
-    "Settings": "settings.settings",
-    "add_loss": "plugins.adding",
-    "add_network": "plugins.adding",
-    "add_text_rule": "plugins.adding",
+    "InputError": "core.errors",
+    "Run": "training.run",
+    "RunError": "core.errors",
+    "Settings": "core.settings",
+    "add_loss": "core.plugins",
+    "add_network": "core.plugins",
+    "add_text_rule": "core.plugins",
     "compare": "analysis.comparison",
-    "explain": "analysis.explain.questions",
-    "explain_mistakes": "analysis.explain.questions",
+    "explain": "analysis.explain",
+    "explain_mistakes": "analysis.explain",
     "load_model": "serving.model",
-    "load_plugin": "plugins.loading",
-    "load_run": "runs.run",
-    "load_settings": "settings.config",
+    "load_plugin": "core.plugins",
+    "load_run": "training.run",
+    "load_settings": "core.config",
     "question_table": "analysis.notebooks",
     "start_notebook": "analysis.notebooks",
     "train": "training.local",
-    "write_report": "analysis.report.page",
+    "write_report": "analysis.report",
 }
 __all__ = [
     "HANClassifier",

@@ -18,26 +18,22 @@ from sklearn.utils import Tags, assert_all_finite
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from quora_han.base.errors import InputError
-from quora_han.base.files import Json
-from quora_han.base.logs import log, log_only_to, tell_user
-from quora_han.learners.learner import learner_class
-from quora_han.locations import SAMPLE, input_or_sample
-from quora_han.runs.claim import ClaimedFolder
-from quora_han.runs.model import SavedModel
-from quora_han.serving.scorer import as_decision
-from quora_han.settings.config import load_settings
-from quora_han.settings.rules import SETTING_RULES
-from quora_han.settings.settings import Settings
-from quora_han.tables.dataset import Dataset, Questions, dataset_of, training_part
-from quora_han.tables.questions import checked_texts, checked_weights
-from quora_han.tasks.choice import named_task
+from quora_han.core.config import load_settings
+from quora_han.core.errors import InputError
+from quora_han.core.files import Json
+from quora_han.core.logs import log, log_only_to, log_to_stderr
+from quora_han.core.sample import SAMPLE, input_or_sample
+from quora_han.core.settings import SETTING_RULES, Settings
+from quora_han.data.dataset import Dataset, Questions, dataset_of, training_part
+from quora_han.data.questions import checked_texts, checked_weights
+from quora_han.data.vector_sets import CachedVectorSets, VectorSets, as_paths, given_sources
+from quora_han.models.catalog import learner_class
+from quora_han.serving.predict import as_thresholds
+from quora_han.tasks.catalog import named_task
 from quora_han.tasks.task import Task
-from quora_han.training.local import workers_for
-from quora_han.training.progress import WatchedTraining
-from quora_han.vectors.building import StoreShelf
-from quora_han.vectors.given import as_paths, given_sources
-from quora_han.vectors.sources import VectorShelf
+from quora_han.training.claim import ClaimedFolder
+from quora_han.training.local import WatchedTraining, workers_for
+from quora_han.training.run import SavedModel
 
 # Enough to predict with, and none of the training texts.
 KEPT_FILES = ("run.json", "metrics.json", "config.toml", "models/*/*")
@@ -121,9 +117,9 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
         if folder == SAMPLE and any(learner_class(member).uses_vectors for member in members):
             log.warning("using the sample's vectors, which know few words. Pass vectors=STORE")
 
-        def read() -> tuple[Dataset, VectorShelf]:
-            shelf = StoreShelf(given_sources(stores), folder)
-            return dataset_of(task, settings, rows, Questions([], [])), shelf
+        def read() -> tuple[Dataset, VectorSets]:
+            vector_sets = CachedVectorSets(given_sources(stores), folder)
+            return dataset_of(task, settings, rows, Questions([], [])), vector_sets
 
         with TemporaryDirectory(prefix="quora-han-") as scratch, self._logging():
             out, workers = Path(scratch), workers_for(self.workers)
@@ -142,7 +138,7 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Iterable[str]) -> np.ndarray:
         task, probabilities = self._probabilities(X)
-        decided = self._by_class(task, task.decide(probabilities, as_decision(self.threshold_)))
+        decided = self._by_class(task, task.decide(probabilities, as_thresholds(self.threshold_)))
         return self.classes_[decided.argmax(axis=1)] if task.exclusive else decided.astype(int)
 
     def _probabilities(self, X: Iterable[str]) -> tuple[Task, np.ndarray]:
@@ -167,9 +163,9 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
     def _logging(self) -> AbstractContextManager[None]:
         def warnings_only(record: logging.LogRecord) -> None:
             if record.levelno >= logging.WARNING:
-                tell_user(record)
+                log_to_stderr(record)
 
-        return log_only_to(tell_user if self.verbose else warnings_only)
+        return log_only_to(log_to_stderr if self.verbose else warnings_only)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

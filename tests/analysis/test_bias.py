@@ -11,10 +11,10 @@ from sklearn.metrics import roc_auc_score
 import quora_han
 from quora_han import InputError
 from quora_han.analysis.bias import Grouping, group_scores, read_terms
-from quora_han.cli.experiment import evaluate
-from quora_han.locations import SAMPLE
-from quora_han.tasks.metrics import Answers
-from quora_han.text.identities import naming_rows
+from quora_han.cli.runs import evaluate
+from quora_han.core.sample import SAMPLE
+from quora_han.data.identities import naming_rows
+from quora_han.tasks.metrics import Predictions
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -45,7 +45,7 @@ def test_the_measures_are_those_of_borkan_et_al():
     random = np.random.default_rng(0)
     labels, own = random.random((2, 500)) < 0.3
     chances = (random.random(500) + labels / 3 + own / 4).round(1)
-    answers = Answers(*(part[:, None] for part in (labels * 1, chances, chances > 0.8)))
+    answers = Predictions(*(part[:, None] for part in (labels * 1, chances, chances > 0.8)))
     groups = {"own": np.flatnonzero(own), "positive": np.flatnonzero(labels)}
     score, lacking = group_scores(answers, groups)
     subsets = {"subgroup_auc": own, "bpsn_auc": own != labels, "bnsp_auc": own == labels}

@@ -13,8 +13,8 @@ from conftest import ROOT, tiny_settings
 from playwright.sync_api import expect, sync_playwright
 
 import quora_han
-from quora_han.analysis.explain.explanation import write_heat_map
-from quora_han.locations import SAMPLE
+from quora_han.analysis.explanation import write_heat_map
+from quora_han.core.sample import SAMPLE
 
 pytestmark = pytest.mark.slow
 

@@ -4,16 +4,15 @@ from click.testing import CliRunner
 from conftest import tiny_settings
 
 import quora_han
-from quora_han.cli.experiment import compare
-from quora_han.locations import SAMPLE
-from quora_han.runs.blend import blend_runs
+from quora_han.cli.runs import compare
+from quora_han.core.sample import SAMPLE
 from quora_han.tasks.binary import Binary
-from quora_han.tasks.intervals import score_interval
-from quora_han.tasks.metrics import Answers, score_of
+from quora_han.tasks.metrics import Predictions, score_interval, score_of
+from quora_han.training.blending import blend_runs
 
 
 def answers_of(labels, decided):
-    return Answers(np.c_[labels], np.c_[decided] * 1.0, np.c_[decided])
+    return Predictions(np.c_[labels], np.c_[decided] * 1.0, np.c_[decided])
 
 
 def f1_of(labels, decided):

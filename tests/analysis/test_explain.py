@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import quora_han
-from quora_han.analysis.explain import questions
-from quora_han.analysis.explain.attention import attention_notes, read_attention, typed_sentences
-from quora_han.cli.experiment import explain
-from quora_han.locations import SAMPLE
-from quora_han.text.corpus import build_corpus
-from quora_han.text.rules import TextRules
+from quora_han.analysis import explain as questions
+from quora_han.analysis.explain import attention_notes, read_attention, typed_sentences
+from quora_han.cli.runs import explain
+from quora_han.core.sample import SAMPLE
+from quora_han.data.corpus import build_corpus
+from quora_han.data.text_rules import TextRules
 
 QUESTION = 'I like zzqxv cats. "Why are people so stupid?"'
 FRAGMENTS = ["a", "Don't", " ", "\n", ".", "?", '"', "[math]", "[/math]", "formula", "é", "\0", "-"]

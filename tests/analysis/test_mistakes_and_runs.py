@@ -6,8 +6,8 @@ from click.testing import CliRunner
 from conftest import tiny_settings, write_task
 
 import quora_han
-from quora_han.cli.experiment import mistakes, runs
-from quora_han.locations import SAMPLE
+from quora_han.cli.runs import mistakes, runs
+from quora_han.core.sample import SAMPLE
 
 LINEAR = tiny_settings(model="linear")
 

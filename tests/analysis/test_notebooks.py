@@ -6,7 +6,7 @@ from conftest import ROOT
 from nbclient import NotebookClient
 
 import quora_han
-from quora_han.locations import SAMPLE
+from quora_han.core.sample import SAMPLE
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -12,16 +12,15 @@ from conftest import TINY_ARGUMENTS, tiny_settings, write_task
 from sklearn.metrics import confusion_matrix
 
 import quora_han
-from quora_han.analysis.report import page
-from quora_han.analysis.report.after_training import report_if_possible
-from quora_han.analysis.report.charts import CURVE_POINTS, Curve
-from quora_han.analysis.report.slices import score_by_size
-from quora_han.analysis.report.wording import calibration_caption
+from quora_han.analysis import report as page
+from quora_han.analysis.charts import CURVE_POINTS, Curve
+from quora_han.analysis.report import calibration_caption, score_by_size
 from quora_han.cli import training
-from quora_han.locations import SAMPLE
-from quora_han.runs.blend import blend_runs
+from quora_han.cli.training import report_if_possible
+from quora_han.core.sample import SAMPLE
 from quora_han.tasks.binary import Binary
-from quora_han.tasks.metrics import Answers
+from quora_han.tasks.metrics import Predictions
+from quora_han.training.blending import blend_runs
 
 WEIGHT = 'title="sentence attention"'
 LINEAR_ARGUMENTS = ["--sample", *TINY_ARGUMENTS, "--set=model=linear", "--workers=1"]
@@ -109,7 +108,7 @@ def test_a_curve_stays_small_and_marks_the_exact_threshold():
 def test_bands_hold_every_row_once():
     sizes, labels = np.array([1] * 90 + [2] * 8 + [30, 70]), np.arange(100) % 2
     said = np.c_[(labels == 1) & (sizes == 1)]
-    bands = score_by_size(Binary(), sizes, Answers(np.c_[labels], said, said))
+    bands = score_by_size(Binary(), sizes, Predictions(np.c_[labels], said, said))
     assert [(band.name, band.rows, band.score) for band in bands] == [
         ("1", 90, 1),
         ("2", 8, 0),

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from conftest import ROOT, TINY_ARGUMENTS, read_result_table, run_command
 
-from quora_han.base.logs import printable
-from quora_han.locations import SAMPLE
+from quora_han.core.logs import printable
+from quora_han.core.sample import SAMPLE
 
 QUICK = "--preset tfidf --set folds=2 --workers 1 --no-report"
 

@@ -8,17 +8,16 @@ from textwrap import dedent
 import pytest
 from conftest import ROOT
 
-from quora_han.base.errors import InputError
-from quora_han.kaggle.bundle.metadata import KernelName
-from quora_han.kaggle.bundle.modules import load_modules
-from quora_han.kaggle.bundle.recipe import Recipe, new_recipe
-from quora_han.kaggle.bundle.script import (
+from quora_han.core.errors import InputError
+from quora_han.kaggle.bundle import (
     LANDMARKS,
     build_script,
     joined,
+    load_modules,
     read_recipe,
     within_size_limit,
 )
+from quora_han.kaggle.recipe import KernelName, Recipe, new_recipe
 
 ANSWER = "\n\ndef answer():\n    return 42\n"
 PACKAGE = ROOT / "src/quora_han"

@@ -14,11 +14,11 @@ from conftest import ROOT
 from fake_kaggle import COMPETITION, FakeKaggle
 
 import quora_han
-from quora_han.base.errors import InputError, RunError
 from quora_han.cli.kaggle import bundle as bundle_command
-from quora_han.kaggle.bundle.recipe import Recipe
-from quora_han.kaggle.bundle.script import read_recipe
-from quora_han.settings.stored import stored_config
+from quora_han.core.config import config_text
+from quora_han.core.errors import InputError, RunError
+from quora_han.kaggle.bundle import read_recipe
+from quora_han.kaggle.recipe import Recipe
 
 KERNEL, METADATA = Path("kernel/kernel.py"), Path("kernel-metadata.json")
 
@@ -113,7 +113,7 @@ def test_the_plain_client_can_push_from_the_root(tmp_path):
 @pytest.mark.parametrize("preset", ["standard", "ensemble"])
 def test_a_config_is_shipped_exactly_but_under_the_kernels_budget(preset):
     tested = quora_han.load_settings(preset, units=7, time_budget=60)
-    Path("best.toml").write_text(stored_config(tested))
+    Path("best.toml").write_text(config_text(tested))
     bundle("--config", "best.toml", "--set", "epochs=2")
     expected = quora_han.load_settings(preset, units=7, time_budget=6900, epochs=2)
     assert read_recipe(KERNEL).combined() == expected

@@ -16,16 +16,15 @@ from conftest import ROOT
 from fake_kaggle import COMPETITION, run_without_package, stand_in_driver
 
 from quora_han import load_settings, train
-from quora_han.base.errors import InputError
-from quora_han.kaggle.bundle.recipe import new_recipe
-from quora_han.kaggle.bundle.script import build_script
-from quora_han.kaggle.competition import read_mounts
-from quora_han.kaggle.kernel import make_submission, run_kernel
-from quora_han.settings.settings import Settings
-from quora_han.tables.inputs import read_inputs
-from quora_han.vectors.any_file import AnyVectorFile
-from quora_han.vectors.building import build_store
-from quora_han.vectors.given import locate_vector_file
+from quora_han.core.errors import InputError
+from quora_han.core.settings import Settings
+from quora_han.data.inputs import read_inputs
+from quora_han.data.vector_files import VectorFile
+from quora_han.data.vector_sets import locate_vector_file
+from quora_han.data.vector_store import build_store
+from quora_han.kaggle.bundle import build_script
+from quora_han.kaggle.kernel import make_submission, read_mounts, run_kernel
+from quora_han.kaggle.recipe import new_recipe
 
 PACKAGE = ROOT / "src/quora_han"
 SAMPLE = PACKAGE / "sample"
@@ -67,10 +66,10 @@ def test_inputs_are_found_in_every_layout(tmp_path, competition, store):
     mount(root / competition, *TABLES)
     mount(root / "another-contest", *TABLES)
     source.write_text("Why 1 2\n")
-    build_store(AnyVectorFile(source), root / store)
-    rows, shelf = read_mounts(root, Settings())
+    build_store(VectorFile(source), root / store)
+    rows, vector_sets = read_mounts(root, Settings())
     assert rows.digest() == read_inputs(SAMPLE, Settings()).digest()
-    assert (shelf.folder, shelf.open("glove").path) == (
+    assert (vector_sets.folder, vector_sets.open("glove").path) == (
         root / competition,
         (root / store).resolve(),
     )

@@ -17,13 +17,13 @@ import pytest
 from conftest import write_task
 from fake_kaggle import COMPETITION, DROP, SUBMISSION, FakeKaggle, Session, write_files, zipped
 
-from quora_han.base.errors import RunError
 from quora_han.cli.main import main
-from quora_han.kaggle.service import client, polling
-from quora_han.vectors.any_file import AnyVectorFile
-from quora_han.vectors.building import build_store
-from quora_han.vectors.given import locate_vector_file
-from quora_han.vectors.store import STORE_FILES
+from quora_han.core.errors import RunError
+from quora_han.data.vector_files import VectorFile
+from quora_han.data.vector_sets import locate_vector_file
+from quora_han.data.vector_store import STORE_FILES, build_store
+from quora_han.kaggle import client
+from quora_han.kaggle import client as polling
 
 slow = pytest.mark.slow
 OUTPUT = Path("runs/kaggle/dummy/quora-han-v1")
@@ -74,7 +74,7 @@ def kaggle(fake, capsys):
 
 def make_store(text="Why 0.5 1\nnot 2 3\n"):
     Path("glove.txt").write_text(text)
-    build_store(AnyVectorFile(Path("glove.txt")), Path("store"))
+    build_store(VectorFile(Path("glove.txt")), Path("store"))
 
 
 @pytest.fixture
@@ -361,7 +361,7 @@ def test_push_keeps_polling_until_the_version_has_a_run(fake, kaggle, first):
 
 @slow
 def test_a_version_that_never_starts_is_given_up_long_before_the_timeout(fake, kaggle, monkeypatch):
-    monkeypatch.setattr("quora_han.kaggle.service.kernels.START_SECONDS", 2)
+    monkeypatch.setattr("quora_han.kaggle.push.START_SECONDS", 2)
     fake.next_session = Session("NEW_SCRIPT")
     assert "still not started after 2 s" in kaggle(*PUSH, code=1).err
 

@@ -11,10 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import quora_han
-from quora_han.learners.neural.learner import NetworkLearner
-from quora_han.locations import SAMPLE
-from quora_han.vectors.indexed import IndexedStore
-from quora_han.vectors.store import VectorStore, open_store
+from quora_han.core.sample import SAMPLE
+from quora_han.data.vector_store import IndexedStore, VectorStore, open_store
+from quora_han.models.neural.learner import NetworkLearner
 
 VERSION_1 = ROOT / "tests/fixtures/version-1"
 STORE = open_store(VERSION_1 / "store")

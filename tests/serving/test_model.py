@@ -19,7 +19,7 @@ from conftest import ROOT, run_python
 
 import quora_han
 from quora_han import InputError
-from quora_han.locations import SAMPLE
+from quora_han.core.sample import SAMPLE
 
 FIXTURES = ROOT / "tests/fixtures/exported-1"
 MODEL = FIXTURES / "binary.model"

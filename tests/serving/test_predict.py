@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 import quora_han
 from quora_han import InputError
-from quora_han.locations import SAMPLE
+from quora_han.core.sample import SAMPLE
+from quora_han.data import questions as chunks
 from quora_han.serving.predict import predict_file
-from quora_han.tables import chunks
 
 FIXTURES = ROOT / "tests/fixtures/exported-1"
 MODEL, TABLE = FIXTURES / "binary.model", SAMPLE / "test.csv"

@@ -5,22 +5,20 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit
 from sklearn import metrics
 
-from quora_han.settings.settings import RunSettings
-from quora_han.tables.dataset import Questions, dataset_of
-from quora_han.tables.folds import split_rows
-from quora_han.tasks.binary import Binary
+from quora_han.core.settings import RunSettings
+from quora_han.data.dataset import Questions, dataset_of, split_rows
+from quora_han.tasks.binary import Binary, best_threshold, smooth_threshold
 from quora_han.tasks.blend import cross_fit, fit_blend
-from quora_han.tasks.metrics import Answers, average_precision, score_of, scorer
+from quora_han.tasks.metrics import Predictions, average_precision, score_of, scorer
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.tasks.multilabel import Multilabel
-from quora_han.tasks.thresholds import best_threshold, smooth_threshold
 
 scores = st.sampled_from([0.0, 0.25, 0.5, 1.0]) | st.floats(0, 1)
 BINARY = Binary()
 
 
 def score_at(cut, labels, probabilities, metric="f1"):
-    answers = Answers(np.c_[labels], np.c_[probabilities], np.c_[probabilities >= cut])
+    answers = Predictions(np.c_[labels], np.c_[probabilities], np.c_[probabilities >= cut])
     return score_of(BINARY, answers, metric)
 
 
@@ -51,7 +49,7 @@ def test_every_metric_equals_scikit_learns_also_on_counted_rows(kind):
     logits, counts = random.normal(size=(300, task.outputs)).round(1), random.integers(0, 3, 300)
     cut, chances = np.full(task.outputs, 0.5), task.probabilities(logits)
     targets = task.decide(task.probabilities(logits + random.normal(size=logits.shape)), cut)
-    answers = Answers(targets.astype(np.int8), chances, task.decide(chances, cut))
+    answers = Predictions(targets.astype(np.int8), chances, task.decide(chances, cut))
     truth, scored, said = map(task.plain, answers)
     pooled = metrics.average_precision_score(targets, chances, average="micro")
     assert average_precision(targets, chances) == pytest.approx(pooled)

@@ -6,10 +6,10 @@ import pytest
 from conftest import tiny_settings, write_task
 
 import quora_han
-from quora_han.export.model import Compaction, export_run
-from quora_han.learners.neural import engine, fit
-from quora_han.locations import SAMPLE
-from quora_han.runs.blend import blend_runs
+from quora_han.core.sample import SAMPLE
+from quora_han.models.neural import engine, fit
+from quora_han.training.blending import blend_runs
+from quora_han.training.export import Compaction, export_run
 
 BLANK = ["", " \t\n", "\u00a0"]
 

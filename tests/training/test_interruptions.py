@@ -14,7 +14,7 @@ import pytest
 from conftest import TINY_ARGUMENTS, read_result_table, run_command
 
 import quora_han
-from quora_han.runs.submission import check_submission
+from quora_han.data.submission import check_submission
 
 pytestmark = pytest.mark.slow
 

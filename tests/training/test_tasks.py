@@ -12,8 +12,8 @@ from sklearn.metrics import accuracy_score, f1_score, log_loss
 
 import quora_han
 from quora_han.cli.main import quora_han as command
-from quora_han.runs.blend import blend_runs
-from quora_han.tuning.study import tune_settings
+from quora_han.training.blending import blend_runs
+from quora_han.training.tuning import tune_settings
 
 CLASSES = {
     "binary": ["fine", "rude"],

@@ -5,9 +5,9 @@ from conftest import run_command, tiny_settings, write_task
 
 import quora_han
 from quora_han import InputError, load_settings
-from quora_han.learners.linear import LinearLearner
-from quora_han.locations import SAMPLE
-from quora_han.runs.blend import blend_runs
+from quora_han.core.sample import SAMPLE
+from quora_han.models.linear import LinearLearner
+from quora_han.training.blending import blend_runs
 
 TRAIN = pd.read_csv(SAMPLE / "train.csv")
 VECTORS = [SAMPLE / "embeddings.zip"]
@@ -29,7 +29,7 @@ def saved(path, table):
 
 @pytest.fixture
 def fixed_split(monkeypatch):
-    monkeypatch.setattr("quora_han.tables.dataset.folds_of", lambda s, *_: np.arange(len(s)) % 2)
+    monkeypatch.setattr("quora_han.data.dataset.folds_of", lambda s, *_: np.arange(len(s)) % 2)
 
 
 @pytest.mark.parametrize("finished", [False, True])

@@ -12,11 +12,11 @@ from sklearn.metrics import average_precision_score, f1_score
 
 import quora_han
 from quora_han import InputError, RunError
-from quora_han.base.locks import folder_lock
-from quora_han.learners.neural import fit
-from quora_han.locations import SAMPLE
-from quora_han.runs.results import warn_of_shift
-from quora_han.tasks.thresholds import best_threshold
+from quora_han.core.files import folder_lock
+from quora_han.core.sample import SAMPLE
+from quora_han.models.neural import fit
+from quora_han.tasks.binary import best_threshold
+from quora_han.training.results import warn_of_shift
 
 TRAIN, TEST = (
     pd.read_csv(SAMPLE / f"{name}.csv", dtype={"qid": str}) for name in ("train", "test")

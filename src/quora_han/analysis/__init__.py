@@ -1,1 +1,1 @@
-"""Looking into finished runs: explanations, the report and comparisons."""
+"""Looking into finished runs: explanations, the report, bias and comparisons."""

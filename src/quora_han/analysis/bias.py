@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from quora_han.base.errors import InputError
-from quora_han.base.files import Json
-from quora_han.base.logs import printable
-from quora_han.settings.settings import RunSettings
-from quora_han.tables.rows import read_table
-from quora_han.tasks.metrics import Answers
-from quora_han.tasks.other_metrics import auc_by_rank
-from quora_han.text.identities import IDENTITY_TERMS, naming_rows
+from quora_han.core.errors import InputError
+from quora_han.core.files import Json
+from quora_han.core.logs import printable
+from quora_han.core.settings import RunSettings
+from quora_han.data.identities import IDENTITY_TERMS, naming_rows
+from quora_han.data.tables import read_table
+from quora_han.tasks.metrics import Predictions, auc_by_rank
 
 ANY_GROUP, NO_GROUP, MOST_GROUPS, MOST_TERMS = "(any of these)", "(none of these)", 100, 5000
 MEASURES = {
@@ -75,7 +74,7 @@ def read_terms(path: Path) -> dict[str, list[str]]:
     return groups
 
 
-def group_scores(answers: Answers, groups: dict[str, np.ndarray]) -> list[Json]:
+def group_scores(answers: Predictions, groups: dict[str, np.ndarray]) -> list[Json]:
     """Several outputs are pooled. A measure is None where it lacks positives or negatives."""
     if not groups:
         return []

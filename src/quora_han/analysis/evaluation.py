@@ -5,14 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from quora_han.analysis.bias import Grouping, group_scores, group_table
-from quora_han.base.files import Json
-from quora_han.base.logs import log, progress_bar
-from quora_han.runs.run import Run
+from quora_han.core.files import Json
+from quora_han.core.logs import log, progress_bar
+from quora_han.data.questions import read_labelled, sized_chunks
 from quora_han.serving.predict import READING_SETTINGS, reading_settings
-from quora_han.tables.chunks import sized_chunks
-from quora_han.tables.questions import read_labelled
-from quora_han.tasks.intervals import score_interval
-from quora_han.tasks.metrics import Answers, average_precision, score_of
+from quora_han.tasks.metrics import Predictions, average_precision, score_interval, score_of
+from quora_han.training.run import Run
 
 
 def evaluate_file(
@@ -30,7 +28,7 @@ def evaluate_file(
     chunks = list(sized_chunks(rows.texts, len))
     bar = progress_bar("evaluate", len(chunks), iterable=chunks, unit="chunk", delay=1)
     chances = np.concatenate(list(map(run.probabilities, bar)))
-    answers = Answers(rows.targets, chances, task.decide(chances, run.decision))
+    answers = Predictions(rows.targets, chances, task.decide(chances, run.decision))
     others = [*task.reported()[1:], *["precision", "recall"] * bool(run.decision.size)]
     result: Json = {"metric": task.metric, "score": score_of(task, answers), "rows": len(chances)}
     result["interval"] = list(score_interval(task, answers))

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.base.errors import InputError
-from quora_han.base.outputs import is_stream, write_output
-from quora_han.runs.inputs import labelled_rows_of
-from quora_han.runs.outputs import check_output
-from quora_han.runs.run import Run
-from quora_han.tasks.many import class_names
+from quora_han.core.errors import InputError
+from quora_han.core.files import is_stream, write_output
+from quora_han.tasks.multilabel import class_names
 from quora_han.tasks.task import Task
+from quora_han.training.folder import check_output
+from quora_han.training.run import Run, labelled_rows_of
 
 HEADER = ("rank", "qid", "fold", "label", "prediction", "probability", "likely_label_error", "text")
 FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")

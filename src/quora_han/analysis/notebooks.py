@@ -7,15 +7,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from quora_han.base.process import own_process
-from quora_han.locations import SAMPLE, SAMPLE_NOTICE, input_or_sample
-from quora_han.settings.combine import resolve_member
-from quora_han.settings.config import load_settings
-from quora_han.settings.settings import Settings
-from quora_han.tables.inputs import InputTables
-from quora_han.text.corpus import build_corpus
-from quora_han.text.rules import TextRules
-from quora_han.text.shape import shape_of
+from quora_han.core.config import load_settings, resolve_member
+from quora_han.core.process import configure_process
+from quora_han.core.sample import SAMPLE, SAMPLE_NOTICE, input_or_sample
+from quora_han.core.settings import Settings
+from quora_han.data.corpus import build_corpus, shape_of
+from quora_han.data.inputs import InputTables
+from quora_han.data.text_rules import TextRules
 
 
 def start_notebook() -> Path:
@@ -25,7 +23,7 @@ def start_notebook() -> Path:
     also sets TensorFlow up as they do, quiet and on one thread, and loads it, so that the first
     run's seconds can be compared with the next one's.
     """
-    own_process()
+    configure_process()
     for module in ("quora_han.learners.neural.fit", "sklearn.model_selection", "scipy.optimize"):
         import_module(module)
     if Path.cwd().name == "notebooks":

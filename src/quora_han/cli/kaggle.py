@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import quora_han
-from quora_han.base.logs import log
-from quora_han.cli.command import Command, command
-from quora_han.cli.options import FILE, Decorator, plugin_option
-from quora_han.settings.config import load_settings, parse_overrides
+from quora_han.cli.options import FILE, Command, Decorator, command, plugin_option
+from quora_han.core.config import load_settings, parse_overrides
+from quora_han.core.logs import log
 
 if TYPE_CHECKING:
-    from quora_han.kaggle.bundle.metadata import Competition
-    from quora_han.kaggle.bundle.recipe import Recipe
+    from quora_han.kaggle.recipe import Competition, Recipe
 
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -68,14 +66,14 @@ def recipe_options(function: Callable) -> Callable:
 
 
 def chosen_competition(slug: str | None) -> "Competition":
-    from quora_han.kaggle.bundle.metadata import Competition
-    from quora_han.kaggle.service.ledger import remembered_competition
+    from quora_han.kaggle.project import remembered_competition
+    from quora_han.kaggle.recipe import Competition
 
     return remembered_competition() if slug is None else Competition(slug)
 
 
 def chosen_recipe(keep_last: bool, competition: "Competition", **choices: Any) -> "Recipe":
-    from quora_han.kaggle.bundle.recipe import for_competition
+    from quora_han.kaggle.recipe import for_competition
 
     return for_competition(asked_recipe(keep_last, competition, **choices), competition)
 
@@ -89,8 +87,8 @@ def asked_recipe(
     pairs: tuple[str, ...],
     plugins: tuple[Path, ...],
 ) -> "Recipe":
-    from quora_han.kaggle.bundle.project import last_recipe
-    from quora_han.kaggle.bundle.recipe import new_recipe, tested_recipe, warn_of_other_vectors
+    from quora_han.kaggle.project import last_recipe
+    from quora_han.kaggle.recipe import new_recipe, tested_recipe, warn_of_other_vectors
 
     if from_run and (preset or config):
         raise click.UsageError("--from-run brings all its settings. Change them with --set.")
@@ -115,15 +113,15 @@ def asked_recipe(
 @click.option("--check", is_flag=True, help="Write nothing, and fail if the files are stale.")
 def bundle(owner: str | None, slug: str | None, check: bool, **choices: Any) -> None:
     """Write kernel/kernel.py and kernel-metadata.json from the source."""
-    from quora_han.kaggle.bundle.metadata import KERNEL_FILE, METADATA_FILE
-    from quora_han.kaggle.bundle.project import (
+    from quora_han.kaggle.project import (
         bundled_competition,
         check_bundle,
         last_name,
+        remember_competition,
         write_bundle,
     )
-    from quora_han.kaggle.service.ledger import remember_competition
-    from quora_han.kaggle.service.push import usual_datasets
+    from quora_han.kaggle.push import usual_datasets
+    from quora_han.kaggle.recipe import KERNEL_FILE, METADATA_FILE
 
     competition = bundled_competition() if check and not slug else chosen_competition(slug)
     name, recipe = last_name(owner), chosen_recipe(check, competition, **choices)
@@ -149,8 +147,8 @@ def kaggle() -> None:
 @competition_option
 def download(folder: Path, force: bool, slug: str | None) -> None:
     """Fetch and unpack the competition's files."""
-    from quora_han.kaggle.service.download import download_competition
-    from quora_han.kaggle.service.ledger import remember_competition
+    from quora_han.kaggle.datasets import download_competition
+    from quora_han.kaggle.project import remember_competition
 
     download_competition(folder, competition := chosen_competition(slug), force=force)
     remember_competition(competition)
@@ -163,10 +161,10 @@ def download(folder: Path, force: bool, slug: str | None) -> None:
 @timeout_option(HOUR, "Kaggle to process the files")
 def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
     """Upload a vector store as a private dataset, unless it is unchanged."""
-    from quora_han.kaggle.bundle.project import last_name
-    from quora_han.kaggle.service.client import resolve_owner
-    from quora_han.kaggle.service.datasets import store_upload, upload_dataset
-    from quora_han.vectors.store import open_store
+    from quora_han.data.vector_store import open_store
+    from quora_han.kaggle.client import resolve_owner
+    from quora_han.kaggle.datasets import store_upload, upload_dataset
+    from quora_han.kaggle.project import last_name
 
     upload = store_upload(open_store(store))
     click.echo(upload_dataset(upload, resolve_owner(last_name(owner).owner), timeout))
@@ -218,9 +216,8 @@ def push(
     if number and not resume:
         raise click.UsageError("--version goes with --resume. Kaggle numbers new versions itself.")
 
-    from quora_han.kaggle.bundle.project import last_name
-    from quora_han.kaggle.service.kernels import follow_version, known_version
-    from quora_han.kaggle.service.push import push_project
+    from quora_han.kaggle.project import last_name
+    from quora_han.kaggle.push import follow_version, known_version, push_project
 
     if resume:
         version = known_version(number)
@@ -243,9 +240,9 @@ def submit(
     """Submit a finished version and print its score. This spends one of the day's submissions."""
     if run and number:
         raise click.UsageError("Pass --run or --version, not both.")
-    from quora_han.kaggle.service.kernels import known_version
-    from quora_han.kaggle.service.ledger import remember_competition
-    from quora_han.kaggle.service.submissions import file_entry, submit_entry, version_entry
+    from quora_han.kaggle.project import remember_competition
+    from quora_han.kaggle.push import known_version
+    from quora_han.kaggle.submissions import file_entry, submit_entry, version_entry
 
     if run:
         entry = file_entry(run, chosen_competition(slug))

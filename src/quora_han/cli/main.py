@@ -6,14 +6,13 @@ from typing import NoReturn
 
 import click
 
-from quora_han.base.errors import InputError, RunError
-from quora_han.base.logs import printable
-from quora_han.base.process import own_process
-from quora_han.base.watchdog import Watchdog
-from quora_han.cli.experiment import compare, evaluate, explain, mistakes, report, runs, tune
 from quora_han.cli.kaggle import bundle, kaggle
-from quora_han.cli.serving import export, predict
-from quora_han.cli.training import blend, embed, train
+from quora_han.cli.runs import compare, evaluate, explain, export, mistakes, predict, report, runs
+from quora_han.cli.training import blend, embed, train, tune
+from quora_han.core.errors import InputError, RunError
+from quora_han.core.logs import printable
+from quora_han.core.process import configure_process
+from quora_han.core.watchdog import Watchdog
 
 
 @click.group(
@@ -42,7 +41,7 @@ def quora_han() -> None:
 
 def exit_code_of(command: click.Command, watchdog: Watchdog) -> int:
     """Run a command. Set QUORA_HAN_DEBUG=1 to see the traceback of an unexpected failure."""
-    own_process()
+    configure_process()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return command.main(standalone_mode=False, obj=watchdog) or 0

@@ -1,16 +1,45 @@
-"""Options that several commands share."""
+"""What every command does before its own work.
 
+Options that several commands share.
+"""
+
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import quora_han
-from quora_han.locations import SAMPLE
-from quora_han.settings.config import load_settings, parse_overrides
-from quora_han.settings.presets import PRESETS
-from quora_han.settings.settings import Settings
+from quora_han.core.config import load_settings, parse_overrides
+from quora_han.core.errors import COMMAND
+from quora_han.core.presets import PRESETS
+from quora_han.core.sample import SAMPLE
+from quora_han.core.settings import Settings
+
+
+class Command(click.Command):
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        """Click keeps the last of a repeated option, which would leave a file unused in silence."""
+        context.meta["command"] = ["quora-han", str(self.name), *args]
+        given = self.make_parser(context).parse_args(list(args))[2]
+        for option, times in Counter(given).items():
+            if times > 1 and isinstance(option.type, click.Path) and not option.multiple:
+                message = f"{option.opts[0]} takes one path, and was given {times}. Keep one."
+                raise click.UsageError(message, context)
+        return super().parse_args(context, args)
+
+    def invoke(self, context: click.Context) -> Any:
+        token = COMMAND.set(context.meta["command"])
+        try:
+            return super().invoke(context)
+        finally:
+            COMMAND.reset(token)
+
+
+command = partial(click.command, cls=Command)
+
 
 if TYPE_CHECKING:
     from quora_han.training.local import WorkerChoice
@@ -109,6 +138,6 @@ def chosen_workers(workers: int | None, scheduler: str | None) -> "WorkerChoice"
         return workers
     if workers:
         raise click.UsageError("Pass --workers or --scheduler, not both.")
-    from quora_han.jobs.cluster import cluster_opener
+    from quora_han.training.cluster import cluster_opener
 
     return cluster_opener(scheduler)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import click
 
-from quora_han.base.errors import InputError
-from quora_han.base.files import atomic_path
-from quora_han.base.watchdog import Watchdog
 from quora_han.cli.main import exit_code_of
 from quora_han.cli.training import train
-from quora_han.locations import SAMPLE, input_or_sample
+from quora_han.core.errors import InputError
+from quora_han.core.files import atomic_path
+from quora_han.core.sample import SAMPLE, input_or_sample
+from quora_han.core.watchdog import Watchdog
 
 RUNS, SUBMISSION = Path("runs"), Path("submission.csv")
 

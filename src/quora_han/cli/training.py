@@ -1,26 +1,35 @@
-"""The commands that make stores and runs."""
+"""The commands that make stores and runs.
 
+The report that follows `train`, which may neither fail the run nor break its time budget.
+"""
+
+import math
+import threading
+import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
 
 import quora_han
-from quora_han.base.logs import log
-from quora_han.base.process import process_start
-from quora_han.base.watchdog import Watchdog
-from quora_han.cli.command import command
 from quora_han.cli.options import (
     FILE,
     PATH,
     chosen_input,
     chosen_settings,
     chosen_workers,
+    command,
     overwrite_option,
     plugin_option,
     training_options,
 )
-from quora_han.locations import SAMPLE, SAMPLE_NOTICE
+from quora_han.core.config import parse_overrides
+from quora_han.core.errors import RunError
+from quora_han.core.logs import log
+from quora_han.core.process import process_start
+from quora_han.core.sample import SAMPLE, SAMPLE_NOTICE
+from quora_han.core.watchdog import Watchdog
 
 REPORT_SECONDS = 12.0  # Kept back from a time budget.
 
@@ -36,9 +45,8 @@ def embed(source: Path, out: Path | None, member: str | None) -> None:
 
     SOURCE `glove` downloads GloVe 840B (2 GB), unless a file has that name.
     """
-    from quora_han.vectors.building import GLOVE_STORE, build_store
-    from quora_han.vectors.download import build_glove_store
-    from quora_han.vectors.given import locate_vector_file
+    from quora_han.data.vector_sets import build_glove_store, locate_vector_file
+    from quora_han.data.vector_store import GLOVE_STORE, build_store
 
     if str(source) == "glove" and not source.is_file():
         click.echo(build_glove_store(out or GLOVE_STORE, member).path)
@@ -85,11 +93,8 @@ def train(
         **options,
     )
     click.echo(run.summary())
-    if not no_report:
-        from quora_han.analysis.report.after_training import report_if_possible
-
-        if page := report_if_possible(run, started):
-            click.echo(f"report                 {page}")
+    if not no_report and (page := report_if_possible(run, started)):
+        click.echo(f"report                 {page}")
     if folder == SAMPLE:
         click.echo(SAMPLE_NOTICE)
 
@@ -104,7 +109,82 @@ def blend(runs: tuple[Path, ...], out: Path, overwrite: bool) -> None:
 
     A folder with only oof.csv and test.csv counts as a run.
     """
-    from quora_han.runs.blend import blend_runs
-    from quora_han.runs.imported import runs_or_predictions
+    from quora_han.training.blending import blend_runs
+    from quora_han.training.imported import runs_or_predictions
 
     click.echo(blend_runs(runs_or_predictions(runs), out, overwrite).summary())
+
+
+CHART_SECONDS, CHART_SECONDS_PER_ROW = 6.0, 4e-6
+EXIT_SECONDS = 4.0
+
+
+def report_if_possible(run: "quora_han.Run", started: float) -> Path | None:
+    deadline = started + (run.settings.time_budget or math.inf)
+    needed = CHART_SECONDS + CHART_SECONDS_PER_ROW * run.metrics["rows"]["train"]
+    outcomes: list[Path | str] = ["the time budget left no room for it"]
+
+    def write() -> None:
+        try:
+            from quora_han.analysis.report import write_report
+
+            outcomes.append(write_report(run, deadline=deadline))
+        except Exception as error:
+            outcomes.append(f"it failed with {error!r}")
+
+    if deadline == math.inf:
+        write()
+    elif time.monotonic() + needed <= deadline:  # On a slow machine it is abandoned.
+        (writer := threading.Thread(target=write, daemon=True)).start()
+        writer.join(deadline - EXIT_SECONDS - time.monotonic())
+    if isinstance(outcome := outcomes[-1], Path):
+        return outcome
+    log.warning("the run has no report: %s. `quora-han report %s` makes it", outcome, run.path)
+    return None
+
+
+@command()
+@click.option("--out", type=PATH, required=True, metavar="STUDY", help="The study's folder.")
+@click.option(
+    "--trials",
+    type=click.IntRange(1, 100_000),
+    default=20,
+    show_default=True,
+    help="How many the study should hold in all.",
+)
+@click.option(
+    "--search",
+    multiple=True,
+    metavar="KEY=RANGE",
+    help="Search only this, such as units=32..128 or cell=gru,lstm. Repeats.",
+)
+@training_options
+def tune(
+    input_dir: Path | None,
+    sample: bool,
+    preset: str,
+    config: Path | None,
+    pairs: tuple[str, ...],
+    workers: int | None,
+    scheduler: str | None,
+    **options: Any,
+) -> None:
+    """Search the settings, and write the best as a config file.
+
+    A setting given with --set is not searched. The same command again resumes the study.
+    """
+    folder, settings = chosen_input(input_dir, sample), chosen_settings(preset, config, pairs)
+    if not find_spec("optuna"):
+        raise RunError("tune needs Optuna. Install it with `pip install '.[tune]'`.")
+    from quora_han.training.tuning import tune_settings
+
+    if folder == SAMPLE:
+        log.warning(SAMPLE_NOTICE)
+    summary = tune_settings(
+        folder,
+        settings=settings,
+        fixed=parse_overrides(pairs).keys(),
+        workers=chosen_workers(workers, scheduler),
+        **options,
+    )
+    click.echo(summary)

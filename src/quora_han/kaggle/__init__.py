@@ -1,1 +1,1 @@
-"""The kernel, the bundler that makes it, and the service that runs it."""
+"""The kernel's entry, the bundler that builds it, and the round trip with Kaggle."""

@@ -1,4 +1,7 @@
-"""The kernel's entry: train on what Kaggle mounted, and leave submission.csv."""
+"""A competition's files as Kaggle mounts them.
+
+The kernel's entry: train on what Kaggle mounted, and leave submission.csv.
+"""
 
 import os
 import shutil
@@ -7,19 +10,58 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from quora_han.base.errors import InputError, RunError
-from quora_han.base.files import Json, atomic_path
-from quora_han.base.logs import log
-from quora_han.base.process import process_start
-from quora_han.base.watchdog import Watchdog
-from quora_han.jobs.workers import local_workers
-from quora_han.kaggle.competition import read_mounts
-from quora_han.runs.folder import RunFolder
-from quora_han.runs.results import run_summary
-from quora_han.settings.catalog import TEACHING, find_part
-from quora_han.settings.combine import combine_settings
-from quora_han.settings.settings import Settings
+from quora_han.core.config import combine_settings
+from quora_han.core.errors import InputError, RunError
+from quora_han.core.files import Json, atomic_path
+from quora_han.core.logs import log
+from quora_han.core.process import process_start
+from quora_han.core.settings import (
+    Settings,
+)
+from quora_han.core.watchdog import Watchdog
+from quora_han.data.dataset import Dataset
+from quora_han.data.inputs import read_inputs
+from quora_han.data.table_files import find_table
+from quora_han.data.vector_sets import VectorSets, by_set_name
+from quora_han.data.vector_store import is_store, open_store
+from quora_han.models.catalog import learner_class
+from quora_han.training.folder import RunFolder
+from quora_han.training.results import run_summary
 from quora_han.training.stages import Training
+from quora_han.training.workers import local_workers
+
+QUORA = "quora-insincere-questions-classification"
+SMOKE_MARKER = "SMOKE_TEST.txt"
+MOUNT_LISTING_LIMIT = 60
+
+
+def missing_mount(root: Path, cause: str) -> InputError:
+    patterns = ("*", "*/*", "competitions/*/*", "datasets/*/*", "datasets/*/*/*")
+    found = sorted(f"  {path.relative_to(root)}" for each in patterns for path in root.glob(each))
+    listed = "\n".join(found[:MOUNT_LISTING_LIMIT]) or "  nothing"
+    return InputError(
+        f"{cause} Attach the whole competition. If it is attached, run again: a first run "
+        f"sometimes finds a new source missing.\nMounted under {root}:\n{listed}"
+    )
+
+
+def read_mounts(root: Path, settings: Settings, slug: str = QUORA) -> tuple[Dataset, VectorSets]:
+    """Find the competition and any attached vector stores, in each of Kaggle's layouts."""
+    places = (root / slug, root / "competitions" / slug, root)
+    folder = next((place for place in places if find_table(place, "train")), root)
+    if not (find_table(folder, "train") and find_table(folder, "test")):
+        raise missing_mount(root, f"Found no train.csv and test.csv of {slug}.")
+    # One mount can show up in two layouts, through a link.
+    mounts = {path.resolve() for pattern in ("*", "datasets/*/*") for path in root.glob(pattern)}
+    stores = sorted(filter(is_store, mounts))
+    log.info("inputs: %s", ", ".join(map(str, [folder, *stores])))
+    vector_sets = VectorSets(by_set_name(map(open_store, stores)), folder)
+    members = settings.named_members()
+    if not vector_sets.sets and any(
+        learner_class(member).uses_vectors for member in members.values()
+    ):
+        raise missing_mount(root, f"Found neither embeddings.zip in {folder} nor a vector store.")
+    return read_inputs(folder, settings), vector_sets
 
 
 def runs_as_script() -> bool:
@@ -34,9 +76,7 @@ def kernel_training(settings: Settings, started: float, competition: str) -> Tra
         raise InputError(f"{out}: holds files that are not a run's. Move them away.")
     workers = partial(local_workers, workers=None, set_up=tuple if runs_as_script() else None)
     read = partial(read_mounts, root, settings, competition)
-    is_taught = any(member.teacher for member in settings.named_members().values())
-    kind = find_part(TEACHING) if is_taught else Training
-    return kind(RunFolder(out), settings, read, workers, started)
+    return Training(RunFolder(out), settings, read, workers, started)
 
 
 def make_submission(settings: Settings, started: float, competition: str) -> None:

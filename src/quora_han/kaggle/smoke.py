@@ -8,15 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.base.errors import RunError
-from quora_han.base.files import Json, write_text
-from quora_han.jobs.dispatch import Dispatcher, Ticket
-from quora_han.jobs.plan import Budget, describe_cuts, fit_plan, models_in_rounds
-from quora_han.kaggle.competition import SMOKE_MARKER
-from quora_han.kaggle.kernel import kernel_training, make_submission
-from quora_han.settings.settings import Settings
-from quora_han.tables.dataset import TEST_ROW
+from quora_han.core.errors import RunError
+from quora_han.core.files import Json, write_text
+from quora_han.core.settings import Settings
+from quora_han.data.dataset import TEST_ROW
+from quora_han.kaggle.kernel import SMOKE_MARKER, kernel_training, make_submission
+from quora_han.training.plan import Budget, describe_cuts, fit_plan, models_in_rounds
 from quora_han.training.stages import Training
+from quora_han.training.workers import Dispatcher, QueuedJob
 
 SMOKE_SETTINGS: Json = {"train_rows": 4000, "folds": 2, "seeds": 1, "epochs": 1}
 
@@ -27,7 +26,7 @@ def smoke_test(settings: Settings, started: float, competition: str) -> None:
     if stranded := forecast.stranded():
         raise RunError(
             f"The smoke test asked for a GPU and got none: {', '.join(stranded)} ran on the CPU. "
-            "A warning above names any card that TensorFlow could not use. Without one, check "
+            "A warning above names any GPU that TensorFlow could not use. Without one, check "
             "that your account has a verified phone number and GPU quota left."
         )
     write_text(Path(SMOKE_MARKER), f"This is a smoke test. Do not submit it.\n{report}\n")
@@ -42,7 +41,7 @@ class Forecast:
         with training.prepared() as self.prepared:
             self.models, self.jobs = models_in_rounds(self.prepared.members), self.prepared.jobs
             learners = [self.jobs[model.member].learner for model in self.models]
-            probes = [Ticket(replace(job, probe=True), name) for name, job in self.jobs.items()]
+            probes = [QueuedJob(replace(job, probe=True), name) for name, job in self.jobs.items()]
             scratch, folds = training.folder.scratch, training.settings.folds
             with training.open_workers(scratch, learners * folds) as workers:
                 self.dispatcher = Dispatcher(workers, waiting=list(probes))
@@ -73,6 +72,6 @@ class Forecast:
         return f"The full run would fit {fitted}. Cut: {cuts}."
 
     def stranded(self) -> list[str]:
-        """The members that should have had a card, and did not."""
+        """The members that should have had a GPU, and did not."""
         on_cpu = [name for name, result in self.results.items() if result.fitted.device == "CPU"]
-        return [name for name in on_cpu if self.jobs[name].learner.uses_card]
+        return [name for name in on_cpu if self.jobs[name].learner.uses_gpu]

@@ -1,1 +1,1 @@
-"""Answers from a finished model, with nothing but numpy and ONNX Runtime."""
+"""Predictions from a finished model, with nothing but numpy and ONNX Runtime."""

@@ -1,20 +1,83 @@
-"""The three kinds of exported member. Each gives logits as (models, rows, outputs)."""
+"""The one place that imports ONNX Runtime.
 
+The three kinds of exported member. Each gives logits as (models, rows, outputs).
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import numpy as np
 
-from quora_han.base.errors import InputError
-from quora_han.base.ragged import offsets_of, owners_of, ragged_take
-from quora_han.learners.neural.batch import BatchMaker
-from quora_han.learners.ngrams import columns_of, hashed_words
-from quora_han.learners.texts import Texts
-from quora_han.learners.transformer.strings import LONGEST_TOKEN, packed_strings
+from quora_han.core.errors import InputError
+from quora_han.core.process import core_count
+from quora_han.core.ragged import offsets_of, ragged_take, segment_ids
+from quora_han.core.settings import Member
+from quora_han.data.text_rules import TextRules
+from quora_han.data.vector_lookup import VectorRecipe
+from quora_han.models.features import (
+    LONGEST_TOKEN,
+    BatchMaker,
+    Texts,
+    columns_of,
+    hashed_words,
+    packed_strings,
+)
 from quora_han.serving.file import PartReader
-from quora_han.serving.runtime import in_like_groups, open_graph
-from quora_han.settings.settings import Member
-from quora_han.text.rules import TextRules
-from quora_han.vectors.lookup import VectorRecipe
+
+# Otherwise it reports to its makers, from a thread that a fork would leave behind.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+GROUP_TOKENS = 2500  # Padding included. More share more words, but leave the CPU's cache.
+# Once it has freed a block this large, glibc keeps smaller ones. Otherwise each group would
+# return its memory to the system, and pay to fault it in again. The block is never touched.
+np.empty(31 << 20, np.uint8)
+
+
+def open_graph(content: bytes) -> onnxruntime.InferenceSession:
+    """With no threads and no memory pool of its own, so that a fork finds no lock held."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.enable_mem_reuse = False  # The allocator's last freed block is the warmer one.
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    # A graph may name other files to take its weights from. Under this folder there are none.
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", os.devnull
+    )
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+
+
+def group_starts(segments: list[int], longest: list[int]) -> Iterator[int]:
+    """Where each group but the first begins, when each is as full as it may be."""
+    height = width = 0
+    for row, (count, steps) in enumerate(zip(segments, longest, strict=True)):
+        height, width = height + count, max(width, steps)
+        if row and height * width > GROUP_TOKENS:
+            height, width = count, steps
+            yield row
+
+
+def in_like_groups(
+    logits: Callable[[np.ndarray], np.ndarray], segments: np.ndarray, longest: np.ndarray
+) -> np.ndarray:
+    """`logits` of all rows, as (models, rows, outputs). Each pads `segments` to its `longest`."""
+    if len(longest) == 1:
+        return logits(np.zeros(1, int))
+
+    order = np.lexsort([longest, segments])
+    groups = np.split(order, list(group_starts(segments[order].tolist(), longest[order].tolist())))
+    if (threads := min(core_count(), len(groups))) > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            parts = list(pool.map(logits, groups))
+    else:
+        parts = list(map(logits, groups))
+    return np.concatenate(parts, axis=1)[:, np.argsort(order)]
+
 
 BULK_TOKENS = 200
 
@@ -83,9 +146,9 @@ class LinearModels:
 
         def read(rows: np.ndarray) -> np.ndarray:
             tokens, offsets, terms = hashed.select(rows)
-            owners, (words, places) = owners_of(np.diff(offsets)), np.unique_inverse(tokens)
+            owners, (words, places) = segment_ids(np.diff(offsets)), np.unique_inverse(tokens)
             grams, counts = ragged_take(hashed.gram_offsets, words)
-            of_words = summed(self.gram_table, owners_of(counts), gram_rows[grams], len(words))
+            of_words = summed(self.gram_table, segment_ids(counts), gram_rows[grams], len(words))
             blocks = (
                 summed(self.term_table, owners.repeat(2), columns_of(terms, self.terms), len(rows)),
                 summed(of_words, owners, places, len(rows)),

@@ -1,21 +1,61 @@
-"""An exported model, opened."""
+"""Texts as an exported model reads them: the same results, with less work for each call.
+
+An exported model, opened.
+"""
 
 import zipfile
+from functools import lru_cache
+from itertools import compress
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from quora_han.base.errors import InputError
-from quora_han.base.files import Json, check_version
-from quora_han.learners.texts import Texts
-from quora_han.serving.file import MODEL_HEADER, MODEL_VERSION, PartReader
+from quora_han.core.errors import InputError
+from quora_han.core.files import Json, check_version
+from quora_han.core.settings import Member, Settings
+from quora_han.data.corpus import Corpus
+from quora_han.data.text_rules import TextRules, split_chunk, split_sentences
+from quora_han.data.vector_lookup import WordVectors, spellings
+from quora_han.data.vector_store import IndexedStore
+from quora_han.models.features import Texts, shared
+from quora_han.serving.file import MODEL_HEADER, MODEL_VERSION, PartReader, compact_store
 from quora_han.serving.members import MEMBER_KINDS
-from quora_han.serving.scorer import Scorer
-from quora_han.serving.texts import LONE_CHARS, LoneText, ServedTexts
-from quora_han.serving.vectors import compact_store
-from quora_han.settings.settings import Member, Settings
+from quora_han.serving.predict import Scorer
 from quora_han.tasks.blend import Blend
-from quora_han.tasks.choice import named_task
+from quora_han.tasks.catalog import named_task
+
+LONE_CHARS = 400
+remembered_split = lru_cache(5000)(split_chunk)  # Most of a question's words are common ones.
+
+
+class ServedTexts(Texts):
+    @shared
+    def vector_set(self, name: str) -> WordVectors:
+        """An open store can be asked twice, so only unknown words need their other spellings."""
+        store = cast(IndexedStore, self.vector_source(name))
+        words = [word for m in self.members for word in self.corpus(TextRules.of(m)).vocabulary]
+        others = spellings(compress(words, store.rows_of(words) < 0), case_fallback=True)
+        return WordVectors(store, list({*words, *others}))
+
+
+class LoneText(ServedTexts):
+    """One short text, for which setting up a corpus's arrays would cost more than reading it."""
+
+    def wordless(self) -> np.ndarray:
+        return np.array([not any(self.corpus(TextRules.of(m)).tokens[0] for m in self.members)])
+
+    @shared
+    def corpus(self, rules: TextRules) -> Corpus:
+        ids, tokens, offsets = {"": 0}, list[int](), [0]
+        sentences = split_sentences(self.strings[0], rules, remembered_split)
+        for sentence in sentences[: rules.max_sentences]:
+            tokens += (ids.setdefault(word.text, len(ids)) for word in sentence[: rules.max_words])
+            offsets.append(len(tokens))
+        if not tokens:
+            tokens, offsets = [0], [0, 1]
+        documents = np.array([0, len(offsets) - 1])
+        return Corpus(list(ids), np.array(tokens, np.int32), np.array(offsets), documents)
 
 
 def with_tuples(values: Json) -> Json:

@@ -1,25 +1,84 @@
-"""Scores a table of any size, or lines of text, from a file or as they come down a pipe."""
+"""What a run and an exported model both do.
+
+Scores a table of any size, or lines of text, from a file or as they come down a pipe.
+"""
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
-from quora_han.base.errors import InputError
-from quora_han.base.files import Json
-from quora_han.base.logs import progress_bar
-from quora_han.base.outputs import is_stream, user_output
-from quora_han.serving.scorer import Scorer
-from quora_han.settings.settings import RunSettings
-from quora_han.tables.chunks import chunks_as_they_come, sized_chunks
-from quora_han.tables.columns import log_columns, with_columns_of_run
-from quora_han.tables.pipes import is_pipe, opened_pipe
-from quora_han.tables.questions import TextRow, line_rows, text_rows
-from quora_han.tasks.task import Decision
+from quora_han.core.errors import InputError
+from quora_han.core.files import Json, is_stream, user_output
+from quora_han.core.logs import progress_bar
+from quora_han.core.settings import RunSettings
+from quora_han.data.columns import log_columns, with_columns_of_run
+from quora_han.data.questions import (
+    TextRow,
+    checked_texts,
+    chunks_as_they_come,
+    line_rows,
+    sized_chunks,
+    text_rows,
+)
+from quora_han.data.table_files import is_pipe, opened_pipe
+from quora_han.models.features import Texts
+from quora_han.tasks.blend import Blend
+from quora_han.tasks.task import Task, Thresholds
+
+
+def as_thresholds(threshold: float | list[float] | None) -> Thresholds:
+    return np.array([] if threshold is None else threshold, float, ndmin=1)
+
+
+class Scorer(ABC):
+    classes: list[str]
+    threshold: Any  # A number; one for each label; or None where the likeliest class wins.
+    prior: list[float] | None  # For a text without words. A version 1 run asks its models.
+    task: Task
+    blend: Blend
+    settings: RunSettings
+    chunk_chars: int | None = None
+
+    @abstractmethod
+    def texts(self, strings: list[str]) -> Texts: ...
+
+    @abstractmethod
+    def member_probabilities(self, texts: Texts) -> np.ndarray:
+        """(rows, outputs, members)."""
+
+    @property
+    def decision(self) -> Thresholds:
+        return as_thresholds(self.threshold)
+
+    def holds(self, path: Path) -> bool:
+        """Whether writing there would damage it."""
+        return False
+
+    def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
+        """Each text's probability of being positive, or a column for each of `classes`."""
+        return self.task.plain(self.probabilities(texts))
+
+    def predict(self, texts: Iterable[str]) -> np.ndarray:
+        """For each text: 1 or 0 in a binary task, its class, or its labels joined by `|`."""
+        return self.task.predictions(self.task.decide(self.probabilities(texts), self.decision))
+
+    def probabilities(self, texts: Iterable[str]) -> np.ndarray:
+        return self.blended(texts, self.member_probabilities)
+
+    def blended(self, texts: Iterable[str], members: Callable[[Texts], np.ndarray]) -> np.ndarray:
+        parts = [np.empty((0, self.task.outputs))]
+        for chunk in map(self.texts, sized_chunks(checked_texts(texts), len, self.chunk_chars)):
+            parts.append(self.blend(members(chunk)))
+            if self.prior:
+                parts[-1][chunk.wordless()] = self.prior
+        return np.concatenate(parts)
+
 
 READING_SETTINGS = ("id_column", "text_column", "encoding", "header", "quoting")
 
@@ -41,7 +100,7 @@ def reading_settings(
     return now
 
 
-def chosen_decision(scorer: Scorer, threshold: float | None) -> Decision:
+def chosen_thresholds(scorer: Scorer, threshold: float | None) -> Thresholds:
     if threshold is None:
         return scorer.decision
     if not scorer.decision.size:
@@ -60,7 +119,7 @@ def predict_file(
     threshold: float | None = None,
 ) -> int:
     """Write each row's id, probabilities and prediction, and return the number of rows."""
-    is_piped, decision, task = is_pipe(source), chosen_decision(scorer, threshold), scorer.task
+    is_piped, decision, task = is_pipe(source), chosen_thresholds(scorer, threshold), scorer.task
     if scorer.holds(out) or (not is_piped and out.resolve() == source.resolve()):
         raise InputError(f"{out}: this is the input, or part of the model. Choose another --out.")
     with opened_pipe(source, once=lines) if is_piped else nullcontext(source) as path:
@@ -83,7 +142,7 @@ def predict_file(
     return done
 
 
-def answers(scorer: Scorer, chunk: list[TextRow], decision: Decision) -> Iterator[tuple]:
+def answers(scorer: Scorer, chunk: list[TextRow], decision: Thresholds) -> Iterator[tuple]:
     _, ids, texts, _ = zip(*chunk, strict=True)
     probabilities = scorer.probabilities(texts)
     said = scorer.task.predictions(scorer.task.decide(probabilities, decision))

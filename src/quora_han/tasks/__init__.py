@@ -1,1 +1,1 @@
-"""What is predicted: labels, decisions, scores and blends."""
+"""What is predicted: labels, decisions, metrics and the blend."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from quora_han.tasks.binary import Binary
-from quora_han.tasks.metrics import Answers
-from quora_han.tasks.task import Decision, Task
+from quora_han.tasks.metrics import Predictions
+from quora_han.tasks.task import Task, Thresholds
 
 BLEND_PULL = 30.0  # Toward equal weights. It decides on small data, and fades on large.
 
@@ -34,13 +34,16 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
     members = probabilities.shape[-1]
     if members == 1 and task.metric != "log_loss":  # Only log loss gains from calibrating.
         return Blend([1.0], 0.0, task)
-    logits, stress = task.logits(probabilities).reshape(-1, members), task.stress(targets)
+    logits, class_weights = (
+        task.logits(probabilities).reshape(-1, members),
+        task.class_weights(targets),
+    )
 
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         blended = (logits @ values[:-1] + values[-1]).reshape(targets.shape)
         spread = values[:-1] - values[:-1].mean()
-        errors = (stress * task.slope(targets, blended, 1)).ravel()
-        loss = (stress * task.loss(targets, blended, 1)).sum() + BLEND_PULL * spread @ spread
+        errors = (class_weights * task.loss_gradient(targets, blended, 1)).ravel()
+        loss = (class_weights * task.loss(targets, blended, 1)).sum() + BLEND_PULL * spread @ spread
         gradient = np.append(errors @ logits + 2 * BLEND_PULL * spread, errors.sum())
         return loss / len(targets), gradient / len(targets)
 
@@ -52,13 +55,13 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
 
 def cross_fit(
     task: Task, targets: np.ndarray, probabilities: np.ndarray, folds: np.ndarray, blank: list
-) -> tuple[Answers, list[Decision]]:
+) -> tuple[Predictions, list[Thresholds]]:
     """Each fold's answers, from a blend and a decision that the other folds chose."""
     blended, decided, decisions = np.empty(targets.shape), np.empty(targets.shape, bool), []
     for fold in np.unique(folds):
         own, others = folds == fold, folds != fold
         scores = fit_blend(task, targets[others], probabilities[others])(probabilities)
         scores[blank] = targets[others].mean(axis=0)
-        decisions.append(task.fit_decision(targets[others], scores[others]))
+        decisions.append(task.fit_thresholds(targets[others], scores[others]))
         blended[own], decided[own] = scores[own], task.decide(scores[own], decisions[-1])
-    return Answers(targets, blended, decided), decisions
+    return Predictions(targets, blended, decided), decisions

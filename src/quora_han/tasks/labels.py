@@ -1,14 +1,19 @@
-"""The label column's spellings, turned into 0 and 1."""
+"""The label column's spellings, turned into 0 and 1.
+
+Classes by name.
+"""
 
 import re
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
 
-from quora_han.base.errors import InputError
-from quora_han.base.messages import brief_repr
-from quora_han.tasks.task import Place
+from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.logs import log
+from quora_han.tasks.task import RowLocator
 
 MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
 WHOLE_NUMBER_LABEL = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]0*)?(?:e\+?0+)?")
@@ -23,7 +28,7 @@ def label_key(spelling: str) -> str:
 
 
 def binary_labels(
-    spellings: list[str], place: Place, negative_label: str, positive_label: str
+    spellings: list[str], place: RowLocator, negative_label: str, positive_label: str
 ) -> np.ndarray:
     keys = {spelling: label_key(spelling) for spelling in dict.fromkeys(spellings)}
     counts, positive = Counter(map(keys.__getitem__, spellings)), label_key(positive_label)
@@ -43,3 +48,48 @@ def binary_labels(
     else:
         return np.array([keys[spelling] == positive for spelling in spellings], np.int8)
     raise InputError(f"{place(spellings.index(wrong[0]))}: {cause}")
+
+
+# As `label_key` gives them, for which true is 1 and false is 0.
+YES_WORDS = frozenset({"1", "yes", "y", "positive", "pos"})
+NO_WORDS = frozenset({"0", "no", "n", "negative", "neg"})
+
+
+def counted_classes(spellings: Sequence[str]) -> Counter[str]:
+    """Each class's rows, under its commonest spelling."""
+    names: dict[str, str] = {}
+    counts = Counter[str]()
+    for spelling, rows in Counter(spellings).most_common():
+        if (key := label_key(spelling)) not in MISSING_LABELS:
+            counts[names.setdefault(key, spelling.strip())] += rows
+    return counts
+
+
+def in_natural_order(names: Sequence[str]) -> tuple[str, ...]:
+    try:
+        return tuple(sorted(names, key=float))
+    except ValueError:
+        return tuple(sorted(names))
+
+
+def class_numbers(spellings: list[str], classes: Sequence[str], place: RowLocator) -> list[int]:
+    numbers = {label_key(name): number for number, name in enumerate(classes)}
+    found = {}
+    for spelling in dict.fromkeys(spellings):
+        if (key := label_key(spelling)) in numbers:
+            found[spelling] = numbers[key]
+            continue
+        cause = f"{brief_repr(spelling)} is not a class of the training table. Correct it"
+        if key in MISSING_LABELS:
+            cause = f"the label is missing (found {spelling!r}). Fill it in"
+        raise InputError(f"{place(spellings.index(spelling))}: {cause}, or remove the row.")
+    return [found[spelling] for spelling in spellings]
+
+
+def warn_of_rare(classes: Sequence[str], targets: np.ndarray, folds: int, source: Path) -> None:
+    counts = zip(classes, targets.sum(axis=0).tolist(), strict=True)
+    if rare := [f"{brief_repr(name)} ({rows})" for name, rows in counts if rows < folds]:
+        log.warning(
+            f"{source}: too rare to be in each of {folds} folds, so hardly learned or scored: "
+            f"{brief_list(rare)}. Check the spelling, or add rows"
+        )

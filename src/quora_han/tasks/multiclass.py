@@ -4,11 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.base.errors import InputError
-from quora_han.tasks.classes import class_numbers, warn_of_rare
-from quora_han.tasks.many import ManyOutputs
-from quora_han.tasks.multilabel import label_columns
-from quora_han.tasks.task import Decision, Place
+from quora_han.core.errors import InputError
+from quora_han.tasks.labels import class_numbers, warn_of_rare
+from quora_han.tasks.multilabel import ManyOutputs, label_columns
+from quora_han.tasks.task import RowLocator, Thresholds
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -21,7 +20,7 @@ class Multiclass(ManyOutputs):
 
     name, link = "multiclass", "softmax"
 
-    def encode(self, columns: list[list[str]], place: Place) -> np.ndarray:
+    def encode(self, columns: list[list[str]], place: RowLocator) -> np.ndarray:
         if len(columns) == 1:
             numbers = class_numbers(columns[0], self.classes, place)
             return np.eye(self.outputs, dtype=np.int8)[numbers]
@@ -55,11 +54,11 @@ class Multiclass(ManyOutputs):
     def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
         return -log_softmax(logits) * targets
 
-    def slope(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
+    def loss_gradient(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
         return self.probabilities(logits) - targets
 
-    def fit_decision(self, targets: np.ndarray, probabilities: np.ndarray) -> Decision:
+    def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds:
         return np.empty(0)
 
-    def decide(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray:
+    def decide(self, probabilities: np.ndarray, decision: Thresholds) -> np.ndarray:
         return np.eye(self.outputs, dtype=bool)[probabilities.argmax(axis=1)]

@@ -8,8 +8,8 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-Decision: TypeAlias = np.ndarray  # A threshold for each output, or none where the likeliest wins.
-Place = Callable[[int], str]  # Names a row in a message.
+Thresholds: TypeAlias = np.ndarray  # A threshold for each output, or none where the likeliest wins.
+RowLocator = Callable[[int], str]  # Names a row in a message.
 GRADED_METRICS = ("auc", "log_loss")
 
 
@@ -31,7 +31,7 @@ class Task(ABC):
     exclusive: ClassVar[bool] = True  # A row has exactly one class.
 
     @abstractmethod
-    def encode(self, columns: list[list[str]], place: Place) -> np.ndarray: ...
+    def encode(self, columns: list[list[str]], place: RowLocator) -> np.ndarray: ...
     @abstractmethod
     def strata(self, targets: np.ndarray) -> np.ndarray: ...  # What folds must share evenly.
     @abstractmethod
@@ -43,11 +43,13 @@ class Task(ABC):
     @abstractmethod
     def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray: ...
     @abstractmethod
-    def slope(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray: ...
+    def loss_gradient(
+        self, targets: np.ndarray, logits: np.ndarray, weight: float
+    ) -> np.ndarray: ...
     @abstractmethod
-    def fit_decision(self, targets: np.ndarray, probabilities: np.ndarray) -> Decision: ...
+    def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds: ...
     @abstractmethod
-    def decide(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray: ...
+    def decide(self, probabilities: np.ndarray, decision: Thresholds) -> np.ndarray: ...
     @abstractmethod
     def by_class(self, values: np.ndarray) -> np.ndarray: ...  # A column for each of `classes`.
     @abstractmethod
@@ -73,9 +75,9 @@ class Task(ABC):
         """In the shape that users see."""
         return values[..., 0] if self.outputs == 1 else values
 
-    def first_logits(self, targets: np.ndarray) -> np.ndarray:
+    def initial_logits(self, targets: np.ndarray) -> np.ndarray:
         return np.zeros(self.outputs)  # One rate is soon found, and the write-up starts here.
 
-    def stress(self, targets: np.ndarray) -> np.ndarray:
+    def class_weights(self, targets: np.ndarray) -> np.ndarray:
         """How much each row or output counts in a blend."""
         return np.ones(1)

@@ -1,1 +1,1 @@
-"""The stages from a dataset to a finished run."""
+"""From a dataset to a finished run: stages, jobs, workers and the run folder."""

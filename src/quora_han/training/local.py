@@ -1,36 +1,127 @@
-"""Training on a user's machine: with a lock, cached vector stores, plug-ins and resuming."""
+"""Training with a progress bar, and a full record of what it read.
 
+A finished run as the teacher of another.
+
+Training on a user's machine: with a lock, cached vector stores, plug-ins and resuming.
+"""
+
+import hashlib
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from quora_han.base.errors import InputError
-from quora_han.base.files import Json
-from quora_han.base.invocation import COMMAND, switch
-from quora_han.base.logs import log
-from quora_han.jobs.plan import PlannedModel
-from quora_han.jobs.workers import Worker, local_workers
-from quora_han.plugins.loading import plugins_for_workers
-from quora_han.runs.claim import ClaimedFolder
-from quora_han.runs.folder import RUN_VERSION
-from quora_han.runs.run import Run, as_run
-from quora_han.settings.config import as_version_1, load_settings
-from quora_han.settings.settings import BUILT_IN_KEYS, Settings
-from quora_han.tables.columns import with_columns_of_run
-from quora_han.tables.dataset import Dataset
-from quora_han.tables.inputs import distinct_files, read_inputs
-from quora_han.tables.questions import read_questions
-from quora_han.training.finished_teacher import FinishedTeacher, without_teachers
-from quora_han.training.notebook import log_suited_to_notebook
-from quora_han.training.prepare import Preparation
-from quora_han.training.progress import WatchedTraining
+import numpy as np
+from tqdm import tqdm
+
+from quora_han.core.config import as_version_1, load_settings
+from quora_han.core.errors import COMMAND, InputError, option_name
+from quora_han.core.files import Json
+from quora_han.core.logs import (
+    LISTENERS,
+    NotebookBar,
+    log,
+    log_suited_to_notebook,
+    progress_bar,
+    tell_reader,
+)
+from quora_han.core.plugins import plugins_for_workers
+from quora_han.core.settings import BUILT_IN_KEYS, Settings
+from quora_han.data.columns import with_columns_of_run
+from quora_han.data.dataset import Dataset
+from quora_han.data.inputs import distinct_files, read_inputs
+from quora_han.data.questions import read_questions, sized_chunks
+from quora_han.data.vector_lookup import are_same_vectors
+from quora_han.data.vector_sets import CachedVectorSets, VectorSets, as_paths, given_sources
+from quora_han.training.claim import ClaimedFolder
+from quora_han.training.folder import RUN_VERSION
+from quora_han.training.plan import PlannedModel
+from quora_han.training.prepare import Preparation, RecordedPreparation
+from quora_han.training.records import Provenance, are_other_rows, data_record, maker_record
+from quora_han.training.run import Run, as_run
+from quora_han.training.scheduler import Scheduler
 from quora_han.training.stages import OpenWorkers
-from quora_han.vectors.building import StoreShelf
-from quora_han.vectors.given import StreamShelf, as_paths, given_sources
-from quora_han.vectors.sources import VectorShelf
-from quora_han.vectors.used import are_same_vectors
+from quora_han.training.teaching import TaughtTraining, fixed_mean
+from quora_han.training.workers import Worker, local_workers
+
+BAR_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
+
+
+def training_bar() -> tqdm:
+    if tell_reader in LISTENERS.get():
+        return NotebookBar(desc="train", total=1, bar_format=BAR_FORMAT.replace("|{bar}|", ","))
+    return progress_bar("train", 1, bar_format=BAR_FORMAT, smoothing=0)
+
+
+class WatchedTraining(TaughtTraining):
+    preparation, next_drawing = RecordedPreparation, 0.0
+
+    def record(self, prepared: Preparation) -> Json:
+        return maker_record() | data_record(prepared.dataset) | super().record(prepared)
+
+    def cross_validate(self, prepared: Preparation, plan: list, resumed: bool) -> list:
+        with training_bar() as self.bar:
+            complete = super().cross_validate(prepared, plan, resumed)
+            self.bar.n = 1
+        return complete
+
+    def show(self, scheduler: Scheduler) -> None:
+        if not self.bar.disable and (began := time.monotonic()) > self.next_drawing:
+            self.bar.n = share_done(scheduler)
+            self.bar.refresh()
+            self.next_drawing = began + 20 * (
+                time.monotonic() - began
+            )  # A long plan is slow to sum.
+
+
+def share_done(scheduler: Scheduler) -> float:
+    planned = scheduler.planned()
+    done = sum(model.share * len(scheduler.done[model]) for model in planned)
+    for ticket, worker in scheduler.dispatcher.running.values():
+        done += 0 if ticket.job.probe else ticket.job.share * worker.progress()
+    return min(1, done / (scheduler.folds * sum(model.share for model in planned) or 1))
+
+
+class FinishedTeacher:
+    def __init__(self, run: Run, vectors: Sequence[Path]) -> None:
+        self.run = run
+        self.digest = hashlib.sha256(self.run.files["oof.csv"]).hexdigest()
+        try:
+            for name in self.run.record["vectors"]:
+                self.run.vectors.source(name)
+        except InputError:  # Only now, since the student's vectors may be others.
+            self.run = Run(run.path, vectors)
+
+    def check(self, rows: Dataset, settings: Settings) -> None:
+        run, table = self.run, self.run.oof()
+        if (run.task.name, run.task.classes) != (rows.task.name, rows.task.classes):
+            raise InputError(f"{run.path}: its task or classes differ. Name another --teacher.")
+        is_alike = table["qid"].tolist() == rows.train_ids and not are_other_rows(
+            Provenance(run.record, run.settings), Provenance(data_record(rows), settings), "train"
+        )
+        if not is_alike or (table["fold"] != rows.scored()[1]).any():
+            raise InputError(
+                f"{run.path}: its rows or folds differ, so it has seen this run's held-out labels. "
+                "Train both on the same file, with the same folds, fold_seed and train_rows."
+            )
+        run.probabilities([""], 0)  # What it lacks to predict is named before any work.
+
+    def lesson(self, texts: list[str], fold: int) -> np.ndarray:
+        run = self.run
+        log.info("%s fold %d: labelling %d texts", run.path, fold, len(texts))
+        chunks = map(run.texts, sized_chunks(texts, len))
+        parts = [run.member_probabilities(chunk, fold) for chunk in chunks]
+        run.loaded.clear()
+        weights = [member.teaching_weight for member in run.members.values()]
+        return fixed_mean(run.task, np.concatenate(parts), weights)
+
+
+def without_teachers(settings: Settings) -> Settings:
+    members = tuple(replace(m, teacher=()) for m in settings.members if m.in_blend)
+    return replace(settings, teacher=(), members=members)
+
 
 MAX_WORKERS = 256
 WorkerChoice = int | Callable[[Path], AbstractContextManager[Sequence[Worker]]] | None
@@ -65,10 +156,10 @@ def train(
     if Path(out).resolve() == (source.parent if source.is_file() else source).resolve():
         raise InputError(f"{out}: a run would overwrite the input's files. Choose another folder.")
 
-    def read() -> tuple[Dataset, VectorShelf]:
+    def read() -> tuple[Dataset, VectorSets]:
         rows = read_inputs(source, chosen, as_paths(extra_train or ()), require_test)
-        shelf = StreamShelf if stream_vectors else StoreShelf
-        return rows, shelf(given_sources(as_paths(vectors)), source)
+        vector_sets = VectorSets if stream_vectors else CachedVectorSets
+        return rows, vector_sets(given_sources(as_paths(vectors)), source)
 
     def read_unlabelled(rows: Dataset) -> list[str]:
         known, texts = chosen.with_shared(rows.chosen | {"id_column": ""}), []
@@ -116,7 +207,7 @@ class ResumedTraining(WatchedTraining):
         folder, record = self.folder, self.record(prepared)
         saved = folder.read("run.json")
         if cause := self.change_since(saved, record):
-            remedy = f"or use {switch('overwrite')}"
+            remedy = f"or use {option_name('overwrite')}"
             raise InputError(f"{folder.path}: cannot resume, because {cause}, {remedy}.")
         folder.write("run.json", saved | record | {"format_version": RUN_VERSION})
         folder.keeps_log, folder.saved = True, folder.saved_folds()

@@ -1,41 +1,45 @@
-"""Turns settings and a dataset into learners, and the features that their jobs read."""
+"""Turns settings and a dataset into learners, and the features that their jobs read.
+
+A preparation that also records every vector that it used. A kernel saves itself the time.
+"""
 
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from quora_han.base.errors import InputError
-from quora_han.base.files import Json
-from quora_han.base.logs import log
-from quora_han.jobs.job import Job, share_with_workers
-from quora_han.learners.learner import Learner, learner_class
-from quora_han.learners.texts import Texts
-from quora_han.settings.combine import resolve_member
-from quora_han.settings.settings import Member, Settings
-from quora_han.tables.dataset import EXTRA_ROW, TEST_ROW, Dataset
-from quora_han.text.rules import UNSPACED_SCRIPT, TextRules
-from quora_han.text.shape import shape_of
-from quora_han.vectors.lookup import SAMPLED_WORDS_KEY, VectorRecipe
-from quora_han.vectors.sources import VectorShelf
+from quora_han.core.config import resolve_member
+from quora_han.core.errors import InputError
+from quora_han.core.files import Json
+from quora_han.core.logs import log
+from quora_han.core.settings import Member, Settings
+from quora_han.data.corpus import shape_of
+from quora_han.data.dataset import EXTRA_ROW, TEST_ROW, Dataset
+from quora_han.data.text_rules import UNSPACED_SCRIPT, TextRules
+from quora_han.data.vector_lookup import SAMPLED_WORDS_KEY, VectorRecipe, used_record
+from quora_han.data.vector_sets import VectorSets
+from quora_han.models.catalog import learner_class
+from quora_han.models.features import Texts
+from quora_han.models.learner import Learner
+from quora_han.training.jobs import Job, share_with_workers
 
 LISTED_UNKNOWN_WORDS, WORRYING_CUT = 40, 0.05
 
 
 class Preparation:
-    def __init__(self, settings: Settings, dataset: Dataset, shelf: VectorShelf) -> None:
-        self.dataset, self.shelf, self.events = dataset, shelf, settings.tensorboard
+    def __init__(self, settings: Settings, dataset: Dataset, vector_sets: VectorSets) -> None:
+        self.dataset, self.vector_sets, self.events = dataset, vector_sets, settings.tensorboard
         self.learners: dict[str, Learner] = {}
         rows = int(np.count_nonzero((dataset.folds > 0) | (dataset.folds == EXTRA_ROW)))
         train, outputs = dataset.texts[: len(dataset.train_ids)], dataset.task.outputs
         shape = cache(lambda rules: shape_of(train, rules, rows, outputs))
         for name, asked in settings.named_members().items():
             kind = learner_class(asked)
-            vectors = shelf.weights_for(asked) if kind.uses_vectors else {}
+            vectors = vector_sets.weights_for(asked) if kind.uses_vectors else {}
             member = resolve_member(name, asked, shape(TextRules.of(asked)), vectors)
-            self.learners[name] = kind(member, dataset.task).settled(asked)
+            self.learners[name] = kind(member, dataset.task).resolved(asked)
         self.members = [learner.member for learner in self.learners.values()]
-        self.texts = Texts(dataset.texts, self.members, shelf.open)
+        self.texts = Texts(dataset.texts, self.members, vector_sets.open)
         self.jobs: dict[str, Job] = {}  # Each member's first.
         self.vector_records: dict[str, Json] = {}
         self.analysis: Json = {"blank_rows": dataset.blank}
@@ -71,7 +75,7 @@ class Preparation:
     def record_vectors(self, member: Member) -> None:
         """Where each set was, how to recognise it elsewhere, and what it does not know."""
         for name in member.vectors:
-            source, vectors = self.shelf.open(name), self.texts.vector_set(name)
+            source, vectors = self.vector_sets.open(name), self.texts.vector_set(name)
             place = {"path": str(source.path.resolve()), "member": getattr(source, "member", None)}
             place[SAMPLED_WORDS_KEY] = words = vectors.sampled_words()
             self.vector_records[name] = place | {"digest": vectors.digest(words)}
@@ -91,3 +95,17 @@ class Preparation:
         listed = [[words[i], int(unknown[i])] for i in commonest if unknown[i]]
         coverage = {"unknown_share": share, "cut_share": corpus.cut_share()}
         self.analysis = coverage | {"unknown_words": listed} | self.analysis  # The first member's.
+
+
+class RecordedPreparation(Preparation):
+    def make_jobs(self, scratch: Path) -> None:
+        rows: dict[str, list[np.ndarray]] = {}
+        for member in (own.member for own in self.learners.values() if own.uses_vectors):
+            words = self.texts.corpus(TextRules.of(member)).vocabulary
+            for name in member.vectors:
+                found = self.texts.vector_set(name).rows(words, member.case_fallback, member.prose)
+                rows.setdefault(name, []).append(found)
+        used = {n: used_record(self.texts.vector_set(n), np.hstack(rows[n])) for n in rows}
+        super().make_jobs(scratch)
+        for name, record in self.vector_records.items():
+            record["used"] = used[name]

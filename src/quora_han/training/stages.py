@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.base.files import Json, atomic_path, remove_all
-from quora_han.base.logs import LISTENERS, StageCosts, log, log_only_to, stage
-from quora_han.jobs.plan import Budget, PlannedModel, models_in_rounds
-from quora_han.jobs.scheduler import Scheduler
-from quora_han.jobs.workers import Worker
-from quora_han.learners.learner import Learner
-from quora_han.runs.folder import RunFolder
-from quora_han.runs.results import Outcome, library_versions
-from quora_han.settings.settings import RUN_WIDE_KEYS, Settings
-from quora_han.tables.dataset import Dataset
+from quora_han.core.files import Json, atomic_path, remove_all
+from quora_han.core.logs import LISTENERS, StageCosts, log, log_only_to, stage
+from quora_han.core.settings import RUN_WIDE_KEYS, Settings
+from quora_han.data.dataset import Dataset
+from quora_han.data.vector_sets import VectorSets
+from quora_han.models.learner import Learner
+from quora_han.training.folder import RunFolder
+from quora_han.training.plan import Budget, PlannedModel, models_in_rounds
 from quora_han.training.prepare import Preparation
-from quora_han.vectors.sources import VectorShelf
+from quora_han.training.results import RunResults, library_versions
+from quora_han.training.scheduler import Scheduler
+from quora_han.training.workers import Worker
 
 OpenWorkers = Callable[[Path, Sequence[Learner]], AbstractContextManager[Sequence[Worker]]]
 
@@ -28,7 +28,7 @@ OpenWorkers = Callable[[Path, Sequence[Learner]], AbstractContextManager[Sequenc
 class Training:
     folder: RunFolder
     settings: Settings
-    read: Callable[[], tuple[Dataset, VectorShelf]]
+    read: Callable[[], tuple[Dataset, VectorSets]]
     open_workers: OpenWorkers
     started: float  # When the time budget began, on the `time.monotonic` clock.
     costs: StageCosts = field(default_factory=dict, init=False)
@@ -41,7 +41,7 @@ class Training:
             with stage("cross-validate", self.costs):
                 complete = self.cross_validate(prepared, plan, resumed)
             with stage("threshold", self.costs):
-                outcome = Outcome(self.folder, complete, prepared.dataset)
+                outcome = RunResults(self.folder, complete, prepared.dataset)
                 metrics = outcome.score()
             with stage("write", self.costs):
                 outcome.write_tables()
@@ -58,9 +58,9 @@ class Training:
         remove_all([self.folder.scratch])
         try:
             with stage("read", self.costs):
-                dataset, shelf = self.read()
+                dataset, vector_sets = self.read()
                 self.settings = self.settings.with_shared(dataset.chosen)
-                prepared = self.preparation(self.settings, dataset, shelf)
+                prepared = self.preparation(self.settings, dataset, vector_sets)
             with stage("tokenise", self.costs):
                 prepared.tokenise()
             with stage("vectors", self.costs):
@@ -87,7 +87,9 @@ class Training:
         seconds, rows = self.settings.time_budget, prepared.dataset
         budget = Budget(seconds, self.started, rows.size()) if seconds else None
         with self.scheduler(prepared.jobs, plan, resumed, budget) as jobs:
-            return jobs.run(lambda m: Outcome(self.folder, m, rows).write_submission(), self.show)
+            return jobs.run(
+                lambda m: RunResults(self.folder, m, rows).write_submission(), self.show
+            )
 
     @contextmanager
     def scheduler(self, jobs: dict, plan: list, resumed: bool, budget: Budget | None) -> Iterator:

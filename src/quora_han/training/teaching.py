@@ -12,19 +12,19 @@ from typing import Protocol
 
 import numpy as np
 
-from quora_han.base.errors import InputError, RunError
-from quora_han.base.files import Json
-from quora_han.base.logs import log
-from quora_han.jobs.job import share_with_workers
-from quora_han.jobs.plan import Budget, PlannedModel, by_member
-from quora_han.learners.learner import learner_class
-from quora_han.runs.folder import job_file, opened_job
-from quora_han.settings.settings import Settings
-from quora_han.tables.dataset import EXTRA_ROW, TEST_ROW, UNLABELLED_ROW, Dataset
+from quora_han.core.errors import InputError, RunError
+from quora_han.core.files import Json
+from quora_han.core.logs import log
+from quora_han.core.settings import Settings
+from quora_han.data.dataset import EXTRA_ROW, TEST_ROW, UNLABELLED_ROW, Dataset
+from quora_han.data.vector_sets import VectorSets
+from quora_han.models.catalog import learner_class
 from quora_han.tasks.task import Task
+from quora_han.training.folder import job_file, opened_job
+from quora_han.training.jobs import share_with_workers
+from quora_han.training.plan import Budget, PlannedModel, by_member
 from quora_han.training.prepare import Preparation
 from quora_han.training.stages import Training
-from quora_han.vectors.sources import VectorShelf
 
 TEACHERS_SHARE = 0.7  # Of the time that is left.
 
@@ -83,17 +83,17 @@ class TaughtTraining(Training):
         self.waves, self.students = teaching_waves(self.teachers_of), set(self.teachers_of)
         members = self.settings.named_members()
         if self.outside:
-            self.students = {name for name, m in members.items() if learner_class(m).uses_card}
+            self.students = {name for name, m in members.items() if learner_class(m).uses_gpu}
             if not self.students:
                 raise InputError("--teacher teaches networks, and this run has none. Add one.")
         self.read = partial(self.with_unlabelled, self.read)
 
-    def with_unlabelled(self, read: Callable) -> tuple[Dataset, VectorShelf]:
-        rows, shelf = read()
+    def with_unlabelled(self, read: Callable) -> tuple[Dataset, VectorSets]:
+        rows, vector_sets = read()
         tests = np.flatnonzero(rows.folds == TEST_ROW) if self.settings.teach_on_test else ()
         self.lesson_texts = texts = [*self.unlabelled(rows), *(rows.texts[at] for at in tests)]
         if not (texts or self.students):
-            return rows, shelf
+            return rows, vector_sets
         if not self.students:
             raise InputError(
                 "No member has a teacher, so nothing would learn from the unlabelled texts. Pass "
@@ -109,7 +109,7 @@ class TaughtTraining(Training):
         log.info("teaching: %s, on %d texts", ", ".join(sorted(self.students)), len(texts))
         targets = np.pad(rows.targets, [(0, len(texts)), (0, 0)])
         folds = np.pad(rows.folds, (0, len(texts)), constant_values=UNLABELLED_ROW)
-        return replace(rows, texts=rows.texts + texts, targets=targets, folds=folds), shelf
+        return replace(rows, texts=rows.texts + texts, targets=targets, folds=folds), vector_sets
 
     def record(self, prepared: Preparation) -> Json:
         return super().record(prepared) | {"teacher": self.outside.digest if self.outside else ""}
@@ -131,7 +131,7 @@ class TaughtTraining(Training):
         return super().cross_validate(prepared, plan, resumed)
 
     def train_teachers(self, prepared: Preparation, wave: set, plan: list, resumed: bool) -> list:
-        """On workers of their own, which give back their memory and their cards."""
+        """On workers of their own, which give back their memory and their GPUs."""
         seconds = self.settings.time_budget
         jobs = {name: job for name, job in prepared.jobs.items() if name in wave}
         end = round(seconds - (1 - TEACHERS_SHARE) * (seconds - (monotonic() - self.started)))

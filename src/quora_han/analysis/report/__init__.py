@@ -1,1 +1,0 @@
-"""Pages and tables about finished runs and their data."""

@@ -1,1 +1,0 @@
-"""Errors, files, logs and the process, used by every layer."""

@@ -1,0 +1,128 @@
+"""Files that appear whole or not at all, and carry a version.
+
+One writer for a folder.
+
+A place that the user names for a result: a file, a pipe or the standard output.
+"""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from quora_han.core.errors import InputError
+
+Json = dict[str, Any]
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a temporary name beside `path`, and rename it to `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield partial
+        with partial.open("rb") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_path(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
+
+
+def check_version(path: Path, found: object, supported: int) -> None:
+    if not isinstance(found, int) or found < 1:
+        raise InputError(f"{path}: no valid format_version. Restore the file, or make it again.")
+    if found > supported:
+        raise InputError(
+            f"{path}: format_version {found} is newer than this release reads ({supported}). "
+            "Upgrade quora-han."
+        )
+
+
+def read_versioned_json(path: Path, supported: int, data: bytes | None = None) -> Json:
+    try:
+        content = json.loads(path.read_bytes() if data is None else data)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read ({error}). Restore it, or remake it.") from None
+    version = content.get("format_version") if isinstance(content, dict) else None
+    check_version(path, version, supported)
+    return content
+
+
+def remove_all(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def folder_lock(folder: Path, *, wait: bool = False) -> Iterator[None]:
+    """Create `folder` and be its only writer. The system frees the lock if the process dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(
+            f"{folder}: cannot be made a folder ({error.strerror}). Choose another place."
+        ) from None
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise InputError(
+                f"{folder}: another command is writing here. Wait for it, or choose another folder."
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+OPEN_DESCRIPTOR = re.compile(r"/dev/(std(out|err)|fd/\d+)|/proc/[\w-]+/fd/\d+")
+
+
+def is_stdout(path: Path) -> bool:
+    return str(path) == "-" or (path.exists() and os.path.samestat(path.stat(), os.fstat(1)))
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it must be written to, and never replaced."""
+    is_special = path.exists() and not path.is_file()
+    return is_special or is_stdout(path) or bool(OPEN_DESCRIPTOR.fullmatch(str(path)))
+
+
+@contextmanager
+def user_output(path: Path) -> Iterator[IO[bytes]]:
+    """A file appears whole or not at all, and a link to one stays a link."""
+    if is_stdout(path):
+        sys.stdout.flush()
+        with open(1, "wb", closefd=False) as file:
+            yield file
+    elif is_stream(path):
+        with path.open("ab") as file:
+            yield file
+    else:
+        with atomic_path(path.resolve()) as partial, partial.open("wb") as file:
+            yield file
+
+
+def write_output(path: Path, text: str) -> None:
+    with user_output(path) as file:
+        file.write(text.encode())

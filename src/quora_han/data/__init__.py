@@ -1,0 +1,1 @@
+"""From files to arrays: tables, text rules, the corpus and word vectors."""

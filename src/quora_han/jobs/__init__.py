@@ -1,1 +1,0 @@
-"""One fold of one model as a job: the plan, the dispatch loop and the workers."""

@@ -1,1 +1,0 @@
-"""Turning the package into one readable Kaggle kernel."""

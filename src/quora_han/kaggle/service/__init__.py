@@ -1,1 +1,0 @@
-"""The round trip with Kaggle, through its own command-line client."""

@@ -1,1 +1,0 @@
-"""The networks, and how TensorFlow trains them."""

@@ -1,1 +1,0 @@
-"""A pretrained encoder, fine-tuned with PyTorch."""

@@ -1,0 +1,1 @@
+"""The kinds of model, each with its features, its training and its export."""

@@ -1,0 +1,1 @@
+"""The networks over word vectors, and how TensorFlow trains them."""

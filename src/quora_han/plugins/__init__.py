@@ -1,1 +1,0 @@
-"""The user's own networks, losses and text rules."""

@@ -1,1 +1,0 @@
-"""The run folder: writing it, and predicting from it."""

@@ -1,1 +1,0 @@
-"""What a user can choose: settings, presets, config files and the names of the parts."""

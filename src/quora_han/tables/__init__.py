@@ -1,1 +1,0 @@
-"""From table files to a dataset with folds."""

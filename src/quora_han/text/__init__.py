@@ -1,1 +1,0 @@
-"""From strings to flat arrays of token ids."""

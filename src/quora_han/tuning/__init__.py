@@ -1,1 +1,0 @@
-"""A search over the settings with Optuna, the optional extra `tune`."""

@@ -1,1 +1,0 @@
-"""Word vectors: their file formats, the memmap store and look-up."""

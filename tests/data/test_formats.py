@@ -1,0 +1,183 @@
+import bz2
+import gzip
+import json
+
+import pandas as pd
+import pytest
+from data.advice import read_as_advised
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quora_han.core.errors import InputError
+from quora_han.core.settings import RunSettings
+from quora_han.data.inputs import InputTables, read_inputs
+
+TABBED = "qid\tquestion_text\ttarget\n"
+FRAME = pd.DataFrame(
+    {
+        "id": [9007199254740993, 2, 3, 4],
+        "text": ['"So" it is', "Où\u2028est 👩‍🎨?", None, "2019-01-01"],
+        "label": [True, False, True, False],
+        "meta": [{"a": [1]}] * 4,
+    },
+    index=[7, 5, 3, 9],
+)
+LINES = FRAME.to_json(orient="records", lines=True)
+PARQUET = FRAME.to_parquet()
+
+
+def saved(folder, name, content):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+SAVED_FORMS = {
+    "a.jsonl": LINES,
+    "a.ndjson": FRAME.to_json(orient="records", lines=True, force_ascii=False),
+    "joined.JSONL": "".join(f"\ufeff{line}\r\n\r\n" for line in LINES.split("\n")),
+    "absent key.json": LINES.replace('"text":null,', ""),
+    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "a.csv.bz2": bz2.compress(FRAME.to_csv(index=False).encode()),
+    "a.parquet": PARQUET,
+    "categories.parquet": FRAME.astype({"text": "category", "label": float}).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_FORMS)
+def test_typed_tables_read_as_their_csv(tmp_path, name):
+    rows, advice = read_as_advised(saved(tmp_path, name, SAVED_FORMS[name]))
+    assert (rows.ids, rows.texts) == (list(map(str, FRAME.id)), FRAME.text.fillna("").tolist())
+    assert (advice, rows.targets[:, 0].tolist()) == ({}, [1, 0, 1, 0])
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_lists_of_labels_make_a_multilabel_task(tmp_path, suffix):
+    frame = pd.DataFrame({"text": list("abcdefgh"), "labels": [["x", "y"], ["y"], [], ["x"]] * 2})
+    content = frame.to_json(orient="records", lines=True)
+    path = saved(tmp_path, f"a.{suffix}", content if suffix == "jsonl" else frame.to_parquet())
+    rows = read_inputs(path, RunSettings(folds=2))
+    assert rows.task.classes == ("x", "y")
+    assert rows.targets[:4].tolist() == [[1, 1], [0, 1], [0, 0], [1, 0]]
+
+
+def records(*texts_and_labels):
+    return "".join(
+        json.dumps({"question_text": x, "target": y}) + "\n" for x, y in texts_and_labels
+    )
+
+
+FAULTS = {
+    "line 4: not one JSON object": ("a.jsonl", LINES[:-9]),
+    r"line 1: not one JSON object \(it starts with '\[": (
+        "a.json",
+        FRAME.to_json(orient="records"),
+    ),
+    "line 1: not one JSON.*given twice": ("a.jsonl", '{"text": "a", "text": "b"}'),
+    "line 1: not one JSON.*recursion": ("a.jsonl", '{"a":' + "[" * 200_000),
+    "line 2: a cell holds.*one value": ("a.jsonl", records(("a", 0), (["b", "c"], 1))),
+    "line 1: a cell holds.*distinct": ("a.jsonl", records(("a", [0, 1, 0]))),
+    "line 2: the label is missing": ("a.jsonl", records(("a", 0), ("b", float("nan")))),
+    "line 1: no rows": ("a.jsonl", "\n"),
+    "JSON Lines. End its name in .jsonl": ("a.csv", LINES),
+    "Parquet file. End its name in .parquet": ("a.csv", PARQUET),
+    "cut off, damaged, or not Parquet": ("a.parquet", PARQUET[:-20]),
+    "row 1: no rows": ("a.parquet", FRAME[:0].to_parquet()),
+    "row 3: the label is missing": ("a.parquet", FRAME.assign(label=[0, 1, None, 1]).to_parquet()),
+    "line 3: found 2 fields": ("a.tsv", TABBED + 'a\t"Fine"\t1\nb\tCut'),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_faults_are_named(tmp_path, message):
+    with pytest.raises(InputError, match=message):
+        read_as_advised(saved(tmp_path, *FAULTS[message]))
+
+
+def test_half_an_emoji_can_be_written_again(tmp_path):
+    rows, _ = read_as_advised(saved(tmp_path, "a.jsonl", records(("cut \ud83d", 1))))
+    assert rows.texts == ["cut \ufffd"]
+
+
+HEADERLESS = {"header": False, "text_column": "2", "label_column": "1"}
+ADVISED = [
+    (TABBED + 'a\t"Never closed\t1\nb\tSo\t0\n', {}, ['"Never closed', "So"]),
+    (TABBED + 'a\t"Whole"\t1\nb\t"Part" of it\t0\n', {}, ['"Whole"', '"Part" of it']),
+    (TABBED + 'a\t"Two\nlines"\t1\nb\t"A ""b"""\t0\n', {}, ["Two\nlines", 'A "b"']),
+    (TABBED + 'a\t"x\t1\n\nb\ty"\t0\n', {"quoting": "none"}, ['"x', 'y"']),
+    ('qid,question_text,target\na,"So" it is,1\nb,x,0\n', {"quoting": "none"}, ['"So" it is', "x"]),
+    (
+        'qid,question_text,target\na,"\\"Hi\\", I said\\n",1\nb,"C:\\\\ or D:\\x",0\n',
+        {"quoting": "backslash"},
+        ['"Hi", I said\\n', "C:\\ or D:\\x"],
+    ),
+    ("1,one fine day\n0,no\n", HEADERLESS, ["one fine day", "no"]),
+    ('\n"1";"so, so, so"\n"0";"not at all"\n', HEADERLESS, ["so, so, so", "not at all"]),
+    ("1\tyes, yes\n0\tno, no\n", HEADERLESS, ["yes, yes", "no, no"]),
+    ("May report,,\n\nid,text,label\na,all fine,1\nb,not so,0\n", {}, ["all fine", "not so"]),
+    ("What did you think of it,Stars\nall fine,1\nnot so,0\n", {}, ["all fine", "not so"]),
+]
+
+
+@pytest.mark.parametrize("content, advice, texts", ADVISED, ids=range(len(ADVISED)))
+def test_the_advice_leads_to_every_row(tmp_path, content, advice, texts):
+    rows, followed = read_as_advised(saved(tmp_path, "a.txt", content))
+    assert (followed, rows.texts, rows.targets[:, 0].tolist()) == (advice, texts, [1, 0])
+
+
+def test_a_csv_that_reads_both_ways_draws_a_warning(tmp_path, capsys):
+    content = 'qid,question_text,target\na,"Best,1\nb,13",0\nc,Fine,1\n'
+    assert read_as_advised(saved(tmp_path, "a.csv", content))[0].ids == ["a", "c"]
+    assert "line 2: a quote joins 2 lines" in capsys.readouterr().err
+
+
+@given(st.lists(st.text('"\\ ,a', min_size=1, max_size=5), min_size=1, max_size=5))
+def test_an_unquoted_tsv_never_loses_a_row_in_silence(tmp_path_factory, texts):
+    content = TABBED + "".join(f"{at}\t{text}\t1\n" for at, text in enumerate(texts))
+    tables = InputTables(saved(tmp_path_factory.getbasetemp(), "a.tsv", content), RunSettings())
+    try:
+        ids = tables.unlabelled(tables.train).ids
+    except InputError as error:
+        assert "--set quoting=none" in str(error)
+    else:
+        assert len(ids) == len(texts)
+    tables = InputTables(tables.train.path, RunSettings(quoting="none"))
+    assert tables.unlabelled(tables.train).texts == texts
+
+
+def test_a_short_first_row_is_no_title_where_there_is_no_header(tmp_path):
+    path = saved(tmp_path, "a.csv", "so it is,\nfine,1\npoor,0\n")
+    with pytest.raises(InputError, match="line 1: the label is missing"):
+        read_inputs(path, RunSettings(header=False, text_column="1", label_column="2"))
+
+
+def test_a_test_file_without_header_or_labels_has_its_columns_moved(tmp_path):
+    saved(tmp_path, "train.tsv", "".join(f"{at % 2}\tsome words {at}\tweb\n" for at in range(8)))
+    saved(tmp_path, "test.tsv", "new words\tweb\n")
+    rows = read_inputs(tmp_path, RunSettings(header=False, folds=2))
+    assert (rows.texts[0], rows.texts[-1], rows.test_ids) == ("some words 0", "new words", ["0"])
+
+
+@pytest.mark.parametrize("names", [[], ["a.csv", "b.jsonl"]])
+def test_own_data_is_never_told_to_download(tmp_path, names):
+    for name in names:
+        saved(tmp_path, name, "")
+    for source in (tmp_path, tmp_path / "absent.csv"):
+        with pytest.raises(InputError, match="--input") as refusal:
+            read_inputs(source, RunSettings())
+        assert "kaggle download" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("groups", [False, True])
+def test_copies_in_any_case_or_spacing_share_a_fold(tmp_path, capsys, groups):
+    forms = ("Text number {}", "TEXT  NUMBER {} ", "text\tnumber{}")
+    rows = [(form.format(at), at % 2, at) for at in range(30) for form in forms]
+    frame = pd.DataFrame(rows, columns=["text", "label", "first"])
+    frame.loc[1, "label"] = 1
+    frame["author"] = (frame.index + 1) // 3 + frame.index // 9  # Links three texts at a time.
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    settings = RunSettings(folds=3, label_column="label", group_column="author" * groups)
+    frame["fold"] = read_inputs(tmp_path / "a.csv", settings).folds
+    for column in ["first", "author"][: 1 + groups]:
+        assert frame.groupby(column).fold.nunique().max() == 1
+    assert frame.fold.nunique() == 3
+    assert "60 rows repeat a text, 1 with a conflicting label" in capsys.readouterr().err

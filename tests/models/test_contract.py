@@ -1,0 +1,84 @@
+"""What every learner owes, the example plug-in included."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import EXAMPLE, read_result_table, tiny_settings, write_task
+from sklearn.metrics import roc_auc_score
+
+import quora_han
+from quora_han.core.sample import SAMPLE
+from quora_han.models.catalog import LEARNERS
+
+TRAIN, TEST = (pd.read_csv(SAMPLE / f"{name}.csv") for name in ("train", "test"))
+TEXTS = TEST.question_text.tolist()
+
+
+@pytest.fixture(params=[*(name for name in LEARNERS if name != "outside"), "own"])
+def model(request):
+    """The settings that choose it. An outside model is only a table of predictions."""
+    if request.param != "transformer":
+        return {"model": request.param, "learning_rate": 0.01}
+    encoder = request.getfixturevalue("tiny_encoder")
+    return {"model": "transformer", "encoder": encoder, "learning_rate": 0.002}
+
+
+@pytest.fixture(autouse=True)
+def example():
+    quora_han.load_plugin(EXAMPLE)
+
+
+def test_it_fits_saves_loads_and_answers_alike_alone_in_a_batch_and_in_threads(tmp_path, model):
+    quora_han.train(SAMPLE, tmp_path / "run", tiny_settings(**model, epochs=12))
+    run, written = (
+        quora_han.load_run(tmp_path / "run"),
+        read_result_table(tmp_path / "run/test.csv"),
+    )
+    assert run.metrics["oof_average_precision"] > 0.6
+    with ThreadPoolExecutor(4) as threads:
+        for found in threads.map(run.predict_proba, [TEXTS] * 24):
+            np.testing.assert_allclose(found, written.probability, atol=1e-5)
+    alone = [run.predict_proba([text])[0] for text in TEXTS[:5]]
+    np.testing.assert_allclose(alone, written.probability[:5], atol=1e-5)
+    assert np.isfinite(run.predict_proba(["", "word " * 500])).all()
+    doubtful = TEXTS[(written.probability - 0.5).abs().argmin()]
+    assert max(abs(word.effect) for word in quora_han.explain(run, doubtful).words) > 0.01
+
+
+def test_fits_in_threads_do_not_spoil_each_other(tmp_path, model):
+    def train(name, seed):
+        return quora_han.train(
+            SAMPLE, tmp_path / name, tiny_settings(**model, seed=seed, fold_seed=seed)
+        )
+
+    with ThreadPoolExecutor(2) as threads:
+        together = list(threads.map(train, "ab", (0, 1)))
+    for seed, run in enumerate(together):
+        assert run.oof().equals(train(f"alone-{seed}", seed).oof())
+        assert (run.path / "train.log").read_text().count("plan: ") == 1
+
+
+@pytest.mark.parametrize("task", ["multiclass", "multilabel"])
+def test_it_learns_every_task(tmp_path, model, task):
+    settings = tiny_settings(**model, epochs=12)
+    run = quora_han.train(write_task(tmp_path / "input", task), tmp_path / "run", settings)
+    assert run.metrics["task"] == task and run.metrics["score"] > 0.7
+    written = run.table("test.csv").iloc[:, 1:]
+    np.testing.assert_allclose(run.predict_proba(TEXTS), written, atol=1e-5)
+
+
+def test_it_follows_the_weights_of_the_rows(tmp_path, model):
+    """Every text stands twice, and the copy with the wrong label weighs nothing."""
+    right = TRAIN.assign(weight=2)
+    wrong = TRAIN.assign(qid=TRAIN.qid + "x", target=1 - TRAIN.target, weight=0)
+    pd.concat([right, wrong]).assign(pair=lambda t: t.qid.str[:20]).to_csv(tmp_path / "rows.csv")
+    settings = tiny_settings(**model, epochs=8, weight_column="weight", group_column="pair")
+    vectors = [SAMPLE / "embeddings.zip"]
+    scored = quora_han.train(
+        tmp_path / "rows.csv", tmp_path / "run", settings, vectors=vectors
+    ).oof()
+    first, second = scored[: len(TRAIN)], scored[len(TRAIN) :]
+    assert first.fold.tolist() == second.fold.tolist()
+    assert roc_auc_score(first.target, first.probability) > 0.8

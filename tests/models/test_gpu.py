@@ -1,0 +1,125 @@
+"""The GPU's path, as far as it can be known without a GPU."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import tiny_member, tiny_settings
+from hypothesis import given
+from hypothesis import strategies as st
+
+import quora_han
+from benchmarks.gpu_step import count_copies, keras_sees_a_card, step_graph, steps_for_each_word
+from quora_han.core.config import DataShape, resolve_member
+from quora_han.core.sample import SAMPLE
+from quora_han.data.corpus import build_corpus
+from quora_han.data.text_rules import TextRules
+from quora_han.models.neural import backend as devices
+from quora_han.models.neural.backend import tf
+from quora_han.models.neural.engine import GraphSpec, Reader, Trainer
+from quora_han.models.neural.recurrent import LENGTH_GROUPS, padded_order
+from quora_han.tasks.binary import Binary
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """The GPU's paths are taken, and run on the CPU."""
+    monkeypatch.setattr(devices, "has_gpu", lambda: True)
+    monkeypatch.setattr(devices, "FAILED_PATHS", set())
+
+
+@pytest.mark.parametrize("preset", ["standard", pytest.param("bilstm", marks=pytest.mark.slow)])
+def test_a_step_uses_cudnn_and_nothing_comes_back_from_the_card(preset):
+    member = resolve_member("", quora_han.load_settings(preset, units=4), DataShape(10**6), {})
+    assert count_copies(step_graph(GraphSpec(member, Binary(), 6, "mixed"))) == (0, 3)
+
+
+def test_the_count_sees_a_copy_in_each_direction():
+    def careless(values, rows):
+        values.shape.assert_has_rank(2)
+        total.assign_add(tf.reduce_sum(tf.gather(values, tf.cast(rows * 2, tf.int32) + 1)))
+
+    total, signature = tf.Variable(0.0), (tf.TensorSpec([None, 2]), tf.TensorSpec([None], tf.int64))
+    assert count_copies(tf.function(careless).get_concrete_function(*signature).graph) == (1, 3)
+
+
+def test_prediction_uses_cudnn_first(card):
+    assert devices.compute_paths(mixed_precision=False) == ["cudnn", "plain"]
+    with keras_sees_a_card():
+        graph = Reader(GraphSpec(tiny_member(), Binary(), 6, "cudnn")).outputs.graph
+    assert any(operation.type.startswith("CudnnRNN") for operation in graph.get_operations())
+
+
+def test_groups_of_like_length_cut_the_padding():
+    texts = pd.read_csv(SAMPLE / "train.csv").question_text.tolist()
+    corpus = build_corpus(texts, TextRules.of(quora_han.load_settings()))
+    assert steps_for_each_word(corpus, "texts", LENGTH_GROUPS["texts"]) < 1.3
+    assert steps_for_each_word(corpus, "texts", 1) > 2
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=20), st.integers(1, 5))
+def test_each_item_lands_once_on_each_side_and_no_group_is_empty(lengths, groups):
+    rows = np.arange(sum(lengths))
+    order = padded_order(np.array(lengths), rows, groups)
+    assert len(order) == 2 * (groups + 1)
+    for landing, *parts in (order[: groups + 1], order[groups + 1 :]):
+        assert all(part.size for part in parts)
+        assert (np.concatenate(parts, axis=None)[landing] == rows).all()
+
+
+@pytest.mark.parametrize(
+    ("broken", "tried"),
+    [
+        ({"mixed"}, ["mixed", "cudnn", "cudnn"]),
+        ({"mixed", "cudnn"}, ["mixed", "cudnn", "plain", "plain"]),
+    ],
+)
+def test_the_fallback_goes_step_by_step_and_is_remembered(card, broken, tried):
+    def work(path):
+        seen.append(path)
+        if path in broken:
+            raise tf.errors.InternalError(None, None, "CUDNN_STATUS_BAD_PARAM")
+
+    seen = []
+    for _ in range(2):
+        devices.on_best_path(True, work)
+    assert seen == tried
+
+
+def test_a_fault_on_every_path_is_not_blamed_on_any(card):
+    with pytest.raises(ZeroDivisionError):
+        devices.on_best_path(True, lambda path: 1 / 0)
+    assert devices.on_best_path(True, str) == "mixed"
+
+
+def test_packing_ahead_keeps_the_order():
+    assert list(devices.ready_ahead(lambda number: number * 2, range(4), "cudnn")) == [0, 2, 4, 6]
+
+
+@pytest.mark.slow
+def test_the_cards_paths_train_like_the_cpus(tmp_path, tiny_run, card, monkeypatch):
+    mixed = quora_han.train(SAMPLE, tmp_path / "mixed", tiny_settings())
+    assert {job["device"] for job in mixed.metrics["jobs"]} == {"GPU (mixed)"}
+    np.testing.assert_allclose(mixed.oof().probability, tiny_run.oof().probability, atol=0.02)
+
+    def step(trainer, *arguments, real=Trainer.step):
+        if trainer.spec.path == "mixed":
+            raise tf.errors.InternalError(None, None, "CUDNN_STATUS_BAD_PARAM")
+        return real(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "step", step)
+    full = quora_han.train(SAMPLE, tmp_path / "full", tiny_settings())
+    assert {job["device"] for job in full.metrics["jobs"]} == {"GPU (cudnn)"}
+    assert (full.path / "train.log").read_text().count("CUDNN_STATUS_BAD_PARAM") == 1
+    np.testing.assert_allclose(full.oof().probability, tiny_run.oof().probability, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_step_that_overflows_in_float16_changes_no_weight_and_lowers_the_scale():
+    spec = GraphSpec(tiny_member(model="flat"), Binary(), 6, "mixed")
+    trainer, batch = Trainer(spec), spec.build()[1]
+    batch = batch._replace(vectors=np.ones((2, 6), np.float32))
+    before, step_inputs = trainer.network.arrays(), trainer.pack(batch, np.ones((1, 1)), (0, 0))
+    trainer.loss_scale.assign(2.0**60)
+    trainer.step(step_inputs, 0.1)
+    assert float(trainer.loss_scale) == 2.0**59
+    assert all((before[name] == after).all() for name, after in trainer.network.arrays().items())

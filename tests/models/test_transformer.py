@@ -1,0 +1,141 @@
+import json
+import pickle
+import shutil
+import sys
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import read_result_table, run_python, tiny_settings
+
+import quora_han
+from quora_han import HANClassifier, InputError, RunError, load_settings
+from quora_han.core.sample import SAMPLE
+from quora_han.training.blending import blend_runs
+
+TRAIN, TEST = (pd.read_csv(SAMPLE / f"{name}.csv") for name in ("train", "test"))
+
+
+def settings_for(encoder, **changes):
+    return load_settings("transformer", encoder=str(encoder), **{"folds": 2, "epochs": 1} | changes)
+
+
+def test_without_the_extra_the_install_command_comes_before_any_work(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(InputError, match="make install EXTRAS=transformer"):
+        quora_han.train(SAMPLE, tmp_path / "run", load_settings("best"))
+    assert "tokenise" not in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_an_encoder_that_is_absent_pickled_or_changed_is_refused(tmp_path, tiny_encoder):
+    pickled = shutil.copytree(tiny_encoder, tmp_path / "pickled")
+    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
+    for settings, message in [
+        (settings_for(tmp_path / "absent"), "not a folder, and it cannot be fetched"),
+        (settings_for(pickled), "could run code"),
+        (settings_for(tiny_encoder, encoder_revision="sha256:0"), "not those of encoder_revision"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            quora_han.train(SAMPLE, tmp_path / "run", settings)
+        assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("kind", ["bert", "unheard-of"])
+def test_an_encoders_code_is_never_run(tmp_path, tiny_encoder, kind):
+    folder = shutil.copytree(tiny_encoder, tmp_path / "encoder")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": kind}
+    config |= {"auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
+    (folder / "config.json").write_text(json.dumps(config | {"_attn_implementation": "own"}))
+    try:
+        quora_han.train(SAMPLE, tmp_path / "run", settings_for(folder))
+        assert kind == "bert"
+    except RunError as error:
+        assert kind != "bert" and "cannot be used" in str(error)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_run_needs_neither_vectors_nor_its_encoder_and_blends(tmp_path, tiny_encoder, tiny_run):
+    encoder = shutil.copytree(tiny_encoder, tmp_path / "encoder")
+    tables = shutil.copytree(SAMPLE, tmp_path / "input", ignore=shutil.ignore_patterns("*.zip"))
+    run = quora_han.train(tables, tmp_path / "run", settings_for(encoder, epochs="auto"))
+    member = run.record["members"]["transformer"]
+    assert (member["epochs"], member["batch_size"]) == (4, 16)
+    assert member["encoder_revision"].startswith("sha256:")
+    assert {path.suffix for path in run.path.glob("models/*/*")} == {".npz", ".safetensors"}
+    (encoder / "vocab.txt").write_text("[PAD]\n[UNK]")
+    with pytest.raises(InputError, match="encoder of transformer changed"):
+        quora_han.train(tables, run.path, settings_for(encoder, epochs="auto"), resume=True)
+    shutil.rmtree(encoder)
+    blend = blend_runs([run, tiny_run], tmp_path / "blend")
+    written = read_result_table(blend.path / "test.csv").probability
+    np.testing.assert_allclose(blend.predict_proba(TEST.question_text), written, atol=1e-5)
+    assert "no attention" in quora_han.write_report(run).read_text()
+    (run.path / "models/transformer/seed0-fold1.safetensors").write_bytes(b"cut")
+    with pytest.raises(InputError, match="cannot be loaded"):
+        quora_han.load_run(run.path).predict_proba(["Why?"])
+
+
+def test_the_classifier_pickles_and_leaves_the_hosts_generator_alone(tiny_encoder):
+    import torch
+
+    before = torch.get_rng_state()
+    model = HANClassifier("transformer", folds=2, epochs=1, settings={"encoder": tiny_encoder})
+    expected = model.fit(TRAIN.question_text, TRAIN.target).predict_proba(["Why?", "cut \ud83d"])
+    assert (
+        pickle.loads(pickle.dumps(model)).predict_proba(["Why?", "cut \ud83d"]) == expected
+    ).all()
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_it_learns_in_bfloat16(tmp_path, tiny_encoder, monkeypatch):
+    from quora_han.models import transformer_torch as fit
+
+    monkeypatch.setattr(fit, "training_precision", lambda *_: fit.torch.bfloat16)
+    settings = settings_for(tiny_encoder, epochs=6, learning_rate=0.002)
+    assert quora_han.train(SAMPLE, tmp_path, settings).metrics["oof_average_precision"] > 0.6
+
+
+def test_parts_cost_the_least_and_keep_within_their_size(tiny_encoder):
+    from quora_han.models.transformer_torch import PASS_TOKENS, parts_of_like_length
+
+    def cost(parts):
+        sizes = [len(part) * part.max() for part in parts]
+        return sum(sizes) + overhead * len(sizes) if max(sizes) <= most else np.inf
+
+    (overhead, most), random = PASS_TOKENS["cpu"], np.random.default_rng(0)
+    for longest in (5, 100, 100, 3000):
+        lengths = random.integers(1, longest, 8)
+        parts = parts_of_like_length(lengths, "cpu")
+        assert sorted(np.concatenate(parts)) == list(range(8))
+        cuts = (cut for size in range(8) for cut in combinations(range(1, 8), size))
+        least = min(cost(np.split(np.sort(lengths), cut)) for cut in cuts)
+        assert cost([lengths[part] for part in parts]) == least
+
+
+@pytest.mark.slow
+def test_triton_never_loads_after_tensorflow(tmp_path, tiny_encoder):
+    """The stand-in ends the process, as the real one does."""
+    (tmp_path / "triton.py").write_text("import os\nos._exit(139)")
+    settings = tiny_settings(members=[{}, {"model": "transformer", "encoder": tiny_encoder}])
+    (tmp_path / "settings").write_bytes(pickle.dumps(settings))
+    program = """
+        import pickle, sys, quora_han
+        run = quora_han.train(sys.argv[1], "run", pickle.load(open("settings", "rb")))
+        print(len(run.members), len(run.predict_proba(["Why?"])))
+    """
+    assert run_python(program, SAMPLE, cwd=tmp_path) == "2 1\n"
+
+
+@pytest.mark.slow
+def test_the_default_encoder_is_fetched_by_name(tmp_path, tiny_encoder):
+    settings = load_settings("transformer", folds=2, epochs=2, train_rows=300)
+    run = quora_han.train(SAMPLE, tmp_path, settings)
+    assert run.metrics["oof_average_precision"] > 0.7
+    revision = run.record["members"]["transformer"]["encoder_revision"]
+    assert len(bytes.fromhex(revision)) == 20 and not Path(settings.encoder).exists()
+    written = read_result_table(tmp_path / "test.csv").probability[:3]
+    alone = [run.predict_proba([text])[0] for text in TEST.question_text[:3]]
+    np.testing.assert_allclose(alone, written, atol=1e-5)
