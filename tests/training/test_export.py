@@ -16,10 +16,10 @@ from quora_han.core.sample import SAMPLE
 from quora_han.data.vector_store import open_store
 from quora_han.models.catalog import LEARNERS, learner_class
 from quora_han.models.features import Texts
-from quora_han.serving.members import Networks
+from quora_han.serving.members import MEMBER_KINDS, Networks
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.training.blending import blend_runs
-from quora_han.training.export import WRITERS, Compaction, export_run
+from quora_han.training.export import Compaction, export_run
 from quora_han.training.imported import runs_or_predictions
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -51,8 +51,9 @@ def assert_answers_alike(model, run):
     assert model.predict_proba([]).shape == run.predict_proba([]).shape
 
 
-def test_every_built_in_learner_has_a_writer():
-    assert set(WRITERS) == set(LEARNERS) - {"outside"}
+def test_every_built_in_learner_exports_as_a_kind_that_can_be_served():
+    kinds = {learner.exported_kind for name, learner in LEARNERS.items() if name != "outside"}
+    assert kinds == set(MEMBER_KINDS)
 
 
 @pytest.mark.parametrize(
@@ -82,14 +83,14 @@ def test_every_stage_of_a_network_is_the_same_in_onnx(settings, monkeypatch):
     class Parts(dict):
         content = json = dict.__getitem__
 
-    parts = Parts(WRITERS[member.model][1](learner, models, np.float32))
+    parts = Parts(learner.exported_parts(models, np.float32))
     expected = [learner.load(weights).logits(features, rows) for weights in models]
     networks = Networks(member, parts)
     assert networks.bulk is not networks.graph
     for tokens in (0, 10**9):  # Each of the two graphs.
         monkeypatch.setattr("quora_han.serving.members.BULK_TOKENS", tokens)
         close(networks.logits(texts), expected, atol=1e-4)
-    many = Networks(member, Parts(WRITERS[member.model][1](learner, models * 3, np.float32)))
+    many = Networks(member, Parts(learner.exported_parts(models * 3, np.float32)))
     assert many.bulk is many.graph
     close(many.logits(texts), expected * 3, atol=1e-4)
 

@@ -1,144 +1,231 @@
-"""Logistic regression on TF-IDF of words, word pairs and the character n-grams of words.
+"""Logistic regression on the TF-IDF of words, word pairs and the character n-grams of words.
 
-The character block is kept as a product, (documents x words) @ (words x n-grams). Multiplied
-out, it would take gigabytes at the competition's size.
+The features come in two blocks, each scaled to about unit length: "terms" are words and pairs of
+neighbouring words, and "grams" are character n-grams. A feature is known only by its hash.
 
-The linear models of every fold as one table, so that a text is looked up once.
+The block of n-grams is kept as a product, (documents, words) @ (words, n-grams). Multiplied out,
+it would take gigabytes at the competition's size.
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import sparse
-from scipy.optimize import minimize
 
 from quora_han.core.ragged import offsets_of
 from quora_han.data.text_rules import TextRules
 from quora_han.models.features import HashedWords, Texts, columns_of, hashed_words
-from quora_han.models.learner import FitInputs, FitResult, Learner, Parts, Predictor, Weights
+from quora_han.models.learner import (
+    FitInputs,
+    FitResult,
+    Learner,
+    Parts,
+    Predictor,
+    SearchRanges,
+    Weights,
+)
 
-LINEAR_ITERATIONS, FEWEST_DOCUMENTS = 60, 2
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
+
+# L-BFGS stops after this many iterations, unless it has converged sooner.
+LINEAR_ITERATIONS = 60
+# The past steps that L-BFGS remembers. Each takes two arrays as large as the weights.
+LBFGS_HISTORY = 6
+# A feature must occur in this many documents. A rarer one could only memorise its own row.
+FEWEST_DOCUMENTS = 2
 
 
-def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> sparse.csr_matrix:
-    """A sparse 0/1 matrix from each row's columns. Column -1 is left out."""
-    kept = columns >= 0
-    parts = (np.ones(kept.sum(), np.float32), columns[kept], offsets_of(kept)[offsets])
-    matrix = sparse.csr_matrix(parts, shape=(len(offsets) - 1, width))
-    matrix.sum_duplicates()
-    matrix.data[:] = 1
-    return matrix
+class LinearLearner(Learner[HashedWords]):
+    """`model=linear`. For each block, its weights hold the features' hashes and their IDF.
+
+    Under "weights" they hold the coefficients, flattened from (terms + grams + 1, outputs). The
+    last row is the intercept.
+    """
+
+    exported_kind = "linear"
+
+    def prepare(self, texts: Texts) -> HashedWords:
+        """Tokenise the texts, and hash each distinct word and its character n-grams."""
+        return hashed_words(texts, TextRules.of(self.member))
+
+    def steps(self, rows: int) -> int:
+        """A step is one iteration of L-BFGS over all the rows."""
+        return LINEAR_ITERATIONS
+
+    def fit(self, features: HashedWords, fitting: FitInputs) -> FitResult:
+        """Choose the features from the training rows alone, and fit their coefficients."""
+        table = NgramTable(features, fitting.rows)
+        vocabulary = table.learn_vocabulary()
+        tfidf = TfidfMatrix(table, vocabulary)
+        del table  # Its hashes, two for each token, need not stay in memory during the fit.
+        return FitResult(vocabulary | {"weights": self.fit_coefficients(tfidf, fitting)})
+
+    def fit_coefficients(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
+        """Minimise the summed loss plus an L2 penalty, whose strength is 1 / `linear_c`."""
+        task = self.task
+        positive_weight = self.member.positive_weight
+        intercept = slice(-task.outputs, None)
+
+        def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            logits = tfidf.logits(weights)
+            losses = task.loss(fitting.targets, logits, positive_weight)
+            errors = task.loss_gradient(fitting.targets, logits, positive_weight)
+            penalty_gradient = weights / self.member.linear_c
+            penalty_gradient[intercept] = 0
+            # These are plain sums, as a threaded dot product's result would depend on the machine.
+            loss = (fitting.row_weights * losses).sum() + (weights * penalty_gradient).sum() / 2
+            gradient = tfidf.gradient(fitting.row_weights * errors).ravel() + penalty_gradient
+            return loss, gradient
+
+        def after_step(_: np.ndarray) -> None:
+            if not fitting.step_budget.advance():
+                raise StopIteration  # SciPy then returns the weights that it has reached.
+
+        fitting.step_budget.begin()
+        from scipy.optimize import minimize
+
+        start = np.zeros(tfidf.width * task.outputs)
+        start[intercept] = task.initial_logits(fitting.targets)
+        result = minimize(
+            loss_and_gradient,
+            start,
+            jac=True,
+            method="L-BFGS-B",
+            options={"maxcor": LBFGS_HISTORY},
+            callback=after_step,
+        )
+        return result.x.astype(np.float32)
+
+    def load(self, weights: Weights) -> "LinearPredictor":
+        """The regression with these features and coefficients."""
+        return LinearPredictor(weights)
+
+    def search_ranges(self) -> SearchRanges:
+        """The strength of the penalty, and the weight of the positive class."""
+        return {"linear_c": (0.1, 100.0), "positive_weight": (1.0, 4.0)}
+
+    def exported_parts(self, models: list[Weights], float_type: type[np.floating]) -> Parts:
+        """All the models as one table for each block, so that a text is looked up only once.
+
+        A table is (features, models, outputs + 1). It holds each coefficient times the IDF, and
+        then the IDF squared, from which a text's length is found. It is 0 where a model lacks the
+        feature.
+        """
+        coefficients = [coefficients_by_block(model) for model in models]
+        intercepts = np.stack([own["intercept"] for own in coefficients])
+        outputs = intercepts.shape[1]
+        parts: Parts = {"bias.npy": intercepts}
+        for block in ("terms", "grams"):
+            hashes = np.unique(np.concatenate([model[block] for model in models]))
+            table = np.zeros((len(hashes), len(models), outputs + 1), float_type)
+            for number, model in enumerate(models):
+                idf = model[f"{block}_idf"][:, None]
+                rows = np.searchsorted(hashes, model[block])
+                table[rows, number] = idf * np.hstack([coefficients[number][block], idf])
+            parts[f"{block}.npy"] = hashes
+            parts[f"{block}-table.npy"] = table
+        return parts
+
+
+@dataclass(frozen=True)
+class LinearPredictor(Predictor[HashedWords]):
+    """One fitted regression."""
+
+    model: Weights
+
+    def logits(self, features: HashedWords, rows: np.ndarray, threads: int = 1) -> np.ndarray:
+        """The logits (len(rows), outputs). Features that the model has not seen are ignored."""
+        tfidf = TfidfMatrix(NgramTable(features, rows), self.model)
+        return tfidf.logits(self.model["weights"]).astype(np.float32)
+
+
+def coefficients_by_block(model: Weights) -> dict[str, np.ndarray]:
+    """A model's coefficients: (features, outputs) for each block, and the intercept (outputs,)."""
+    terms = len(model["terms"])
+    weights = model["weights"].reshape(terms + len(model["grams"]) + 1, -1)
+    return {"terms": weights[:terms], "grams": weights[terms:-1], "intercept": weights[-1]}
 
 
 class NgramTable:
-    """The n-gram features of some documents."""
+    """The hashes that occur in some documents, before any are chosen as features."""
 
     def __init__(self, hashed: HashedWords, documents: np.ndarray) -> None:
-        tokens, self.offsets, self.term_hashes = hashed.select(documents)
-        self.words = presence_matrix(tokens, self.offsets, len(hashed.words))
-        self.grams = hashed.grams, hashed.gram_offsets
+        self.hashed = hashed
+        tokens, self.token_offsets, self.term_hashes = hashed.select(documents)
+        self.words = presence_matrix(tokens, self.token_offsets, len(hashed.words))
 
-    def matrices(self, terms: np.ndarray, grams: np.ndarray) -> list[sparse.csr_matrix]:
-        blocks = (self.term_hashes, 2 * self.offsets, terms), (*self.grams, grams)
-        return [presence_matrix(columns_of(h, kept), ends, len(kept)) for h, ends, kept in blocks]
+    def term_matrix(self, hashes: np.ndarray) -> "csr_matrix":
+        """Which of the sorted `hashes` each document has, as (documents, len(hashes))."""
+        offsets = 2 * self.token_offsets  # Each token has two hashes: its word's and its pair's.
+        return presence_matrix(columns_of(self.term_hashes, hashes), offsets, len(hashes))
 
-    def learn_features(self) -> Weights:
-        """Choose the features that recur, and weigh each by its inverse document frequency."""
-        hashes = {"terms": np.unique(self.term_hashes), "grams": np.unique(self.grams[0])}
-        terms, grams = self.matrices(**hashes)
-        counts = {"terms": terms.getnnz(axis=0), "grams": grams.T @ self.words.getnnz(axis=0)}
-        model: Weights = {}
-        rows = self.words.shape[0]
-        for block, found in counts.items():
-            kept = found >= FEWEST_DOCUMENTS
-            idf = 1 + np.log((1 + rows) / (1 + np.minimum(found[kept], rows)))
-            model |= {block: hashes[block][kept], f"{block}_idf": idf.astype(np.float32)}
-        return model
+    def gram_matrix(self, hashes: np.ndarray) -> "csr_matrix":
+        """Which of the sorted `hashes` each distinct word has, as (words, len(hashes))."""
+        columns = columns_of(self.hashed.grams, hashes)
+        return presence_matrix(columns, self.hashed.gram_offsets, len(hashes))
+
+    def learn_vocabulary(self) -> Weights:
+        """For each block, the sorted hashes that recur, and their inverse document frequency."""
+        terms = np.unique(self.term_hashes)
+        term_counts = self.term_matrix(terms).getnnz(axis=0)
+        grams = np.unique(self.hashed.grams)
+        # An n-gram is counted once for each distinct word of a document that has it.
+        gram_counts = self.gram_matrix(grams).T @ self.words.getnnz(axis=0)
+
+        documents = self.words.shape[0]
+        vocabulary: Weights = {}
+        for block, hashes, counts in (("terms", terms, term_counts), ("grams", grams, gram_counts)):
+            kept = counts >= FEWEST_DOCUMENTS
+            idf = 1 + np.log((1 + documents) / (1 + np.minimum(counts[kept], documents)))
+            vocabulary[block] = hashes[kept]
+            vocabulary[f"{block}_idf"] = idf.astype(np.float32)
+        return vocabulary
 
 
-class TfidfOperator:
-    """Multiplies by the TF-IDF matrix, or its transpose. The last weight is the intercept."""
+class TfidfMatrix:
+    """The matrix (documents, width) of TF-IDF features, which is kept only as its factors.
 
-    def __init__(self, table: NgramTable, model: Weights) -> None:
-        self.terms, self.grams = table.matrices(model["terms"], model["grams"])
-        self.terms.data *= model["terms_idf"][self.terms.indices]
-        self.grams.data *= model["grams_idf"][self.grams.indices]
-        self.words = table.words
-        squares = self.terms.power(2) @ np.ones(self.terms.shape[1])
-        self.term_scale = 1 / np.sqrt(np.maximum(squares, 1))[:, None]
-        squares = self.words @ (self.grams.power(2) @ np.ones(self.grams.shape[1]))
-        self.gram_scale = 1 / np.sqrt(np.maximum(squares, 1))[:, None]
+    Its columns are the terms, then the n-grams, then a column of ones for the intercept.
+    """
+
+    def __init__(self, table: NgramTable, vocabulary: Weights) -> None:
+        self.words = table.words  # (documents, words)
+        self.terms = table.term_matrix(vocabulary["terms"])  # (documents, terms)
+        self.grams = table.gram_matrix(vocabulary["grams"])  # (words, grams)
+        self.terms.data *= vocabulary["terms_idf"][self.terms.indices]
+        self.grams.data *= vocabulary["grams_idf"][self.grams.indices]
         self.width = self.terms.shape[1] + self.grams.shape[1] + 1
 
-    def logits(self, weights: np.ndarray) -> np.ndarray:
-        weights = weights.reshape(self.width, -1)  # A column for each output.
-        terms, grams = np.split(weights[:-1].astype(np.float32), [self.terms.shape[1]])
-        by_grams = self.gram_scale * (self.words @ (self.grams @ grams))
-        return self.term_scale * (self.terms @ terms) + by_grams + weights[-1]
+        term_squares = self.terms.power(2) @ np.ones(self.terms.shape[1])
+        gram_squares = self.words @ (self.grams.power(2) @ np.ones(self.grams.shape[1]))
+        # An IDF is at least 1, so the floor changes only a document that has no feature at all.
+        self.term_scale = 1 / np.sqrt(np.maximum(term_squares, 1))[:, None]
+        self.gram_scale = 1 / np.sqrt(np.maximum(gram_squares, 1))[:, None]
 
-    def transposed(self, errors: np.ndarray) -> np.ndarray:
+    def logits(self, weights: np.ndarray) -> np.ndarray:
+        """The matrix times flat `weights` (width * outputs,), as (documents, outputs)."""
+        weights = weights.reshape(self.width, -1)
+        of_terms, of_grams = np.split(weights[:-1].astype(np.float32), [self.terms.shape[1]])
+        by_terms = self.term_scale * (self.terms @ of_terms)
+        by_grams = self.gram_scale * (self.words @ (self.grams @ of_grams))
+        return by_terms + by_grams + weights[-1]
+
+    def gradient(self, errors: np.ndarray) -> np.ndarray:
+        """The weights' gradient (width, outputs), from the logits' one (documents, outputs)."""
         terms = self.terms.T @ (self.term_scale * errors).astype(np.float32)
         grams = self.grams.T @ (self.words.T @ (self.gram_scale * errors).astype(np.float32))
         return np.concatenate([terms, grams, [errors.sum(axis=0)]])
 
 
-@dataclass(frozen=True)
-class LinearPredictor(Predictor[HashedWords]):
-    model: Weights
+def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> "csr_matrix":
+    """A sparse matrix whose row i is 1 at `columns[offsets[i] : offsets[i + 1]]`, except at -1."""
+    from scipy.sparse import csr_matrix
 
-    def logits(self, features: HashedWords, rows: np.ndarray, threads: int = 1) -> np.ndarray:
-        operator = TfidfOperator(NgramTable(features, rows), self.model)
-        return operator.logits(self.model["weights"]).astype(np.float32)
-
-
-class LinearLearner(Learner[HashedWords]):
-    def prepare(self, texts: Texts) -> HashedWords:
-        return hashed_words(texts, TextRules.of(self.member))
-
-    def steps(self, rows: int) -> int:
-        return LINEAR_ITERATIONS
-
-    def fit(self, features: HashedWords, fitting: FitInputs) -> FitResult:
-        task, weight = self.task, self.member.positive_weight
-        table = NgramTable(features, fitting.rows)
-        model = table.learn_features()
-        operator = TfidfOperator(table, model)
-        del table
-
-        def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
-            logits, penalty = operator.logits(weights), weights / self.member.linear_c
-            penalty[-task.outputs :] = 0
-            # Plain sums, since a threaded dot product would make the result depend on the machine.
-            loss = (fitting.row_weights * task.loss(fitting.targets, logits, weight)).sum()
-            errors = fitting.row_weights * task.loss_gradient(fitting.targets, logits, weight)
-            slope = operator.transposed(errors).ravel() + penalty
-            return loss + (weights * penalty).sum() / 2, slope
-
-        def each_step(_: np.ndarray) -> None:
-            if not fitting.step_budget.advance():
-                raise StopIteration
-
-        fitting.step_budget.begin()
-        start = np.zeros(operator.width * task.outputs)
-        start[-task.outputs :] = task.initial_logits(fitting.targets)
-        options = {"method": "L-BFGS-B", "options": {"maxcor": 6}, "callback": each_step}
-        weights = minimize(objective, start, jac=True, **options).x.astype(np.float32)
-        return FitResult(model | {"weights": weights})
-
-    def load(self, weights: Weights) -> LinearPredictor:
-        return LinearPredictor(weights)
-
-
-def linear_parts(models: list[Weights], kind: type) -> Parts:
-    widths = [len(model["terms"]) + len(model["grams"]) + 1 for model in models]
-    weights = [model["weights"].reshape(n, -1) for model, n in zip(models, widths, strict=True)]
-    parts: Parts = {"bias.npy": np.stack([own[-1] for own in weights])}
-    for block in ("terms", "grams"):
-        features = np.unique(np.concatenate([model[block] for model in models]))
-        table: np.ndarray = np.zeros((len(features), len(models), weights[0].shape[1] + 1), kind)
-        for at, (model, own) in enumerate(zip(models, weights, strict=True)):
-            start, idf = len(model["terms"]) * (block == "grams"), model[f"{block}_idf"][:, None]
-            values = idf * np.hstack([own[start : start + len(idf)], idf])
-            table[np.searchsorted(features, model[block]), at] = values
-        parts |= {f"{block}.npy": features, f"{block}-table.npy": table}
-    return parts
+    kept = columns >= 0
+    ones = np.ones(kept.sum(), np.float32)
+    kept_offsets = offsets_of(kept)[offsets]
+    matrix = csr_matrix((ones, columns[kept], kept_offsets), shape=(len(offsets) - 1, width))
+    matrix.sum_duplicates()
+    matrix.data[:] = 1  # A column that a row names twice counts once.
+    return matrix

@@ -12,6 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json
 from quora_han.core.logs import log
@@ -19,7 +21,15 @@ from quora_han.core.process import KERNEL_INPUT
 from quora_han.core.settings import Settings
 from quora_han.data.text_rules import TextRules
 from quora_han.models.features import PackedStrings, Texts, packed_strings
-from quora_han.models.learner import FitInputs, FitResult, Learner, Predictor, Weights
+from quora_han.models.learner import (
+    FitInputs,
+    FitResult,
+    Learner,
+    Parts,
+    Predictor,
+    SearchRanges,
+    Weights,
+)
 
 # Neither code nor pickles.
 ENCODER_FILES = ("*.json", "*.txt", "*.model", "model*.safetensors")
@@ -110,7 +120,10 @@ DESTRUCTIVE_RATE = 5e-4
 
 
 class TransformerLearner(Learner[PackedStrings]):
-    uses_gpu = uses_encoder = True
+    uses_encoder = True
+    uses_gpu = True
+    can_be_student = True
+    exported_kind = "encoders"
 
     def resolved(self, asked: Settings) -> Self:
         """An encoder knows the language already, so `auto` is half of what a network takes."""
@@ -141,6 +154,14 @@ class TransformerLearner(Learner[PackedStrings]):
         from quora_han.models.transformer_torch import EncoderModel
 
         return EncoderModel.restored(weights, self.member, self.task)
+
+    def search_ranges(self) -> SearchRanges:
+        return {"learning_rate": (1e-5, 3e-4), "epochs": (1, 5)}
+
+    def exported_parts(self, models: list[Weights], float_type: type[np.floating]) -> Parts:
+        from quora_han.models.transformer_onnx import encoder_parts
+
+        return encoder_parts(self.member, self.task, models)
 
     def gpu_fault(self) -> str:
         from quora_han.models.transformer_torch import torch

@@ -1,7 +1,6 @@
 """Writes a run as one file, and measures what that cost."""
 
 import zipfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -11,14 +10,9 @@ import numpy as np
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json, atomic_path, is_stream
 from quora_han.core.logs import log
-from quora_han.core.settings import ADDED_PARTS
 from quora_han.data.questions import sized_chunks
 from quora_han.data.text_rules import TextRules
 from quora_han.data.vector_lookup import spellings
-from quora_han.models.learner import Learner, Parts, Weights
-from quora_han.models.linear import linear_parts
-from quora_han.models.neural.export import encode_flat, encode_han, network_parts
-from quora_han.models.transformer_onnx import encoder_parts
 from quora_han.serving.file import (
     MODEL_HEADER,
     MODEL_VERSION,
@@ -36,13 +30,6 @@ MEMBER_KEYS = (
     *("vectors", "vector_weights", "vector_merge", "case_fallback"),
 )
 MEASURED_ROWS, MEASURED_CHARS, NOTABLE_GAP = 2000, 500_000, 0.005
-# For each model: the kind of member that `serving` makes of it, and what writes its parts.
-WRITERS: dict[str, tuple[str, Callable[[Learner, list[Weights], type], Parts]]] = {
-    "han": ("networks", lambda own, models, _: network_parts(encode_han, own.member, models)),
-    "flat": ("networks", lambda own, models, _: network_parts(encode_flat, own.member, models)),
-    "linear": ("linear", lambda _, models, kind: linear_parts(models, kind)),
-    "transformer": ("encoders", lambda own, models, _: encoder_parts(own.member, own.task, models)),
-}
 
 
 @dataclass(frozen=True)
@@ -50,20 +37,6 @@ class Compaction:
     words: int = 100_000  # The store's commonest, beside the training words.
     precision: str = "float16"
     fold: int | None = None  # Only this fold's models.
-
-
-def refuse_what_is_code(learner: Learner) -> None:
-    member = learner.member
-    if member.text_rules:
-        part, remedy = f"text rule {member.text_rules[0]}", "Apply it to the texts beforehand"
-    elif ADDED_PARTS["model"].get(member.model):
-        part, remedy = f"network {member.model}", "Let it teach a HAN with `train --teacher RUN`"
-    else:
-        return
-    raise InputError(
-        f"The member {member.name} cannot be exported: its {part} is a plug-in's Python code, and "
-        f"an exported model holds no code. {remedy}, or train without it."
-    )
 
 
 def check_export(run: Run, out: Path, compaction: Compaction) -> None:
@@ -75,7 +48,7 @@ def check_export(run: Run, out: Path, compaction: Compaction) -> None:
     if (compaction.fold or 0) >= run.settings.folds:
         raise InputError(f"--fold must be from 0 to {run.settings.folds - 1} for {run.path}.")
     for learner in run.learners.values():
-        refuse_what_is_code(learner)
+        learner.check_exportable()
     run.probabilities([""], 0)  # What it lacks to predict is named before any work.
 
 
@@ -122,12 +95,13 @@ def write_model(archive: zipfile.ZipFile, run: Run, texts: list[str], how: Compa
     members, count, sets = [], 0, dict[str, None]()
     for name, learner in run.learners.items():
         log.info("exporting %s", name)
-        kind, write = WRITERS[learner.member.model]
         models = [run.weights(model, fold) for model in run.models[name] for fold in folds]
-        parts = write(learner, models, np.float32 if how.precision == "float32" else np.float16)
+        parts = learner.exported_parts(
+            models, np.float32 if how.precision == "float32" else np.float16
+        )
         write_parts(archive, f"members/{name}/", parts)
         settings = {key: getattr(learner.member, key) for key in MEMBER_KEYS}
-        members.append({"kind": kind, "settings": settings})
+        members.append({"kind": learner.exported_kind, "settings": settings})
         sets |= dict.fromkeys(learner.member.vectors * learner.uses_vectors)
     needed = training_words(run, texts)
     for at, name in enumerate(sets):

@@ -53,14 +53,6 @@ from quora_han.training.workers import Dispatcher, QueuedJob, Worker
 
 Space = dict[str, BaseDistribution]
 
-# What is varied by default: (low, high), or [choices]. A plug-in's model is a network.
-NETWORK_RANGES: Json = {"learning_rate": (3e-4, 1e-2), "epochs": (2, 8), "units": (32, 128)}
-NETWORK_RANGES |= {"dropout": (0.0, 0.5), "spatial_dropout": (0.0, 0.5)}
-NETWORK_RANGES |= {"positive_weight": (1.0, 4.0), "cell": ["gru", "lstm"]}
-USUAL_RANGES: dict[str, Json] = {
-    "linear": {"linear_c": (0.1, 100.0), "positive_weight": (1.0, 4.0)},
-    "transformer": {"learning_rate": (1e-5, 3e-4), "epochs": (1, 5)},
-}
 # Trials share one corpus, one set of vectors and one split.
 SHARED_KEYS = {
     *RUN_WIDE_KEYS,
@@ -77,12 +69,17 @@ def search_space(start: Learner, search: Sequence[str], fixed: Collection[str]) 
         if both := sorted(space.keys() & fixed):
             raise InputError(f"{both[0]} is given with both --set and --search. Choose one.")
         return space
+    if not start.search_ranges():
+        raise InputError(
+            f"model={start.member.model} has no ranges to search by default. Name one with "
+            "--search, such as --search learning_rate=0.001..0.1."
+        )
     now = start.member.flat()
     space = {
         key: CategoricalDistribution(values)
         if isinstance(values, list)
         else number_range(key, min(*values, now[key]), max(*values, now[key]))
-        for key, values in USUAL_RANGES.get(start.member.model, NETWORK_RANGES).items()
+        for key, values in start.search_ranges().items()
         if key not in fixed and (key != "positive_weight" or start.task.link == "sigmoid")
     }
     if not space:

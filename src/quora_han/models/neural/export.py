@@ -20,6 +20,7 @@ from onnx import TensorProto
 from quora_han.core.settings import Member
 from quora_han.models.features import COUNT_FEATURES
 from quora_han.models.learner import Parts, Weights
+from quora_han.models.neural.learner import CORRECTION_SCALE
 from quora_han.models.onnx_graph import Graph, Segments, Table, Value, projected
 
 CANDIDATE = 2  # In Keras' order of gates, for both cells.
@@ -129,7 +130,6 @@ class Stages:
         vectors = op.input("vectors", np.float32, "words", dim)
         if not self.member.tuned_words:
             return Table(vectors, shared=True)
-        from quora_han.models.neural.layers import CORRECTION_SCALE
 
         def codes(weights: Weights) -> np.ndarray:
             own = {w: row for row, w in enumerate(json.loads(weights["tuned_words"].item()), 1)}
