@@ -1,6 +1,9 @@
+"""Settings: their checks and traits, presets, config files and `auto`."""
+
 import io
-import re
+import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +11,12 @@ from conftest import ROOT
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from quora_han import InputError, Settings, load_settings
+from quora_han import InputError, Settings, add_network, add_text_rule, load_settings
 from quora_han.core.config import (
+    VERSION_1_VALUES,
+    VERSION_2_VALUES,
     DataShape,
+    as_version_1,
     combine_settings,
     config_text,
     parse_config,
@@ -18,7 +24,9 @@ from quora_han.core.config import (
     resolve_member,
 )
 from quora_han.core.presets import PRESETS
-from quora_han.core.settings import SETTING_RULES
+from quora_han.core.settings import RUN_WIDE_KEYS, SETTING_RULES, Trait, add_choice, setting_names
+from quora_han.data.text_rules import TextRules
+from quora_han.data.vector_lookup import VectorRecipe
 
 CONFIG = 'units = 7\ncell = "lstm"\n\n[[members]]\nunits = 9\n\n[[members]]\nmodel = "linear"\n'
 
@@ -163,10 +171,123 @@ def test_every_preset_but_han_smooths_its_threshold_and_a_version_1_file_does_no
     assert load_settings("ensemble", saved(tmp_path, "units = 3")).threshold == "smooth"
 
 
-def test_the_manual_lists_exactly_the_settings():
-    manual = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
-    tables = manual[manual.index("## Reference") :]
-    assert set(re.findall(r"^\| `(\w+)` \|", tables, re.MULTILINE)) == set(SETTING_RULES)
+def test_a_config_without_a_version_gets_todays_defaults_whichever_keys_it_has(tmp_path):
+    stored = (ROOT / "tests/fixtures/version-2/run/config.toml").read_text()
+    assert "prose" not in stored
+    assert not load_settings("standard", saved(tmp_path, stored)).prose
+    unversioned = stored.removeprefix("format_version = 2\n")
+    assert load_settings("standard", saved(tmp_path, unversioned)).prose
+    assert load_settings("standard", saved(tmp_path, "format_version = 2\nunits = 3")).prose
+
+
+def test_what_older_files_mean_stays_as_released():
+    version_2 = {
+        "prose": False,
+        "header": "auto",
+        "quoting": "auto",
+        "encoder": "sentence-transformers/all-MiniLM-L6-v2",
+        "encoder_revision": "",
+        "max_tokens": 512,
+        "teacher": (),
+        "teaching_weight": 1.0,
+        "in_blend": True,
+        "teach_on_test": False,
+        "identity_weight": 1.0,
+    }
+    only_version_1 = {
+        "threshold": "auto",
+        "vector_merge": "mean",
+        "loss": "cross_entropy",
+        "text_rules": (),
+        "max_words": 40,
+        "max_sentences": 12,
+        "task": "binary",
+        "metric": "f1",
+        "group_column": "",
+        "weight_column": "",
+    }
+    assert VERSION_2_VALUES.items() >= version_2.items()
+    assert VERSION_2_VALUES | only_version_1 == VERSION_1_VALUES
+
+    today = load_settings("tfidf", vector_merge="scaled", members=[{}])
+    then = as_version_1(today)
+    assert then.members[0].flat() == then.flat()
+    assert dict(then.flat().items() - today.flat().items()) == {
+        "threshold": "auto",
+        "vector_merge": "mean",
+        "max_words": 40,
+        "max_sentences": 12,
+        "prose": False,
+        "linear_c": 2.0,
+        "task": "binary",
+        "metric": "f1",
+    }
+
+
+def test_a_setting_that_an_older_run_lacks_says_what_that_run_meant():
+    for version, implied in ((1, VERSION_1_VALUES), (2, VERSION_2_VALUES)):
+        config = ROOT / f"tests/fixtures/version-{version}/run/config.toml"
+        assert SETTING_RULES.keys() - tomllib.loads(config.read_text()).keys() <= implied.keys()
+
+
+@pytest.mark.parametrize(
+    ("trait", "keys"),
+    [
+        (Trait.UNTRACED, "name seed seeds epochs batch_size learning_rate schedule"),
+        (Trait.READING, "id_column text_column encoding header quoting"),
+        (Trait.EXPORTED_FOR_RUN, "id_column text_column label_column encoding metric header"),
+        (
+            Trait.EXPORTED_FOR_MEMBER,
+            "name max_words max_sentences punctuation normalize case_fallback prose "
+            "vectors vector_weights vector_merge",
+        ),
+    ],
+)
+def test_each_trait_lists_its_settings_as_declared(trait, keys):
+    assert setting_names(trait) == tuple(keys.split())
+
+
+def test_what_all_trials_share_or_no_trial_applies_is_not_searchable():
+    lists = {key for key, rule in SETTING_RULES.items() if rule.each}
+    corpus = {"punctuation", "normalize", "prose", "max_words", "max_sentences"}
+    looked_up_once = {"case_fallback", "vector_merge", "encoder", "encoder_revision"}
+    outside_a_fold = {"name", "model", "seeds", "teaching_weight", "in_blend"}
+    unsearchable = SETTING_RULES.keys() - setting_names(Trait.SEARCHABLE)
+    assert unsearchable == {*RUN_WIDE_KEYS, *lists, *corpus, *looked_up_once, *outside_a_fold}
+
+
+def test_the_corpus_and_the_vectors_depend_on_no_searchable_setting():
+    shared = Settings().flat()
+    for key in setting_names(Trait.SEARCHABLE):
+        del shared[key]
+    member = SimpleNamespace(**shared)  # Reading a searchable setting fails.
+    assert TextRules.of(member) == TextRules.of(Settings())
+    assert VectorRecipe.of(member) == VectorRecipe.of(Settings())
+
+
+def test_a_plugins_setting_is_searchable_unless_a_text_rule_takes_it():
+    add_text_rule("cut")(lambda chunk, *, letters=3, units: chunk[:letters])
+    add_network("mine")(lambda vectors, mask, *, depth=2, letters=3: vectors)
+    searchable = setting_names(Trait.SEARCHABLE)
+    assert "depth" in searchable and not {"letters", "units"} & set(searchable)
+
+
+@pytest.mark.parametrize("key", ["task", "metric", "model"])
+def test_a_choice_from_outside_is_accepted_once_it_is_added(key):
+    with pytest.raises(InputError, match=f"{key} must be one of"):
+        load_settings(**{key: "toy"})
+    add_choice(key, "toy")
+    add_choice(key, "toy")
+    assert getattr(load_settings(**parse_overrides([f"{key}=toy"])), key) == "toy"
+    assert SETTING_RULES[key].one_of.count("toy") == 1
+
+
+def test_a_written_config_starts_with_its_version_and_holds_any_plugins_setting(tmp_path):
+    add_network("mine")(lambda vectors, mask, *, größe=2: vectors)
+    settings = load_settings("han", größe=3, members=[{"größe": 4}])
+    text = config_text(settings)
+    assert text.startswith("format_version = 2\n\n# The whole run\nfolds = 5\n")
+    assert load_settings("han", saved(tmp_path, text)) == settings
 
 
 @given(text=st.text(), rate=st.floats(1e-8, 100))

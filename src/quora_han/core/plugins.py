@@ -1,8 +1,7 @@
-"""One thing that a plug-in added.
+"""Plug-ins: a user's own networks, losses and text rules.
 
-What a plug-in calls. Its function's keyword-only parameters become settings.
-
-Running a plug-in's file, and carrying what it added to the workers.
+A plug-in decorates a function, which a setting then chooses by name. We call such a function a
+part. Its keyword-only parameters become settings.
 """
 
 import inspect
@@ -20,11 +19,21 @@ from quora_han.core.errors import InputError
 from quora_han.core.settings import (
     ADDED_PARTS,
     BUILT_IN_KEYS,
+    PLUGINS,
     RUN_WIDE_KEYS,
     SETTING_RULES,
     MemberSettings,
     Rule,
+    Trait,
 )
+
+# A member is named after its model, and this leaves room for a number within a member's 64.
+PART_NAME = re.compile(r"[A-Za-z0-9_-]{1,56}")
+# What a config file or `load_settings` would not pass on to a member.
+RESERVED_KEYS = (*RUN_WIDE_KEYS, "members", "added", "format_version", "preset", "config")
+LARGEST_ADDED_NUMBER = 10**12  # Every number has limits, so that infinity is refused.
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -38,13 +47,10 @@ class AddedPart:
         return self.function(*arguments, **dict(self.values))
 
     def of(self, member: MemberSettings) -> "AddedPart":
-        """With this member's values."""
-        own = member.flat()
-        return replace(self, values=tuple((key, own.get(key, usual)) for key, usual in self.values))
-
-
-Function = TypeVar("Function", bound=Callable)
-LARGEST_ADDED_NUMBER = 10**12
+        """A copy with this member's values in place of the function's defaults."""
+        chosen = member.flat()
+        values = tuple((key, chosen.get(key, default)) for key, default in self.values)
+        return replace(self, values=values)
 
 
 def add_network(name: str) -> Callable[[Function], Function]:
@@ -73,41 +79,69 @@ def add_text_rule(name: str) -> Callable[[Function], Function]:
 
 
 def add_part(key: str, name: str, function: Function) -> Function:
-    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,56}", name)):
+    """Let the setting `key` choose `function` by `name`, and declare the settings that it takes."""
+    if not (isinstance(name, str) and PART_NAME.fullmatch(name)):
         raise InputError(f"{name!r} cannot name a part. Use letters, digits, - and _, up to 56.")
     if name in (SETTING_RULES[key].one_of or ()) and name not in ADDED_PARTS[key]:
         raise InputError(f"{key}={name} is built in. Give yours another name.")
-    parameters = inspect.signature(function).parameters.values()
-    values = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
-    rules = {own: rule_for(own, usual) for own, usual in values.items()}
+    defaults = {
+        parameter.name: parameter.default
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.kind == parameter.KEYWORD_ONLY
+    }
+    rules = {own: rule_for(own, default, f"{key}={name}") for own, default in defaults.items()}
     SETTING_RULES.update(rules)
-    ADDED_PARTS[key][name] = AddedPart(function, tuple(values.items()))
+    ADDED_PARTS[key][name] = AddedPart(function, tuple(defaults.items()))
+    keep_text_rules_from_search()
     return function
 
 
-def rule_for(key: str, default: object) -> Rule:
-    if key in (*RUN_WIDE_KEYS, "members", "added", "format_version", "preset", "config"):
+def rule_for(key: str, default: object, part: str) -> Rule:
+    """The rule for a part's parameter: a built-in setting's own, or one made from the default."""
+    if key in RESERVED_KEYS:
         raise InputError(f"A plug-in cannot take {key}, which is not a member's. Rename it.")
     if key in BUILT_IN_KEYS:
         return SETTING_RULES[key]
     if type(default) not in (bool, int, float, str):
         raise InputError(f"The new setting {key} needs a default: a number, a string or a bool.")
-    return Rule(type(default), (-LARGEST_ADDED_NUMBER, LARGEST_ADDED_NUMBER))
+    return Rule(
+        PLUGINS,
+        default,
+        f"A parameter of `{part}`.",
+        kind=type(default),
+        traits=Trait.SEARCHABLE,
+        within=(-LARGEST_ADDED_NUMBER, LARGEST_ADDED_NUMBER),
+    )
+
+
+def keep_text_rules_from_search() -> None:
+    """A setting that a text rule takes changes the corpus, which all trials of a study share."""
+    for part in ADDED_PARTS["text_rules"].values():
+        for key, _ in part.values:
+            rule = SETTING_RULES[key]
+            SETTING_RULES[key] = replace(rule, traits=rule.traits & ~Trait.SEARCHABLE)
+
+
+def added_parts() -> list[tuple[str, str, Callable[..., Any]]]:
+    """Every part of this process, as the arguments that `add_part` was given."""
+    return [
+        (key, name, part.function)
+        for key, parts in ADDED_PARTS.items()
+        for name, part in parts.items()
+    ]
 
 
 def load_plugin(path: Path | str) -> None:
     """Run a Python file that adds networks, losses or text rules. Load only what you trust."""
-    path, before = Path(path), added_parts()
+    path = Path(path)
     if not path.is_file():
         raise InputError(f"{path}: no such file. Check the path of the plug-in.")
+    before = added_parts()
     try:
         runpy.run_path(str(path), run_name="quora_han_plugin")
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-        line = lines[-1] if lines else getattr(error, "lineno", None) or 1
         cause = error if isinstance(error, InputError) else f"{error!r:.300}. Mend the plug-in."
-        raise InputError(f"{path}, line {line}: {cause}") from None
+        raise InputError(f"{path}, line {line_of_error(error, path)}: {cause}") from None
     if added_parts() == before:
         raise InputError(
             f"{path}: adds nothing. Decorate a function with quora_han.add_network, add_loss or "
@@ -115,10 +149,12 @@ def load_plugin(path: Path | str) -> None:
         )
 
 
-def added_parts() -> list[tuple[str, str, Callable]]:
-    return [
-        (key, name, part.function) for key in ADDED_PARTS for name, part in ADDED_PARTS[key].items()
-    ]
+def line_of_error(error: Exception, path: Path) -> int:
+    """The last line of the plug-in that ran. A syntax error runs none, and carries its own."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename == str(path) and frame.lineno:
+            return frame.lineno
+    return getattr(error, "lineno", None) or 1
 
 
 def plugins_for_workers() -> Callable[[], None]:
@@ -134,6 +170,7 @@ def plugins_for_workers() -> Callable[[], None]:
         ) from None
 
 
-def restore_parts(packed: bytes) -> None:
-    for part in pickle.loads(packed):
-        add_part(*part)
+def restore_parts(pickled: bytes) -> None:
+    """In a worker, add the parts that `plugins_for_workers` pickled."""
+    for key, name, function in pickle.loads(pickled):
+        add_part(key, name, function)
