@@ -6,6 +6,7 @@ Names load on first use, so that importing the package, and `--help`, stay quick
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+# Type checkers and editors read these imports. At run time, `__getattr__` stands in for them.
 if TYPE_CHECKING:
     from quora_han.analysis.comparison import compare
     from quora_han.analysis.explain import explain, explain_mistakes
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from quora_han.training.local import train
     from quora_han.training.run import Run, load_run
 
+# The module that defines each public name.
 HOMES = {
     "HANClassifier": "classifier",
     "InputError": "core.errors",
@@ -65,10 +67,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name's module when the name is asked for."""
     if name not in HOMES:
         raise AttributeError(f"module 'quora_han' has no attribute {name!r}")
     return getattr(import_module(f"quora_han.{HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
+    """The public names, for tab completion."""
     return __all__

@@ -1,7 +1,4 @@
-"""What every command does before its own work.
-
-Options that several commands share.
-"""
+"""What the commands share: their base class, their common options, and what those choose."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -11,26 +8,43 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import quora_han
 from quora_han.core.config import load_settings, parse_overrides
 from quora_han.core.errors import COMMAND
+from quora_han.core.plugins import load_plugin
 from quora_han.core.presets import PRESETS
 from quora_han.core.sample import SAMPLE
 from quora_han.core.settings import Settings
 
+if TYPE_CHECKING:
+    from quora_han.training.local import WorkerChoice
+
+CommandFunction = Callable[..., Any]
+Decorator = Callable[[CommandFunction], CommandFunction]
+
+PATH = click.Path(path_type=Path)
+FILE = click.Path(path_type=Path, dir_okay=False)
+MOST_WORKERS = 256
+
 
 class Command(click.Command):
+    """A command that refuses a repeated path, and lets a run record how it was started."""
+
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
-        """Click keeps the last of a repeated option, which would leave a file unused in silence."""
+        """Keep the command line as it was typed, and check it before Click reads it."""
         context.meta["command"] = ["quora-han", str(self.name), *args]
-        given = self.make_parser(context).parse_args(list(args))[2]
-        for option, times in Counter(given).items():
+        self.refuse_repeated_paths(context, args)
+        return super().parse_args(context, args)
+
+    def refuse_repeated_paths(self, context: click.Context, args: list[str]) -> None:
+        """Click keeps the last of a repeated option, which would leave a file unused in silence."""
+        _values, _rest, options_given = self.make_parser(context).parse_args(list(args))
+        for option, times in Counter(options_given).items():
             if times > 1 and isinstance(option.type, click.Path) and not option.multiple:
                 message = f"{option.opts[0]} takes one path, and was given {times}. Keep one."
                 raise click.UsageError(message, context)
-        return super().parse_args(context, args)
 
     def invoke(self, context: click.Context) -> Any:
+        """Run the command, with its command line in `COMMAND`."""
         token = COMMAND.set(context.meta["command"])
         try:
             return super().invoke(context)
@@ -38,38 +52,7 @@ class Command(click.Command):
             COMMAND.reset(token)
 
 
-command = partial(click.command, cls=Command)
-
-
-if TYPE_CHECKING:
-    from quora_han.training.local import WorkerChoice
-
-
-Decorator = Callable[[Callable], Callable]
-PATH = click.Path(path_type=Path)
-FILE = click.Path(path_type=Path, dir_okay=False)
-
-
-def loaded_plugins(
-    _context: click.Context, _option: click.Parameter, paths: tuple[Path, ...]
-) -> tuple[Path, ...]:
-    for path in dict.fromkeys(paths):
-        quora_han.load_plugin(path)
-    return tuple(dict.fromkeys(paths))
-
-
-def plugin_option(*, expose: bool = False) -> Decorator:
-    return click.option(
-        "--plugin",
-        "plugins",
-        type=FILE,
-        multiple=True,
-        metavar="FILE.py",
-        callback=loaded_plugins,
-        expose_value=expose,
-        help="Load your own networks, losses or text rules. Repeats.",
-    )
-
+command = partial(click.command, cls=Command)  # Use `@command()` in place of `@click.command()`.
 
 vectors_option = click.option(
     "--vectors", type=PATH, multiple=True, metavar="STORE", help="A vector store. Repeats."
@@ -87,8 +70,32 @@ by_option = click.option("--by", metavar="COLUMN", help="Measure bias for each o
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
 
 
-def training_options(command: Callable) -> Callable:
-    """The data, the settings and the workers, for commands that train."""
+def plugin_option(*, expose: bool = False) -> Decorator:
+    """`--plugin`, which loads its files before the command runs. `expose` passes it their paths."""
+    return click.option(
+        "--plugin",
+        "plugins",
+        type=FILE,
+        multiple=True,
+        metavar="FILE.py",
+        callback=load_plugins,
+        expose_value=expose,
+        help="Load your own networks, losses or text rules. Repeats.",
+    )
+
+
+def load_plugins(
+    _context: click.Context, _option: click.Parameter, paths: tuple[Path, ...]
+) -> tuple[Path, ...]:
+    """Load each file once, in the order given, and return their paths."""
+    distinct = tuple(dict.fromkeys(paths))
+    for path in distinct:
+        load_plugin(path)
+    return distinct
+
+
+def training_options(function: CommandFunction) -> CommandFunction:
+    """Add the options for the data, the settings and the workers to a command that trains."""
     options = [
         click.option(
             "--input",
@@ -111,29 +118,40 @@ def training_options(command: Callable) -> Callable:
         ),
         click.option("--config", type=FILE, help="A TOML file of settings."),
         click.option(
-            "--set", "pairs", multiple=True, metavar="KEY=VALUE", help="A setting. Repeats."
+            "--set",
+            "pairs",
+            multiple=True,
+            metavar="KEY=VALUE",
+            help="A setting. `quora-han settings` lists them. Repeats.",
         ),
         click.option(
-            "--workers", type=click.IntRange(1, 256), help="Default: one a GPU, or a core."
+            "--workers",
+            type=click.IntRange(1, MOST_WORKERS),
+            help="Default: one for each GPU, or for each core.",
         ),
         click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster."),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    for option in reversed(options):  # Decorators apply from the bottom up.
+        function = option(function)
+    return function
 
 
 def chosen_input(input_dir: Path | None, sample: bool) -> Path:
-    if sample == (input_dir is not None):
-        raise click.UsageError("Pass either --input DIR or --sample.")
-    return input_dir or SAMPLE
+    """The data that `--input` or `--sample` names. Exactly one of them must be given."""
+    if input_dir is not None and not sample:
+        return input_dir
+    if input_dir is None and sample:
+        return SAMPLE
+    raise click.UsageError("Pass either --input DIR or --sample.")
 
 
 def chosen_settings(preset: str, config: Path | None, pairs: tuple[str, ...]) -> Settings:
+    """The settings that `--preset`, `--config` and `--set` give together."""
     return load_settings(preset, config, **parse_overrides(pairs))
 
 
 def chosen_workers(workers: int | None, scheduler: str | None) -> "WorkerChoice":
+    """The number of local workers, None to let the machine decide, or a way to open a cluster."""
     if not scheduler:
         return workers
     if workers:

@@ -1,15 +1,19 @@
-"""The two kinds of failure that users see as a message, without a traceback.
+"""The two kinds of failure that users see without a traceback, and helpers for messages.
 
-Users' values in messages.
-
-How we were called: by a command, or from a program or a notebook.
-
-Names that must not collide.
+A message names the file and the line, gives the cause, and ends with the remedy. Its wording may
+depend on the caller: a command, a program or a notebook.
 """
 
 import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
+
+BRIEF_CHARACTERS = 60
+STEM_CHARACTERS = 56  # Leaves room for a number within the 64 characters of a member's name.
+
+# The command line that is running. It is None in a user's own program, whose arguments we must
+# not record.
+COMMAND: ContextVar[list[str] | None] = ContextVar("command", default=None)
 
 
 class RunError(Exception):
@@ -22,27 +26,36 @@ class InputError(ValueError):
 
 def brief_repr(value: str) -> str:
     """A value from a file, short and safe enough for a message."""
-    return repr(value if len(value) <= 60 else value[:60] + "...")
+    if len(value) > BRIEF_CHARACTERS:
+        value = value[:BRIEF_CHARACTERS] + "..."
+    return repr(value)
 
 
-# None in a user's own program, whose arguments are not ours to keep.
-COMMAND: ContextVar[list[str] | None] = ContextVar("command", default=None)
+def brief_list(names: Sequence[str], most: int = 8) -> str:
+    """The first `most` names, and a count of the rest: "a, b and 3 more"."""
+    listed = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{listed} and {len(names) - most} more"
+    return listed
 
 
 def option_name(name: str) -> str:
-    """An option as this caller would write it."""
+    """A flag as this caller would write it: on the command line, or as an argument in Python."""
     return f"--{name}" if COMMAND.get() else f"{name}=True (--{name})"
 
 
 def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
+    """Whether this process is a notebook's kernel. It never imports IPython to find out."""
+    if "IPython" not in sys.modules:
+        return False
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 def unused_name(stem: str, taken: set[str]) -> str:
-    candidates = [stem, *(f"{stem[:56]}-{number}" for number in range(2, len(taken) + 3))]
-    return next(name for name in candidates if name not in taken)
-
-
-def brief_list(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    """The first of `stem`, `stem-2`, `stem-3` and so on that is not taken."""
+    name = stem
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{stem[:STEM_CHARACTERS]}-{number}"
+    return name

@@ -1,6 +1,7 @@
-"""The log, progress bars and the cost of each stage.
+"""What a run shows while it works: the log, progress bars and the cost of each stage.
 
-Training as a notebook shows it, where stderr looks like an error and cannot be redrawn.
+`log` hands each record to the current listeners: stderr by default, and during training the
+run's own log file too. Each thread has its own listeners, so two runs keep their logs apart.
 """
 
 import io
@@ -22,43 +23,55 @@ from quora_han.core.errors import in_notebook
 from quora_han.core.process import PROCESS_IS_OURS
 
 Listener = Callable[[logging.LogRecord], None]
-StageCosts = dict[str, dict[str, float]]
-# Control characters other than tab and line feed, and the marks that reorder text.
+StageCosts = dict[str, dict[str, float]]  # By stage, its "seconds" and "peak_memory_gib".
+
+LOGGER_NAME = "quora_han"  # A program sets its own level and handlers on the logger of this name.
+# Control characters other than tab and line feed, the marks that reorder text, and surrogates.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey instead of showing."""
-    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def log_line(record: logging.LogRecord) -> str:
-    level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-    return printable(f"{time.strftime('%H:%M:%S')} {level}{record.getMessage()}")
+    """A record as a line: the time of day, the level if it is a warning or worse, the message."""
+    message = record.getMessage()
+    if record.levelno >= logging.WARNING:
+        message = f"{record.levelname.lower()}: {message}"
+    return printable(f"{time.strftime('%H:%M:%S')} {message}")
 
 
 def log_to_stderr(record: logging.LogRecord) -> None:
     """Write to stderr, unless the program has given the `quora_han` logger a handler."""
-    if record.levelno >= (theirs := logging.getLogger("quora_han")).level:
-        theirs.handle(record) if theirs.handlers else tqdm.write(log_line(record), file=sys.stderr)
+    logger = logging.getLogger(LOGGER_NAME)
+    if record.levelno < logger.level:
+        return
+    if logger.handlers:
+        logger.handle(record)
+    else:
+        tqdm.write(log_line(record), file=sys.stderr)  # Unlike `print`, it keeps a bar intact.
 
 
 LISTENERS: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=(log_to_stderr,))
 
 
 class RoutedLog(logging.Logger):
-    """Outside `logging`'s registry, so it changes nobody's set-up, and each thread has its own."""
+    """A logger outside `logging`'s registry, so that it changes nothing in a program's set-up."""
 
     def handle(self, record: logging.LogRecord) -> None:
+        """Pass the record to each of this thread's listeners."""
         for listener in LISTENERS.get():
             listener(record)
 
 
-log = RoutedLog("quora_han")
+log = RoutedLog(LOGGER_NAME)
 
 
 @contextmanager
 def log_only_to(*listeners: Listener) -> Iterator[None]:
+    """Within the block, this thread's log goes to these listeners. With none, it is silent."""
     token = LISTENERS.set(listeners)
     try:
         yield
@@ -66,57 +79,64 @@ def log_only_to(*listeners: Listener) -> Iterator[None]:
         LISTENERS.reset(token)
 
 
+def tell_reader(record: logging.LogRecord) -> None:
+    """The listener for a notebook, which shows stderr as an error: only warnings go there."""
+    logger = logging.getLogger(LOGGER_NAME)
+    if logger.handlers or record.levelno >= logging.WARNING:
+        log_to_stderr(record)
+    elif record.levelno >= logger.level:
+        print(log_line(record))
+
+
+def log_suited_to_notebook() -> AbstractContextManager[None]:
+    """Within the block, a notebook gets `tell_reader` in place of `log_to_stderr`."""
+    listeners = list(LISTENERS.get())
+    if in_notebook():
+        listeners = [tell_reader if each is log_to_stderr else each for each in listeners]
+    return log_only_to(*listeners)
+
+
 def progress_bar(description: str, total: float | None, **options: Any) -> tqdm:
     """A bar on a terminal. It stays silent in a log file, where redrawing is noise."""
     return tqdm(desc=description, total=total, disable=None, leave=False, **options)
 
 
-def peak_memory_gib() -> float:
-    """This process's peak resident memory, since the current stage began where Linux tells."""
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
-    found = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
-    return (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) / 2**20
-
-
-@contextmanager
-def stage(name: str, costs: StageCosts) -> Iterator[None]:
-    """Log what the block cost, and record it in `costs`."""
-    if PROCESS_IS_OURS.is_set():
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")  # Restarts the peak-memory count.
-    start = time.perf_counter()
-    yield
-    seconds, peak = time.perf_counter() - start, peak_memory_gib()
-    costs[name] = {"seconds": round(seconds, 3), "peak_memory_gib": round(peak, 3)}
-    log.info("%s: %.1f s, peak memory %.2f GiB", name, seconds, peak)
-
-
-def tell_reader(record: logging.LogRecord) -> None:
-    if (theirs := logging.getLogger("quora_han")).handlers or record.levelno >= logging.WARNING:
-        log_to_stderr(record)
-    elif record.levelno >= theirs.level:
-        print(log_line(record))
-
-
-def log_suited_to_notebook() -> AbstractContextManager[None]:
-    own = tell_reader if in_notebook() else log_to_stderr
-    return log_only_to(
-        *(own if listener is log_to_stderr else listener for listener in LISTENERS.get())
-    )
-
-
 class NotebookBar(tqdm):
-    """Plain HTML, so it needs no widget extension."""
+    """A bar for a notebook, which counts from 0 to 1. It is plain HTML, and needs no widgets."""
 
     def __init__(self, **options: Any) -> None:
         from IPython.display import display
 
-        self.place = display({"text/plain": ""}, raw=True, display_id=True)
+        self.output = display({"text/plain": ""}, raw=True, display_id=True)
         super().__init__(file=io.StringIO(), **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        """Redraw the bar in its cell. tqdm calls this in place of writing to a terminal."""
         text = str(self)
         html = f'<progress value="{self.n:.3f}" style="width: 40%"></progress> {escape(text)}'
-        self.place.update({"text/html": html, "text/plain": text}, raw=True)
+        self.output.update({"text/html": html, "text/plain": text}, raw=True)
         return True
+
+
+@contextmanager
+def stage(name: str, costs: StageCosts) -> Iterator[None]:
+    """Log the seconds and the peak memory that the block took, and record them in `costs`."""
+    if PROCESS_IS_OURS.is_set():
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # Restarts Linux's count of the peak.
+    start = time.perf_counter()
+    yield
+    seconds = time.perf_counter() - start
+    peak = peak_memory_gib()
+    costs[name] = {"seconds": round(seconds, 3), "peak_memory_gib": round(peak, 3)}
+    log.info("%s: %.1f s, peak memory %.2f GiB", name, seconds, peak)
+
+
+def peak_memory_gib() -> float:
+    """This process's peak resident memory. On Linux, `stage` can restart the count."""
+    lifetime_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform == "darwin":
+        return lifetime_peak / 2**30  # macOS counts bytes, and Linux KiB.
+    found = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+    kibibytes = int(found[1]) if found else lifetime_peak
+    return kibibytes / 2**20

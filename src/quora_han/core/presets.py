@@ -1,12 +1,21 @@
 """The named starting points. Each lists where it differs from the defaults of `Settings`.
 
-The presets that start from outside weights, which the Quora contest bars.
+Those defaults are the `han` preset. The last three presets start from a pretrained encoder,
+which the Quora contest bars. `docs/scores.md` has the evidence for the values.
 """
 
-from typing import Any
+from quora_han.core.files import Json
 
-BETTER_BASICS = {"punctuation": True, "normalize": True, "prose": True, "threshold": "smooth"}
-BETTER_BASICS |= {"max_words": "auto", "max_sentences": "auto"}
+# What every preset but `han` has.
+BETTER_BASICS: Json = {
+    "punctuation": True,
+    "normalize": True,
+    "prose": True,
+    "threshold": "smooth",
+    "max_words": "auto",
+    "max_sentences": "auto",
+}
+# What every network over word vectors has, but for `han`.
 BETTER_NETWORK = BETTER_BASICS | {
     "case_fallback": True,
     "count_features": True,
@@ -17,6 +26,8 @@ BETTER_NETWORK = BETTER_BASICS | {
     "schedule": "one_cycle",
     "positive_weight": 1.0,
 }
+
+# A HAN with max pooling beside attention, and an n-gram CNN.
 STANDARD = BETTER_NETWORK | {
     "units": 64,
     "attention_units": 64,
@@ -27,6 +38,9 @@ STANDARD = BETTER_NETWORK | {
     "cnn_filters": 128,
     "dropout": 0.2,
 }
+
+# A flat BiLSTM in first place's style. It spells out `cnn` and `dropout`, because as a member of
+# an ensemble it would inherit those of `STANDARD`.
 BILSTM = BETTER_NETWORK | {
     "model": "flat",
     "cell": "lstm",
@@ -35,19 +49,25 @@ BILSTM = BETTER_NETWORK | {
     "cnn_filters": 128,
     "dropout": 0.0,
 }
+
+# Logistic regression on words, word pairs and character n-grams.
 TFIDF = BETTER_BASICS | {"model": "linear", "linear_c": "auto", "positive_weight": 1.0}
+
+# The best members come first, because a time budget cuts from the end.
 ENSEMBLE = STANDARD | {
     "vectors": ("auto", "paragram?"),
     "vector_weights": (0.7, 0.3),
     "vector_merge": "scaled",
     "members": [
         {"name": "han"},
-        {"name": "tfidf"} | TFIDF,
-        {"name": "bilstm", "seeds": "auto"} | BILSTM,
+        TFIDF | {"name": "tfidf"},
+        BILSTM | {"name": "bilstm", "seeds": "auto"},
         {"name": "han-lstm", "seeds": "auto", "cell": "lstm"},
-        {"name": "bigru", "seeds": "auto"} | BILSTM | {"cell": "gru", "units": 96},
+        BILSTM | {"name": "bigru", "seeds": "auto", "cell": "gru", "units": 96},
     ],
 }
+
+# A pretrained encoder, fine-tuned.
 TRANSFORMER = BETTER_BASICS | {
     "model": "transformer",
     "epochs": "auto",
@@ -57,16 +77,20 @@ TRANSFORMER = BETTER_BASICS | {
     "dropout": 0.0,
     "positive_weight": 1.0,
 }
-# As a teacher, the transformer has seven tenths of the say.
+# As a teacher, the transformer weighs 7 against the 3 of the other members together.
 LEADING_TEACHER = TRANSFORMER | {"name": "transformer", "teaching_weight": 7.0}
+
+# The transformer, blended with the first three members of the ensemble.
 BEST = ENSEMBLE | {
     "members": [
         LEADING_TEACHER,
         {"name": "han"},
-        {"name": "tfidf"} | TFIDF,
-        {"name": "bilstm"} | BILSTM,
+        TFIDF | {"name": "tfidf"},
+        BILSTM | {"name": "bilstm"},
     ]
 }
+
+# One HAN that predicts alone, after learning from a transformer and from another HAN.
 DISTILLED = STANDARD | {
     "members": [
         {"name": "han", "teacher": ("transformer", "first-han")},
@@ -75,7 +99,7 @@ DISTILLED = STANDARD | {
     ]
 }
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Json] = {
     "han": {},
     "standard": STANDARD,
     "ensemble": ENSEMBLE,

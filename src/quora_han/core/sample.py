@@ -13,5 +13,8 @@ SAMPLE_NOTICE = (
 def input_or_sample(folder: Path | str = "input") -> Path:
     """`folder` if it holds anything but its README, and otherwise the packaged sample."""
     folder = Path(folder)
-    names = (path.name for path in folder.glob("*"))
-    return folder if any(n != "README.md" and not n.startswith(".") for n in names) else SAMPLE
+    for path in folder.glob("*"):
+        is_hidden = path.name.startswith(".")
+        if path.name != "README.md" and not is_hidden:
+            return folder
+    return SAMPLE
