@@ -15,12 +15,18 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tqdm import tqdm
 
 from quora_han.core.errors import in_notebook
 from quora_han.core.process import PROCESS_IS_OURS
+
+# A bar that is advanced by hand. Only tqdm's type stubs let it take a type argument.
+if TYPE_CHECKING:
+    ProgressBar = tqdm[NoReturn]
+else:
+    ProgressBar = tqdm
 
 Listener = Callable[[logging.LogRecord], None]
 StageCosts = dict[str, dict[str, float]]  # By stage, its "seconds" and "peak_memory_gib".
@@ -96,12 +102,12 @@ def log_suited_to_notebook() -> AbstractContextManager[None]:
     return log_only_to(*listeners)
 
 
-def progress_bar(description: str, total: float | None, **options: Any) -> tqdm:
+def progress_bar(description: str, total: float | None, **options: Any) -> ProgressBar:
     """A bar on a terminal. It stays silent in a log file, where redrawing is noise."""
     return tqdm(desc=description, total=total, disable=None, leave=False, **options)
 
 
-class NotebookBar(tqdm):
+class NotebookBar(ProgressBar):
     """A bar for a notebook, which counts from 0 to 1. It is plain HTML, and needs no widgets."""
 
     def __init__(self, **options: Any) -> None:
