@@ -1,6 +1,10 @@
-"""The `bundle` command and the `kaggle` group."""
+"""The `bundle` command and the `kaggle` group.
+
+Each function imports what it needs itself, so that `--help` loads no numpy.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +20,7 @@ if TYPE_CHECKING:
 
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
-HOUR = 3600
+HOUR = 3600  # In seconds.
 
 owner_option = click.option(
     "--owner",
@@ -36,6 +40,7 @@ version_option = click.option(
 
 
 def timeout_option(default: int, subject: str) -> Decorator:
+    """The --timeout option of a command that waits for `subject`."""
     return click.option(
         "--timeout",
         metavar="SECONDS",
@@ -46,8 +51,12 @@ def timeout_option(default: int, subject: str) -> Decorator:
     )
 
 
-def recipe_options(function: Callable) -> Callable:
+def recipe_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the options that `RecipeOptions` holds."""
     options = [
+        click.option(
+            "--starter", is_flag=True, help="Use kernel/starter.py in place of the full kernel."
+        ),
         click.option("--preset", metavar="NAME", help="The preset. Default: ensemble."),
         click.option("--config", type=FILE, help="Ship the settings that `train --config` uses."),
         click.option("--from-run", type=FOLDER, metavar="RUN", help="Ship this run's settings."),
@@ -65,45 +74,77 @@ def recipe_options(function: Callable) -> Callable:
     return function
 
 
+@dataclass(frozen=True)
+class RecipeOptions:
+    """The options of `bundle` and `push` that say what the kernel trains."""
+
+    starter: bool
+    preset: str | None
+    config: Path | None
+    from_run: Path | None
+    pairs: tuple[str, ...]
+    plugins: tuple[Path, ...]
+
+    def for_full_kernel(self) -> list[str]:
+        """The names of the given options that only the full kernel takes."""
+        values = {
+            "--preset": self.preset,
+            "--config": self.config,
+            "--from-run": self.from_run,
+            "--set": self.pairs,
+            "--plugin": self.plugins,
+        }
+        return [name for name, value in values.items() if value]
+
+    def recipe(self, competition: "Competition", *, keep_last: bool) -> "Recipe":
+        """What the options ask for. With `keep_last`, no options mean what was last bundled."""
+        from quora_han.kaggle.project import last_bundled, starter_recipe
+        from quora_han.kaggle.recipe import for_competition
+
+        given = self.for_full_kernel()
+        if self.starter and given:
+            raise not_for_the_starter(given[0])
+        if self.starter or (keep_last and not given and last_bundled().starter):
+            return for_competition(starter_recipe(), competition)
+        return for_competition(self.full_recipe(competition, keep_last), competition)
+
+    def full_recipe(self, competition: "Competition", keep_last: bool) -> "Recipe":
+        """The full kernel's settings: from a run, a config, the last bundle or a preset."""
+        from quora_han.kaggle.project import last_recipe
+        from quora_han.kaggle.recipe import new_recipe, tested_recipe, warn_of_other_vectors
+
+        if self.from_run and (self.preset or self.config):
+            raise click.UsageError("--from-run brings all its settings. Change them with --set.")
+        overrides = parse_overrides(self.pairs)
+        if self.from_run:
+            run = quora_han.load_run(self.from_run)
+            if competition.is_quora:
+                warn_of_other_vectors(run.record["vectors"])
+            if run.record.get("teacher"):
+                log.warning("The run learned from another run, which the kernel will not have.")
+            return tested_recipe(run.settings, overrides, self.plugins)
+        if self.config:
+            settings = load_settings(self.preset or "standard", self.config)
+            return tested_recipe(settings, overrides, self.plugins)
+        if keep_last and not (self.preset or self.pairs):
+            return last_recipe(self.plugins)
+        return new_recipe(self.preset, overrides, self.plugins)
+
+
+def not_for_the_starter(option: str) -> click.UsageError:
+    """The error for an option that only the full kernel takes."""
+    return click.UsageError(
+        f"{option} does not apply to the starter, which is sent as it is. Edit the constants at "
+        "the top of kernel/starter.py, or go back to the full kernel with `quora-han bundle`."
+    )
+
+
 def chosen_competition(slug: str | None) -> "Competition":
+    """The competition that --competition names, or else the one last named."""
     from quora_han.kaggle.project import remembered_competition
     from quora_han.kaggle.recipe import Competition
 
     return remembered_competition() if slug is None else Competition(slug)
-
-
-def chosen_recipe(keep_last: bool, competition: "Competition", **choices: Any) -> "Recipe":
-    from quora_han.kaggle.recipe import for_competition
-
-    return for_competition(asked_recipe(keep_last, competition, **choices), competition)
-
-
-def asked_recipe(
-    keep_last: bool,
-    competition: "Competition",
-    preset: str | None,
-    config: Path | None,
-    from_run: Path | None,
-    pairs: tuple[str, ...],
-    plugins: tuple[Path, ...],
-) -> "Recipe":
-    from quora_han.kaggle.project import last_recipe
-    from quora_han.kaggle.recipe import new_recipe, tested_recipe, warn_of_other_vectors
-
-    if from_run and (preset or config):
-        raise click.UsageError("--from-run brings all its settings. Change them with --set.")
-    overrides = parse_overrides(pairs)
-    if from_run:
-        run = quora_han.load_run(from_run)
-        warn_of_other_vectors(run.record["vectors"] if competition.is_quora else ())
-        if run.record.get("teacher"):
-            log.warning("The run learned from another run, which the kernel will not have.")
-        return tested_recipe(run.settings, overrides, plugins)
-    if config:
-        return tested_recipe(load_settings(preset or "standard", config), overrides, plugins)
-    if keep_last and not (preset or pairs):
-        return last_recipe(plugins)
-    return new_recipe(preset, overrides, plugins)
 
 
 @command()
@@ -121,17 +162,19 @@ def bundle(owner: str | None, slug: str | None, check: bool, **choices: Any) -> 
         write_bundle,
     )
     from quora_han.kaggle.push import usual_datasets
-    from quora_han.kaggle.recipe import KERNEL_FILE, METADATA_FILE
+    from quora_han.kaggle.recipe import METADATA_FILE
 
     competition = bundled_competition() if check and not slug else chosen_competition(slug)
-    name, recipe = last_name(owner), chosen_recipe(check, competition, **choices)
+    name = last_name(owner)
+    recipe = RecipeOptions(**choices).recipe(competition, keep_last=check)
+    files = str(METADATA_FILE) if recipe.starter else f"{recipe.code_file} and {METADATA_FILE}"
     if check:
         check_bundle(name, recipe, usual_datasets(recipe))
-        click.echo(f"{KERNEL_FILE} and {METADATA_FILE} are up to date.")
+        click.echo(f"{files} {'is' if recipe.starter else 'are'} up to date: {recipe}")
     else:
         write_bundle(Path(), name, recipe, usual_datasets(recipe))
         remember_competition(competition)
-        click.echo(f"Wrote {KERNEL_FILE} and {METADATA_FILE} for {name.ref}: {recipe}")
+        click.echo(f"Wrote {files} for {name.ref}: {recipe}")
 
 
 @click.group()
@@ -150,7 +193,8 @@ def download(folder: Path, force: bool, slug: str | None) -> None:
     from quora_han.kaggle.datasets import download_competition
     from quora_han.kaggle.project import remember_competition
 
-    download_competition(folder, competition := chosen_competition(slug), force=force)
+    competition = chosen_competition(slug)
+    download_competition(folder, competition, force=force)
     remember_competition(competition)
     click.echo(folder)
 
@@ -209,7 +253,7 @@ def push(
 ) -> None:
     """Bundle, run the kernel on Kaggle, then download and check its output.
 
-    Unless given settings, it keeps the settings last bundled. It submits nothing.
+    Unless given settings, it keeps the kernel and settings last bundled. It submits nothing.
     """
     if resume and (owner or slug or smoke or stores or any(choices.values())):
         raise click.UsageError("--resume pushes nothing, so it takes no options for a new version.")
@@ -222,7 +266,9 @@ def push(
     if resume:
         version = known_version(number)
     else:
-        recipe = chosen_recipe(True, chosen_competition(slug), **choices)
+        recipe = RecipeOptions(**choices).recipe(chosen_competition(slug), keep_last=True)
+        if recipe.starter and (smoke or stores):
+            raise not_for_the_starter("--smoke" if smoke else "--vectors")
         version = push_project(last_name(owner), recipe, stores, smoke=smoke, timeout=timeout)
     click.echo(follow_version(version, input_dir, timeout))
 

@@ -1,50 +1,81 @@
-"""Writing and checking the two generated files of the project in the current folder.
+"""The Kaggle files of the project in the current folder.
 
-What this project has sent to Kaggle, so that an interrupted command can carry on.
+The bundle is the kernel and its metadata. The ledger records what has been sent to Kaggle, so
+that an interrupted command can carry on.
 """
 
 import json
 import shlex
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from quora_han.core.errors import RunError
+from quora_han.core.errors import InputError, RunError
 from quora_han.core.files import Json, folder_lock, read_versioned_json, write_json, write_text
 from quora_han.core.plugins import load_plugin
-from quora_han.kaggle.bundle import build_script, read_recipe
+from quora_han.kaggle.bundle import build_script, check_size, read_recipe
 from quora_han.kaggle.recipe import (
     DEFAULT_PRESET,
     KERNEL_DEFAULTS,
     KERNEL_FILE,
     METADATA_FILE,
+    STARTER_FILE,
+    Bundled,
     Competition,
     KernelName,
     Recipe,
     kernel_metadata,
     new_recipe,
-    read_competition,
-    read_kernel_name,
+    read_metadata,
 )
 
+KAGGLE_RUNS = Path("runs/kaggle")
+LEDGER_FILE = KAGGLE_RUNS / "ledger.json"
+LEDGER_VERSION = 1
 
-def last_recipe(plugins: Sequence[Path] = ()) -> Recipe:
-    """As last bundled. Without other `plugins`, it loads those that the kernel names."""
-    last = read_recipe(KERNEL_FILE) if KERNEL_FILE.exists() else Recipe()
-    for path in () if plugins else last.plugins:
-        load_plugin(path)
-    return new_recipe(last.preset, last.settings, plugins or last.plugins)
+
+def last_bundled() -> Bundled:
+    """What the project's metadata records, or the defaults if there is none."""
+    return read_metadata(METADATA_FILE) if METADATA_FILE.exists() else Bundled()
 
 
 def last_name(owner: str | None = None) -> KernelName:
     """The kernel's name as last bundled, under `owner` if one is given."""
-    name = read_kernel_name(METADATA_FILE) if METADATA_FILE.exists() else KernelName()
+    name = last_bundled().name
     return name if owner is None else replace(name, owner=owner)
 
 
 def bundled_competition() -> Competition:
-    return read_competition(METADATA_FILE) if METADATA_FILE.exists() else Competition()
+    """The competition that the last bundle was for."""
+    return last_bundled().competition
+
+
+def last_recipe(plugins: Sequence[Path] = ()) -> Recipe:
+    """The settings at the top of the full kernel, with these `plugins` or else its own."""
+    last = read_recipe(KERNEL_FILE) if KERNEL_FILE.exists() else Recipe()
+    if not plugins:
+        for path in last.plugins:
+            load_plugin(path)
+    try:
+        return new_recipe(last.preset, last.settings, plugins or last.plugins)
+    except InputError as error:
+        raise InputError(
+            f"{KERNEL_FILE}: {error}\nBundling keeps only that file's settings, and not a network "
+            "that was written in it. To send the file as it is, run `kaggle kernels push`."
+        ) from None
+
+
+def starter_recipe() -> Recipe:
+    """The recipe that sends the project's starter, which must be there and small enough."""
+    if not STARTER_FILE.is_file():
+        raise InputError(
+            f"{STARTER_FILE}: no such file. Run this from the project's root, or copy the starter "
+            "here from the repository. `quora-han bundle` makes the full kernel anywhere."
+        )
+    check_size(STARTER_FILE.stat().st_size, f"Shorten {STARTER_FILE}.")
+    return Recipe(starter=True)
 
 
 def package_source() -> Path:
@@ -57,27 +88,35 @@ def package_source() -> Path:
 def write_bundle(
     folder: Path, name: KernelName, recipe: Recipe, datasets: Sequence[str] = ()
 ) -> None:
-    write_text(folder / KERNEL_FILE, build_script(package_source(), recipe))
-    write_json(
-        folder / METADATA_FILE,
-        kernel_metadata(name, recipe.uses_gpu(), recipe.competition, datasets),
-    )
+    """Fill `folder` with what `kaggle kernels push` needs. The user's starter is only ever read."""
+    code_file = folder / recipe.code_file
+    if not recipe.starter:
+        write_text(code_file, build_script(package_source(), recipe))
+    elif code_file.resolve() != STARTER_FILE.resolve():
+        code_file.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(STARTER_FILE, code_file)
+    write_json(folder / METADATA_FILE, kernel_metadata(name, recipe, datasets))
 
 
 def check_bundle(name: KernelName, recipe: Recipe, datasets: Sequence[str] = ()) -> None:
-    script = build_script(package_source(), recipe)
+    """Raise RunError unless the project's files are what `write_bundle` would write."""
+    code_file = recipe.code_file
     remedy = f"Run: {bundle_command(recipe)}"
-    if not (KERNEL_FILE.exists() and METADATA_FILE.exists()):
-        raise RunError(f"{KERNEL_FILE} or {METADATA_FILE} is missing from this folder. {remedy}")
-    if KERNEL_FILE.read_text(encoding="utf-8") != script:
-        raise RunError(f"{KERNEL_FILE} is stale. {remedy}")
-    metadata = kernel_metadata(name, recipe.uses_gpu(), recipe.competition, datasets)
-    if json.loads(METADATA_FILE.read_bytes()) != metadata:
+    if not (code_file.exists() and METADATA_FILE.exists()):
+        raise RunError(f"{code_file} or {METADATA_FILE} is missing from this folder. {remedy}")
+    if not recipe.starter:
+        script = build_script(package_source(), recipe)
+        if code_file.read_text(encoding="utf-8") != script:
+            raise RunError(f"{code_file} is stale. {remedy}")
+    if json.loads(METADATA_FILE.read_bytes()) != kernel_metadata(name, recipe, datasets):
         raise RunError(f"{METADATA_FILE} is stale. {remedy}")
 
 
 def bundle_command(recipe: Recipe) -> str:
+    """The command that bundles `recipe`, for a message."""
     words = ["quora-han", "bundle"]
+    if recipe.starter:
+        words.append("--starter")
     if recipe.competition != bundled_competition():
         words += ["--competition", recipe.competition.slug]
     for path in recipe.plugins:
@@ -92,33 +131,32 @@ def bundle_command(recipe: Recipe) -> str:
     return shlex.join(words)
 
 
-KAGGLE_RUNS = Path("runs/kaggle")
-LEDGER_FILE = KAGGLE_RUNS / "ledger.json"
-LEDGER_VERSION = 1
-
-
 def read_ledger() -> Json:
+    """Every entry of the ledger. Its keys name the things sent, so they are not fixed."""
     if not LEDGER_FILE.exists():
         return {"format_version": LEDGER_VERSION}
     return read_versioned_json(LEDGER_FILE, LEDGER_VERSION)
 
 
 def recall(key: str) -> Any:
+    """The ledger's entry for `key`, or None."""
     return read_ledger().get(key)
 
 
+def record(key: str, value: Any) -> None:
+    """Set one entry of the ledger, under a lock, since two commands may run at once."""
+    with folder_lock(KAGGLE_RUNS, wait=True):
+        write_json(LEDGER_FILE, read_ledger() | {key: value})
+
+
 def remembered_competition() -> Competition:
-    """The one last named: to a download since the last bundle, or else to that bundle."""
+    """The competition last named: to a download since the last bundle, or else to that bundle."""
     slug = recall("competition")
     return Competition(slug) if slug else bundled_competition()
 
 
 def remember_competition(competition: Competition) -> None:
+    """Make `competition` the default. The ledger holds it only while the metadata does not."""
     slug = None if competition == bundled_competition() else competition.slug
     if slug != recall("competition"):
         record("competition", slug)
-
-
-def record(key: str, value: Any) -> None:
-    with folder_lock(KAGGLE_RUNS, wait=True):
-        write_json(LEDGER_FILE, read_ledger() | {key: value})
