@@ -1,155 +1,154 @@
-"""The bundler, on tiny made-up packages."""
+"""The bundler, on the real package and on tiny made-up ones."""
 
 import re
-import subprocess
-import sys
+import runpy
+from pathlib import Path
 from textwrap import dedent
 
 import pytest
 from conftest import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
 
 from quora_han.core.errors import InputError
-from quora_han.kaggle.bundle import (
-    LANDMARKS,
-    build_script,
-    joined,
-    load_modules,
-    read_recipe,
-    within_size_limit,
-)
+from quora_han.kaggle.bundle import build_script, is_local_only, raw_string, read_recipe
 from quora_han.kaggle.recipe import KernelName, Recipe, new_recipe
 
-ANSWER = "\n\ndef answer():\n    return 42\n"
 PACKAGE = ROOT / "src/quora_han"
+QUOTES = "'" * 3
+
+
+def carried_files(script, folder):
+    """The text of each file in a kernel, as its loader would write it."""
+    (folder / "kernel.py").write_text(script, encoding="utf-8")
+    files = runpy.run_path(str(folder / "kernel.py"))["FILES"]
+    return {name: text.removeprefix("\n") for name, text in files.items()}
 
 
 @pytest.fixture
 def bundle(tmp_path):
-    def build(**modules):
-        (tmp_path / "tiny").mkdir(exist_ok=True)
-        for name, source in modules.items():
-            (tmp_path / f"tiny/{name}.py").write_text(dedent(source), encoding="utf-8")
-        found = load_modules(tmp_path / "tiny", ["tiny.a"])
-        return within_size_limit(joined(found, ["print(answer())"]), found)
+    """Bundles a package that has this entry, and these other modules."""
+
+    def build(entry, **modules):
+        for name, source in {"__init__": "", "kaggle.kernel": entry, **modules}.items():
+            path = tmp_path / "quora_han" / f"{name.replace('.', '/')}.py"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(dedent(source), encoding="utf-8")
+        return build_script(tmp_path / "quora_han", Recipe())
 
     return build
 
 
-def output_of(script):
-    done = subprocess.run([sys.executable, "-I", "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
+@pytest.fixture(scope="module")
+def default_kernel():
+    return build_script(PACKAGE, new_recipe(None, {}))
 
 
-def test_modules_follow_their_dependencies_with_headings_and_comments(bundle):
-    script = bundle(
-        a='''\
-        """Doubles the base."""
-
-        import math  # For floor.
-
-        from tiny.b import (
-            BASE,
-        )
-
-        # Worked out once, naïvely.
-        DOUBLE = math.floor(2 * BASE)
+def test_the_first_screen_has_the_settings_and_a_network_to_edit(default_kernel):
+    screen = "\n".join(default_kernel.split("\n")[:30])
+    assert '\nKERNEL_PRESET = "ensemble"\nKERNEL_SETTINGS = {\n' in screen
+    assert "def my_network(" in screen
 
 
-        def answer():
-            return DOUBLE  # Never None.
-        ''',
-        b="import math\n\nBASE = math.sqrt(441)\n",
-        unused="import flask\n",
-    )
-    assert output_of(script) == "42"
-    landmarks = ["# src/tiny/b.py", "# src/tiny/a.py", "# Doubles the base."]
-    landmarks += ["# For floor.", "# Worked out once, naïvely.", "# Never None.", "print(answer"]
-    assert sorted(landmarks, key=script.index) == landmarks
-    assert script.count("import math") == 1
-    assert "from tiny" not in script
-    assert "unused" not in script
+def test_the_modules_travel_word_for_word_and_the_contents_find_them(default_kernel, tmp_path):
+    files = carried_files(default_kernel, tmp_path)
+    for name, text in files.items():
+        assert text == (PACKAGE.parent / name).read_text(encoding="utf-8")
+        assert text in default_kernel
+    lines = default_kernel.split("\n")
+    listed = re.findall(r"(?m)^# +(\d+)  (\S+\.py)$", default_kernel)
+    assert [name for _, name in listed] == list(files)
+    for number, name in listed:
+        assert lines[int(number) - 1].startswith(f'FILES["{name}"] = ')
 
 
-def test_deferred_package_imports_travel_and_leave_valid_code(bundle):
-    script = bundle(
-        a="""\
+def test_all_that_trains_travels_whatever_the_settings_and_nothing_else(tmp_path):
+    files = carried_files(build_script(PACKAGE, new_recipe("tfidf", {})), tmp_path)
+    carried = {name.removesuffix(".py").replace("/", ".") for name in files}
+    assert not any(map(is_local_only, carried))
+    for path in (*PACKAGE.glob("tasks/*.py"), *PACKAGE.glob("models/**/*.py")):
+        name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        assert name in carried or is_local_only(name)
+
+
+def test_the_kernel_leaves_room_under_kaggles_limit(default_kernel):
+    assert len(default_kernel.encode()) < 700_000
+
+
+def test_every_form_of_import_is_followed_unless_it_never_runs_in_a_kernel(bundle, tmp_path):
+    entry = """\
         from typing import TYPE_CHECKING
 
+        import quora_han.plain as renamed
+        from quora_han import whole
+        from quora_han.starred import *
+
+        from ..relative import name
+
         if TYPE_CHECKING:
-            from tiny.kinds import Count
-
-        __all__ = ["answer"]
+            from quora_han.hinted import Kind
 
 
-        def answer() -> "Count":
-            from tiny.b import BASE
-
-            if BASE:
-                from tiny.b import EXTRA
-            return BASE + EXTRA
-        """,
-        b='__all__ = ["BASE"]\nBASE, EXTRA = 40, 2\n',
-        kinds="Count = int\n",
-    )
-    assert output_of(script).endswith("42")
-    assert "Count = int" in script
-    assert "TYPE_CHECKING" not in script
-    assert 'def answer() -> "Count":\n    if BASE:\n        pass\n' in script
-
-
-def test_an_import_after_other_code_stays_in_its_place(bundle):
-    source = 'import os\n\nos.environ["QUIET"] = "1"\nimport json\n\nif os:\n    import csv\n'
-    script = bundle(a=source + ANSWER)
-    assert 'os.environ["QUIET"] = "1"\nimport json\n\nif os:\n    import csv\n' in script
-
-
-def test_blank_lines_inside_strings_are_kept(bundle):
-    script = bundle(a='import os\n\n\ndef answer():\n    return repr("""x\n\n\n\nimport y\n""")\n')
-    assert output_of(script).endswith(r"'x\n\n\n\nimport y\n'")
-
-
-def test_local_names_and_equal_imports_do_not_clash(bundle):
-    shared = "import os.path\nimport numpy as np\n{} = [row for row in ()]\nfor _ in (): pass\n"
-    script = bundle(a="from tiny.b import B\n" + shared.format("A") + ANSWER, b=shared.format("B"))
-    assert script.count("import numpy as np") == 1
+        def work():
+            from quora_han.deferred import name
+            from quora_han.models.neural.export import graph
+        """
+    followed = ["plain", "whole", "starred", "relative", "deferred"]
+    left = ["hinted", "unused", "models.neural.export"]
+    modules = dict.fromkeys(followed, "import quora_han.kaggle.kernel\n")
+    script = bundle(entry, **modules, **dict.fromkeys(left, "import flask\n"))
+    expected = {f"quora_han/{name}.py" for name in ["__init__", "kaggle/kernel", *followed]}
+    assert set(carried_files(script, tmp_path)) == expected
 
 
 @pytest.mark.parametrize(
-    ("a", "b", "message"),
+    ("source", "message"),
     [
-        ("from tiny.b import B\nLIMIT = 1", "B = LIMIT = 2", "clash: LIMIT.*tiny/b.py.*tiny/a.py"),
-        ("from tiny.b import B\nif B:\n  def f(): ...", "B = 1\nclass f: ...", "clash: f "),
-        ("from tiny.b import B\nimport csv as x", "import json as x\nB = 1", "clash: x "),
-        ("from tiny.b import B\nfrom time import time", "import time\nB = 1", "clash: time "),
-        ("from tiny.b import B\nB = 2", "B = 1", "clash: B "),
-        ("def filter(): ...", "", "built-in filter"),
-        ("from tiny.b import B", "from tiny.a import answer\nB = 1", "cycle: .*tiny.a -> tiny.b"),
-        ("\ndef f():\n    import psutil", "", "a.py, line 3: imports psutil"),
-        ("from click import echo", "", "imports click"),
-        ("import cgi", "", "imports cgi"),
-        ("from tiny.b import B as C", "B = 1", "renamed"),
-        ("import tiny.b", "", "no module objects"),
-        ("from tiny import b", "", "tiny is not a module file"),
-        ("from tiny.b import C", "B = 1", "tiny.b has no C"),
-        ("from .b import B", "B = 1", "relative import"),
-        ("from math import *", "", "List the names"),
-        ("from __future__ import annotations", "", "__future__"),
-        ("HERE = __file__", "", "__file__"),
-        ("from tiny.b import B; A = B", "B = 1", "shares its line"),
-        ("def broken(:", "", "a.py: cannot be read as Python.*line 1"),
+        ("\ndef f():\n    import psutil", "other.py, line 3: imports psutil"),
+        ("from click import echo", "other.py, line 1: imports click"),
+        ("import cgi", "other.py, line 1: imports cgi"),
+        (f"x = 1\n# {QUOTES}", "other.py, line 2: three single quotes"),
+        ("def broken(:", "other.py: cannot be read as Python.*line 1"),
     ],
 )
-def test_what_one_file_cannot_hold_is_refused_by_name(bundle, a, b, message):
+def test_a_module_that_breaks_a_rule_is_named_with_its_line(bundle, source, message):
     with pytest.raises(InputError, match=message):
-        bundle(a=a + ANSWER, b=b)
+        bundle("import quora_han.other\n", other=source)
 
 
 def test_the_size_limit_counts_bytes(bundle):
-    room = 1_000_000 - len(bundle(a=f"# é{ANSWER}").encode())
-    assert len(bundle(a=f"# é{'x' * (room - 1)}{ANSWER}").encode()) == 999_999
-    with pytest.raises(InputError, match=r"1,000,000 bytes.*tiny/a\.py"):
-        bundle(a=f"# é{'x' * room}{ANSWER}")
+    room = 1_000_000 - len(bundle("# é\n").encode())
+    assert len(bundle(f"# é{'x' * (room - 1)}\n").encode()) == 999_999
+    with pytest.raises(InputError, match=r"1,000,000 bytes.*kaggle/kernel\.py"):
+        bundle(f"# é{'x' * room}\n")
+
+
+@given(st.lists(st.sampled_from(["'", QUOTES, '"', "\\", "\n", "a"])).map("".join))
+def test_any_text_comes_back_from_its_string(text):
+    assert eval(raw_string(f"{text}\n")) == f"\n{text}\n"
+
+
+def test_plugins_travel_as_files_with_what_they_import(tmp_path, capsys):
+    source = f"{QUOTES}Café.{QUOTES}\nfrom math import *\nimport flask, quora_han.kaggle.smoke\n"
+    paths = (tmp_path / "mine.py", tmp_path / "old/mine.py")
+    paths[0].write_text(source, encoding="utf-8")
+    paths[1].parent.mkdir()
+    paths[1].write_text("# coding: latin-1\nname = 'é'", encoding="latin-1")
+    files = carried_files(build_script(PACKAGE, Recipe(plugins=paths)), tmp_path)
+    assert files["plugins/1/mine.py"] == source
+    assert files["plugins/2/mine.py"] == "# coding: utf-8\nname = 'é'\n"
+    assert "quora_han/kaggle/smoke.py" in files
+    assert "imports flask" in capsys.readouterr().err
+    assert read_recipe(tmp_path / "kernel.py").plugins == paths
+
+
+@pytest.mark.parametrize(
+    "code", ["quora_han.train", "from quora_han import load_run", "import quora_han.cli.main"]
+)
+def test_a_plugin_that_needs_what_stays_behind_is_refused(tmp_path, code):
+    (tmp_path / "mine.py").write_text(f"import quora_han\n{code}\n")
+    with pytest.raises(InputError, match=r"mine\.py, line 2: the kernel has no quora_han\."):
+        build_script(PACKAGE, Recipe(plugins=(tmp_path / "mine.py",)))
 
 
 def test_settings_read_back_exactly_whatever_their_order(tmp_path):
@@ -161,29 +160,19 @@ def test_settings_read_back_exactly_whatever_their_order(tmp_path):
     assert build_script(PACKAGE, Recipe("han", dict(reversed(settings.items())))) == script
 
 
-def test_the_default_kernel_is_short_opens_with_its_contents_and_has_the_model_early():
-    lines = build_script(PACKAGE, new_recipe(None, {})).splitlines()
-    assert len(lines) <= 4500
-    assert next(at for at, line in enumerate(lines) if "(keras.layers.Layer)" in line) < 400
-    listed = dict(re.findall(r"(?m)^# +(\d+)  (.+)", "\n".join(lines[:40])))
-    assert {lines[int(at) - 1].split()[1]: title for at, title in listed.items()} == {
-        f"src/quora_han/{file}": title for file, title in LANDMARKS.items()
-    }
-
-
-@pytest.mark.parametrize(
-    ("preset", "settings", "name", "travels"),
-    [
-        ("tfidf", {}, "import tensorflow", False),
-        ("han", {}, "class LinearLearner", False),
-        ("ensemble", {}, "class VectorCorrection", False),
-        ("han", {"tuned_words": 5}, "class VectorCorrection", True),
-        ("han", {"tensorboard": True}, "def tensorboard_events", True),
-        ("han", {"vectors": ["word2vec"]}, "def binary_vector_blocks", True),
-    ],
-)
-def test_only_what_its_settings_need_travels(preset, settings, name, travels):
-    assert (name in build_script(PACKAGE, new_recipe(preset, settings))) == travels
+def test_the_settings_of_a_released_kernel_are_read(tmp_path):
+    opening = """\
+        COMPETITION = "quora-insincere-questions-classification"
+        # A preset, and the values that override it.
+        KERNEL_PRESET = "han"
+        KERNEL_SETTINGS = {
+            "time_budget": 6900,
+        }
+        KERNEL_PLUGINS = ["mine.py"]  # Their code is at the end.
+        """
+    (tmp_path / "kernel.py").write_text(dedent(opening))
+    expected = Recipe("han", {"time_budget": 6900}, (Path("mine.py"),))
+    assert read_recipe(tmp_path / "kernel.py") == expected
 
 
 @pytest.mark.parametrize(

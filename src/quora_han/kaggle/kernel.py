@@ -162,10 +162,11 @@ def kernel_training(settings: Settings, started: float, competition: str) -> Tra
 
 def worker_set_up(settings: Settings) -> Callable[[], None] | None:
     """What each worker process calls first, or None if the jobs must stay in this process."""
-    members = settings.named_members().values()
-    chosen = {name for member in members for name in (member.model, member.loss, *member.text_rules)}
+    chosen: set[str] = set()
+    for member in settings.named_members().values():
+        chosen.update([member.model, member.loss, *member.text_rules])
     if not any(chosen & parts.keys() for parts in ADDED_PARTS.values()):
-        return configure_process
+        return configure_process  # No code of the user's has to reach the workers.
     try:
         return plugins_for_workers()
     except InputError:
