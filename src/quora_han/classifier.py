@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -30,15 +30,18 @@ from quora_han.data.vector_sets import CachedVectorSets, VectorSets, as_paths, g
 from quora_han.models.catalog import learner_class
 from quora_han.serving.predict import as_thresholds
 from quora_han.tasks.catalog import named_task
+from quora_han.tasks.classification import Classification
 from quora_han.tasks.task import Task
-from quora_han.training.claim import ClaimedFolder
-from quora_han.training.local import WatchedTraining, workers_for
+from quora_han.training.folder import RunFolder
+from quora_han.training.local import workers_for
 from quora_han.training.run import SavedModel
+from quora_han.training.stages import Training
 
-# Enough to predict with, and none of the training texts.
+# The files of a run that a classifier keeps: enough to predict, and none of the training texts.
 KEPT_FILES = ("run.json", "metrics.json", "config.toml", "models/*/*")
-# Kept apart, so that predicting changes neither a classifier nor its pickle.
-OPENED: WeakKeyDictionary["HANClassifier", SavedModel] = WeakKeyDictionary()
+# Each classifier's opened model. It is kept apart, so that predicting changes neither the
+# classifier nor its pickle.
+OPENED_MODELS: WeakKeyDictionary["HANClassifier", SavedModel] = WeakKeyDictionary()
 
 
 class HANClassifier(ClassifierMixin, BaseEstimator):
@@ -55,7 +58,7 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
     vectors where they were, or at `vectors`.
     """
 
-    pos_index: int | None = None  # A pickle from before it has none.
+    pos_index: int | None = None  # For pickles that were made before there was this parameter.
 
     def __init__(
         self,
@@ -105,62 +108,84 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
     ) -> "HANClassifier":
-        """`y` has a class for each text, or a column of 0 and 1 for each label."""
-        settings, texts, stores = self._chosen_settings(), column_of_texts(X), self._stores()
-        classes, positive, kind, targets = encoded_labels(y, self.pos_label, self.pos_index)
-        names = [str(name) for name in (classes if positive else classes[::-1])]
-        task = named_task(kind, tuple(names), settings)
-        rows = labelled_rows(texts, targets, sample_weight, groups)
+        """Cross-validate. `y` has a class for each text, or a column of 0 and 1 for each label.
+
+        Texts with the same value in `groups` share a fold.
+        """
+        settings = self._chosen_settings()
+        texts = column_of_texts(X)
+        labels = encode_labels(y, self.pos_label, self.pos_index)
+        task = named_task(labels.task_name, labels.task_classes(), settings)
+        rows = labelled_rows(texts, labels.targets, sample_weight, groups)
         rows = training_part(rows, task, settings, Path("y"))
-        folder = None if stores else input_or_sample()
+
+        stores = self._stores()
+        vector_folder = None if stores else input_or_sample()
         members = settings.named_members().values()
-        if folder == SAMPLE and any(learner_class(member).uses_vectors for member in members):
+        if vector_folder == SAMPLE and any(learner_class(one).uses_vectors for one in members):
             log.warning("using the sample's vectors, which know few words. Pass vectors=STORE")
 
         def read() -> tuple[Dataset, VectorSets]:
-            vector_sets = CachedVectorSets(given_sources(stores), folder)
+            vector_sets = CachedVectorSets(given_sources(stores), vector_folder)
             return dataset_of(task, settings, rows, Questions([], [])), vector_sets
 
         with TemporaryDirectory(prefix="quora-han-") as scratch, self._logging():
-            out, workers = Path(scratch), workers_for(self.workers)
-            WatchedTraining(ClaimedFolder(out), settings, read, workers, time.monotonic()).run()
+            out = Path(scratch)
+            workers = workers_for(self.workers)
+            Training(RunFolder(out), settings, read, workers, time.monotonic()).run()
             paths = [path for pattern in KEPT_FILES for path in out.glob(pattern)]
             self.files_ = {str(path.relative_to(out)): path.read_bytes() for path in paths}
-        self.classes_, self.positive_column_ = classes, positive
+        self.classes_ = labels.classes
+        self.positive_column_ = labels.positive_column
         self.metrics_ = json.loads(self.files_["metrics.json"])
         self.threshold_ = self.metrics_["threshold"]
         return self
 
     def predict_proba(self, X: Iterable[str]) -> np.ndarray:
-        """A column for each of `classes_`."""
+        """Each text's probabilities, with a column for each of `classes_`."""
         task, probabilities = self._probabilities(X)
         return self._by_class(task, probabilities)
 
     def predict(self, X: Iterable[str]) -> np.ndarray:
+        """Each text's class, or a column of 0 and 1 for each label."""
         task, probabilities = self._probabilities(X)
-        decided = self._by_class(task, task.decide(probabilities, as_thresholds(self.threshold_)))
-        return self.classes_[decided.argmax(axis=1)] if task.exclusive else decided.astype(int)
+        decided = task.decide(probabilities, as_thresholds(self.threshold_))
+        return task.as_labels(self._by_class(task, decided), self.classes_)
 
-    def _probabilities(self, X: Iterable[str]) -> tuple[Task, np.ndarray]:
+    def _probabilities(self, X: Iterable[str]) -> tuple[Classification, np.ndarray]:
+        """The fitted task, and the texts' probabilities, (texts, outputs)."""
         check_is_fitted(self)
         with self._logging():
-            model, stores = OPENED.get(self), [path.absolute() for path in self._stores()]
-            if not (model and model.files is self.files_ and model.vectors.given == stores):
-                model = OPENED[self] = SavedModel(self.files_, Path("HANClassifier"), stores)
-            return model.task, model.probabilities(column_of_texts(X))
+            model = OPENED_MODELS.get(self)
+            stores = [path.absolute() for path in self._stores()]
+            if model is None or model.files is not self.files_ or model.vectors.given != stores:
+                model = SavedModel(self.files_, Path("HANClassifier"), stores)
+                OPENED_MODELS[self] = model
+            return cast(Classification, model.task), model.probabilities(column_of_texts(X))
 
     def _by_class(self, task: Task, values: np.ndarray) -> np.ndarray:
-        return task.by_class(values)[:, :: 1 if self.positive_column_ else -1]
+        """From a column for each output to one for each of `classes_`."""
+        by_class = task.by_class(values)
+        # A task has the positive class second, but in `classes_` it may sort first.
+        return by_class if self.positive_column_ == 1 else by_class[:, ::-1]
 
     def _chosen_settings(self) -> Settings:
-        given = {key: value for key, value in self.get_params().items() if value is not None}
-        named = {key: given[key] for key in given if key in SETTING_RULES and key != "vectors"}
-        return load_settings(self.preset, **(self.settings or {}) | named)
+        """The preset, under `settings`, under the parameters that are settings and were given."""
+        given = {
+            key: value
+            for key, value in self.get_params().items()
+            # Here `vectors` are paths, and not the names that the setting takes.
+            if key in SETTING_RULES and key != "vectors" and value is not None
+        }
+        return load_settings(self.preset, **(self.settings or {}) | given)
 
     def _stores(self) -> list[Path]:
+        """The paths in `vectors`."""
         return as_paths(self.vectors or ())
 
     def _logging(self) -> AbstractContextManager[None]:
+        """Show the whole log if `verbose`, and otherwise only its warnings."""
+
         def warnings_only(record: logging.LogRecord) -> None:
             if record.levelno >= logging.WARNING:
                 log_to_stderr(record)
@@ -169,13 +194,28 @@ class HANClassifier(ClassifierMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.string, tags.input_tags.two_d_array = True, False
+        tags.input_tags.string = True
+        tags.input_tags.two_d_array = False
         tags.classifier_tags.multi_label = True
         return tags
 
 
+class EncodedLabels(NamedTuple):
+    """scikit-learn's `y`, in the form that a task takes."""
+
+    task_name: str
+    classes: np.ndarray  # In scikit-learn's order.
+    targets: np.ndarray  # (texts, outputs)
+    positive_column: int = 1  # Where the positive one of two classes is.
+
+    def task_classes(self) -> tuple[str, ...]:
+        """The classes in the task's order, which has the positive one second."""
+        names = tuple(str(name) for name in self.classes)
+        return names if self.positive_column == 1 else names[::-1]
+
+
 def column_of_texts(texts: Any) -> list[str]:
-    """Also takes a table of one column, as a ColumnTransformer gives."""
+    """The texts as a list. A table of one column will do, as a ColumnTransformer gives."""
     is_column = getattr(texts, "shape", ())[1:] == (1,)
     return checked_texts(np.ravel(texts) if is_column else texts)
 
@@ -183,6 +223,7 @@ def column_of_texts(texts: Any) -> list[str]:
 def labelled_rows(
     texts: list[str], targets: np.ndarray, weights: ArrayLike | None, groups: ArrayLike | None
 ) -> Questions:
+    """The arguments of `fit` as numbered rows, after a check that their lengths agree."""
     rows = Questions([str(row) for row in range(len(texts))], texts, targets)
     if weights is not None:
         rows.weights = checked_weights(column_or_1d(weights), "sample_weight[{}]".format)
@@ -196,38 +237,40 @@ def labelled_rows(
     return rows
 
 
-def encoded_labels(
-    y: Any, pos_label: object, pos_index: int | None
-) -> tuple[np.ndarray, int, str, np.ndarray]:
-    """The classes in order, the positive one's place among two, the task, and its targets."""
+def encode_labels(y: Any, pos_label: object, pos_index: int | None) -> EncodedLabels:
+    """Tell the task from `y`, as scikit-learn does, and encode its targets."""
     try:
         if y is None:
             raise ValueError("HANClassifier requires y to be passed, but the target y is None")
-        # A column of Python objects, as pandas gives, is judged by its values.
         y = y if issparse(y) else np.asarray(y)
         assert_all_finite(y, input_name="y")
+        # A column of Python objects, as pandas gives, is judged by its values.
         kind = type_of_target(y.tolist() if y.dtype == object else y, "y", raise_unknown=True)
         if kind == "multilabel-indicator":
-            targets = (y.toarray() if issparse(y) else y) == 1
-            return np.arange(targets.shape[1]), 1, "multilabel", targets.astype(np.int8)
+            targets = ((y.toarray() if issparse(y) else y) == 1).astype(np.int8)
+            return EncodedLabels("multilabel", np.arange(targets.shape[1]), targets)
         classes, numbers = np.unique(column_or_1d(y, warn=True), return_inverse=True)
     except (TypeError, ValueError) as error:
         raise InputError(f"y must hold classes: {error}") from None
+
     if len(classes) < 2:
         raise InputError(f"y holds one class or none: {classes.tolist()}. Add rows of another.")
-    if len(classes) > 2:
-        if kind == "continuous":
-            raise InputError("Unknown label type: continuous. y must hold classes.")
-        if pos_label is not None or pos_index is not None:
-            name = "pos_index" if pos_label is None else "pos_label"
-            raise InputError(f"{name} is for two labels, and y has {len(classes)}. Leave it out.")
-        return classes, 1, "multiclass", np.eye(len(classes), dtype=np.int8)[numbers]
-    positive = positive_place(classes.tolist(), pos_label, pos_index)
-    return classes, positive, "binary", (numbers == positive).astype(np.int8)[:, None]
+    if len(classes) == 2:
+        positive = positive_column(classes.tolist(), pos_label, pos_index)
+        targets = (numbers == positive).astype(np.int8)[:, None]
+        return EncodedLabels("binary", classes, targets, positive)
+    if kind == "continuous":
+        raise InputError("Unknown label type: continuous. y must hold classes.")
+    if pos_label is not None or pos_index is not None:
+        name = "pos_index" if pos_label is None else "pos_label"
+        raise InputError(f"{name} is for two labels, and y has {len(classes)}. Leave it out.")
+    return EncodedLabels("multiclass", classes, np.eye(len(classes), dtype=np.int8)[numbers])
 
 
-def positive_place(classes: list, pos_label: object, pos_index: int | None) -> int:
-    if pos_index not in (None, 0, 1) or not (pos_label is None or pos_index is None):
+def positive_column(classes: list[object], pos_label: object, pos_index: int | None) -> int:
+    """Which of two classes is the positive one. By default it is the second."""
+    are_both_given = pos_label is not None and pos_index is not None
+    if are_both_given or pos_index not in (None, 0, 1):
         raise InputError("Pass pos_label, or else pos_index as 0 or 1.")
     if pos_label is None:
         return 1 if pos_index is None else int(pos_index)

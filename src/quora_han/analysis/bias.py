@@ -1,22 +1,30 @@
-"""How a model treats groups of rows, by the measures of Borkan et al. (2019)."""
+"""How a model treats groups of rows, by the measures of Borkan et al. (2019).
+
+The subgroup AUC uses a group's own rows. BPSN (background positive, subgroup negative) sets its
+negatives against all other positives, and is low where the group is flagged too readily. BNSP is
+the other way round, and is low where the group's positives slip through.
+"""
 
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
 import pandas as pd
 
 from quora_han.core.errors import InputError
-from quora_han.core.files import Json
 from quora_han.core.logs import printable
 from quora_han.core.settings import RunSettings
 from quora_han.data.identities import IDENTITY_TERMS, naming_rows
 from quora_han.data.tables import read_table
 from quora_han.tasks.metrics import Predictions, auc_by_rank
 
-ANY_GROUP, NO_GROUP, MOST_GROUPS, MOST_TERMS = "(any of these)", "(none of these)", 100, 5000
-MEASURES = {
+ANY_GROUP = "(any of these)"
+NO_GROUP = "(none of these)"
+MAX_GROUPS = 100
+MAX_TERMS = 5000
+MEASURE_TITLES = {
     "false_positive_rate": "False positives",
     "subgroup_auc": "Subgroup AUC",
     "bpsn_auc": "BPSN AUC",
@@ -24,9 +32,20 @@ MEASURES = {
 }
 
 
+class GroupScore(TypedDict):
+    """One group's measures. Each is None where it lacks the positives or negatives it needs."""
+
+    group: str
+    rows: int
+    false_positive_rate: float | None
+    subgroup_auc: float | None
+    bpsn_auc: float | None
+    bnsp_auc: float | None
+
+
 @dataclass(frozen=True)
 class Grouping:
-    """By a table's column, or by the terms in a file, or else by the built-in terms."""
+    """How rows fall into groups: `by` a column, by a file of `terms`, or by the built-in terms."""
 
     terms: Path | None = None
     by: str | None = None
@@ -35,72 +54,86 @@ class Grouping:
         if self.terms and self.by:
             raise InputError("Pass --terms or --by, not both.")
 
-    def groups(self, texts: list[str], values: list[str]) -> dict[str, np.ndarray]:
-        """Each group's rows. `values` are those of the column."""
-        if self.by:
-            groups = pd.Series(values).groupby([value.strip() or "(empty)" for value in values])
-            if len(groups) > MOST_GROUPS:
-                raise InputError(
-                    f"The column {self.by} has {len(groups):,} values, past the limit of "
-                    f"{MOST_GROUPS} groups. Name another with --by."
-                )
-            return dict(groups.indices)
-        groups = naming_rows(texts, read_terms(self.terms) if self.terms else IDENTITY_TERMS)
-        named = np.unique(np.concatenate(list(groups.values())))
-        others = np.delete(np.arange(len(texts)), named)
-        return {ANY_GROUP: named, NO_GROUP: others} | groups if len(named) else {}
-
-    def values(self, table: Path, settings: RunSettings) -> list[str]:
+    def column_values(self, table: Path, settings: RunSettings) -> list[str]:
+        """The table's column `by`, or nothing when the groups come from terms."""
         if not self.by:
             return []
         return [cells[0] for _, cells in read_table(table, [("--by", self.by)], settings)]
 
+    def groups(self, texts: list[str], column_values: list[str]) -> dict[str, np.ndarray]:
+        """The numbers of each group's rows."""
+        if self.by:
+            names = [value.strip() or "(empty)" for value in column_values]
+            by_name = pd.Series(names).groupby(names)
+            if len(by_name) > MAX_GROUPS:
+                raise InputError(
+                    f"The column {self.by} has {len(by_name):,} values, past the limit of "
+                    f"{MAX_GROUPS} groups. Name another with --by."
+                )
+            return dict(by_name.indices)
+
+        groups = naming_rows(texts, read_terms(self.terms) if self.terms else IDENTITY_TERMS)
+        in_any = np.unique(np.concatenate(list(groups.values())))
+        if not len(in_any):
+            return {}
+        return {ANY_GROUP: in_any, NO_GROUP: np.delete(np.arange(len(texts)), in_any), **groups}
+
 
 def read_terms(path: Path) -> dict[str, list[str]]:
-    form = 'Write one group a line, such as Cyclists = ["cyclist", "bike rider"].'
+    """Each group's terms, from a TOML file."""
+    remedy = 'Write one group a line, such as Cyclists = ["cyclist", "bike rider"].'
     try:
         groups = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read as TOML in UTF-8 ({error}). {form}") from None
-    for group, own in groups.items():
-        if not (
-            own and isinstance(own, list) and all(isinstance(t, str) and t.strip() for t in own)
-        ):
-            raise InputError(f"{path}: the group {group!r} is not a list of terms. {form}")
-    if not 0 < len(groups) <= MOST_GROUPS or sum(map(len, groups.values())) > MOST_TERMS:
-        raise InputError(
-            f"{path}: needs 1 to {MOST_GROUPS} groups, of {MOST_TERMS:,} terms. {form}"
-        )
+        raise InputError(f"{path}: cannot be read as TOML in UTF-8 ({error}). {remedy}") from None
+    for group, terms in groups.items():
+        is_list = isinstance(terms, list) and len(terms) > 0
+        if not (is_list and all(isinstance(term, str) and term.strip() for term in terms)):
+            raise InputError(f"{path}: the group {group!r} is not a list of terms. {remedy}")
+    if not 0 < len(groups) <= MAX_GROUPS or sum(map(len, groups.values())) > MAX_TERMS:
+        limits = f"1 to {MAX_GROUPS} groups, of {MAX_TERMS:,} terms"
+        raise InputError(f"{path}: needs {limits}. {remedy}")
     return groups
 
 
-def group_scores(answers: Predictions, groups: dict[str, np.ndarray]) -> list[Json]:
-    """Several outputs are pooled. A measure is None where it lacks positives or negatives."""
+def group_scores(predictions: Predictions, groups: dict[str, np.ndarray]) -> list[GroupScore]:
+    """The measures of each group that has rows, the worst first. Several outputs are pooled."""
     if not groups:
         return []
-    targets, probabilities, decided = answers
-    levels, ranks = np.unique(probabilities, return_inverse=True)
-    ranks, scores = ranks.reshape(targets.shape), []
+    targets, probabilities, decided = predictions
+    distinct, ranks = np.unique(probabilities, return_inverse=True)
+    ranks = ranks.reshape(targets.shape)
 
-    def by_rank(rows: np.ndarray | slice) -> list[np.ndarray]:
-        return [np.bincount(ranks[rows][targets[rows] == at], None, len(levels)) for at in (0, 1)]
+    def count_by_rank(rows: np.ndarray | slice, label: int) -> np.ndarray:
+        return np.bincount(ranks[rows][targets[rows] == label], minlength=len(distinct))
 
-    all_no, all_yes = by_rank(slice(None))
+    all_positives = count_by_rank(slice(None), 1)
+    all_negatives = count_by_rank(slice(None), 0)
+    scores = []
     for group, rows in groups.items():
-        (no, yes), flagged = by_rank(rows), decided[rows][targets[rows] == 0]
-        rate = float(flagged.mean()) if len(flagged) else None
-        pairs = (yes, no), (all_yes - yes, no), (yes, all_no - no)
-        measures = rate, *(auc_by_rank(*pair) for pair in pairs)
-        scores.append(
-            {"group": group, "rows": len(rows)} | dict(zip(MEASURES, measures, strict=True))
+        if not len(rows):
+            continue
+        positives = count_by_rank(rows, 1)
+        negatives = count_by_rank(rows, 0)
+        false_alarms = decided[rows][targets[rows] == 0]
+        score = GroupScore(
+            group=group,
+            rows=len(rows),
+            false_positive_rate=float(false_alarms.mean()) if len(false_alarms) else None,
+            subgroup_auc=auc_by_rank(positives, negatives),
+            bpsn_auc=auc_by_rank(all_positives - positives, negatives),
+            bnsp_auc=auc_by_rank(positives, all_negatives - negatives),
         )
-    return sorted(
-        (score for score in scores if score["rows"]),
-        key=lambda s: (s["group"] not in (ANY_GROUP, NO_GROUP), -(s["false_positive_rate"] or 0)),
-    )
+        scores.append(score)
+
+    def totals_then_worst(score: GroupScore) -> tuple[bool, float]:
+        return score["group"] not in (ANY_GROUP, NO_GROUP), -(score["false_positive_rate"] or 0)
+
+    return sorted(scores, key=totals_then_worst)
 
 
-def group_table(scores: list[Json]) -> str:
-    table = pd.DataFrame(scores).set_index("group").astype(dict.fromkeys(MEASURES, float))
-    table = table.rename(columns=MEASURES | {"rows": "Rows"}).rename_axis(None)
+def group_table(scores: list[GroupScore]) -> str:
+    """The measures as a table for a terminal."""
+    table = pd.DataFrame(scores).set_index("group").astype(dict.fromkeys(MEASURE_TITLES, float))
+    table = table.rename(columns=MEASURE_TITLES | {"rows": "Rows"}).rename_axis(None)
     return printable(table.to_string(na_rep="-", float_format="{:.3f}".format))

@@ -1,4 +1,4 @@
-"""The report's charts. Their labels are fixed words and member names, never questions."""
+"""The report's charts. Their labels are fixed words and members' names, never a user's texts."""
 
 import base64
 import io
@@ -14,82 +14,141 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import precision_recall_curve
 
-from quora_han.core.files import Json
+from quora_han.training.records import JobRecord
 
-BLUE, RED, GREY = "#2563d9", "#d9482f", "#8a93a0"
-CURVE_POINTS, CALIBRATION_BINS, NAMED_CURVES = 400, 10, 8
+BLUE = "#2563d9"
+RED = "#d9482f"
+GREY = "#8a93a0"
+UNIT_RANGE = (0, 1.02)
+CURVE_POINTS = 400  # Along each axis of a precision-recall curve.
+CALIBRATION_BINS = 10
+# A chart of learning curves shows this many members, and this many jobs of each.
+DRAWN_MEMBERS = 8
+DRAWN_JOBS = 25
+
 STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
     "grid.color": "#e8ebef",
     "legend.facecolor": "#f3f5f8",
-    "svg.hashsalt": "quora-han",
+    "svg.hashsalt": "quora-han",  # So that the same chart gives the same bytes.
 }
 STYLE_LOCK = threading.Lock()  # Two threads would restore each other's style.
-UNIT = (0, 1.02)
+
+
+class Curve:
+    """Precision and recall at a few hundred thresholds, however many rows there are.
+
+    `chosen` is the exact precision and recall at `threshold`.
+    """
+
+    def __init__(self, labels: np.ndarray, probabilities: np.ndarray, threshold: float) -> None:
+        precision, recall, thresholds = precision_recall_curve(labels, probabilities)
+        chosen = np.searchsorted(thresholds, threshold)
+        # Even steps along each axis that is drawn, since most rows crowd near probability 0.
+        steps = np.linspace(0, 1, CURVE_POINTS)
+        by_threshold = np.searchsorted(thresholds, steps)
+        by_recall = np.searchsorted(-recall, -steps)
+        kept = np.concatenate([by_threshold, by_recall, [0, chosen]])
+        kept = np.unique(kept.clip(max=len(thresholds) - 1))
+
+        self.precision = precision[kept]
+        self.recall = recall[kept]
+        self.thresholds = thresholds[kept]
+        self.threshold = threshold
+        # Where nothing is flagged, scikit-learn puts the precision at 1.
+        self.chosen = (precision[chosen], recall[chosen]) if recall[chosen] else (0.0, 0.0)
+
+
+def score_charts(
+    labels: np.ndarray, probabilities: np.ndarray, threshold: float | None
+) -> dict[str, str]:
+    """Images of how well probabilities, (rows,), fit their labels, by title.
+
+    Without a `threshold` they are many outputs pooled, and no one point was chosen.
+    """
+    curve = Curve(labels, probabilities, threshold or 0)
+    charts = {}
+    if threshold is not None:
+        charts["F1 against the threshold"] = as_image(partial(draw_threshold, curve))
+    charts["Precision and recall"] = as_image(
+        partial(draw_precision_recall, curve, threshold is not None)
+    )
+    charts["Calibration"] = as_image(partial(draw_calibration, labels, probabilities))
+    return charts
+
+
+def learning_charts(jobs: list[JobRecord], ranking_name: str) -> dict[str, str]:
+    """Images of each learning curve that the jobs recorded, by title."""
+    jobs = [job for job in jobs if job["history"]]
+    ranking_title = ranking_name.replace("_", " ")
+    curves = [
+        ("Training loss", "loss", "loss"),
+        ("Held-out loss", "held_out_loss", "loss"),
+        (f"Held-out {ranking_title}", f"held_out_{ranking_name}", ranking_title),
+    ]
+    return {
+        title: as_image(partial(draw_learning, jobs, key, label))
+        for title, key, label in curves
+        if any(key in point for job in jobs for point in job["history"])
+    }
 
 
 def as_image(draw: Callable[[Axes], None]) -> str:
-    """The chart as the address of an image that holds its own data."""
+    """The chart as a data URL, so that the page needs no other file."""
+    svg = io.BytesIO()
     with STYLE_LOCK, matplotlib.rc_context(STYLE):
-        figure, svg = Figure(figsize=(4.4, 3.2)), io.BytesIO()
+        figure = Figure(figsize=(4.4, 3.2))
         draw(figure.add_axes((0.15, 0.15, 0.82, 0.82)))
         figure.savefig(svg, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-class Curve:
-    """Precision and recall at a few hundred thresholds, however many rows there are."""
-
-    def __init__(self, labels: np.ndarray, probabilities: np.ndarray, threshold: float) -> None:
-        precision, recall, thresholds = precision_recall_curve(labels, probabilities)
-        steps = np.linspace(0, 1, CURVE_POINTS)
-        chosen = np.searchsorted(thresholds, threshold)
-        # Even steps along each axis that is drawn, since most rows crowd near probability 0.
-        places = np.r_[np.searchsorted(thresholds, steps), np.searchsorted(-recall, -steps), chosen]
-        kept = np.unique(np.append(places, 0).clip(max=len(thresholds) - 1))
-        self.precision, self.recall = precision[kept], recall[kept]
-        self.thresholds, self.threshold = thresholds[kept], threshold
-        self.chosen = precision[chosen] * (recall[chosen] > 0), recall[chosen]
-
-
-def harmonic_mean(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
+def f1_of(precision: np.ndarray | float, recall: np.ndarray | float) -> np.ndarray:
+    """The harmonic mean, which is 0 where both are."""
     return 2 * precision * recall / np.maximum(precision + recall, 1e-12)
 
 
 def draw_threshold(curve: Curve, axes: Axes) -> None:
-    axes.plot(curve.thresholds, harmonic_mean(curve.precision, curve.recall), color=BLUE)
-    f1 = harmonic_mean(*curve.chosen)
+    """F1 at each threshold, with the chosen one marked."""
+    axes.plot(curve.thresholds, f1_of(curve.precision, curve.recall), color=BLUE)
+    f1 = f1_of(*curve.chosen)
     label = f"chosen: F1 {f1:.3f} at {curve.threshold:.3f}"
     axes.plot(curve.threshold, f1, "o", color=RED, label=label)
-    axes.set(xlabel="threshold", ylabel="F1", xlim=UNIT, ylim=UNIT)
+    axes.set(xlabel="threshold", ylabel="F1", xlim=UNIT_RANGE, ylim=UNIT_RANGE)
     axes.legend()
 
 
-def draw_precision_recall(curve: Curve, marked: bool, axes: Axes) -> None:
-    precision, recall = curve.chosen
+def draw_precision_recall(curve: Curve, mark_chosen: bool, axes: Axes) -> None:
+    """Precision against recall, above the line that guessing would give."""
     axes.plot(curve.recall, curve.precision, color=BLUE)
-    if marked:
+    if mark_chosen:
+        precision, recall = curve.chosen
         axes.plot(recall, precision, "o", color=RED, label="chosen threshold")
-    axes.axhline(curve.precision[0], color=GREY, linestyle="--", label="guessing")
-    axes.set(xlabel="recall", ylabel="precision", xlim=UNIT, ylim=UNIT)
-    axes.legend(loc="lower left", bbox_to_anchor=(0, min(curve.precision[0], 0.05) + 0.03))
+    base_rate = curve.precision[0]
+    axes.axhline(base_rate, color=GREY, linestyle="--", label="guessing")
+    axes.set(xlabel="recall", ylabel="precision", xlim=UNIT_RANGE, ylim=UNIT_RANGE)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, min(base_rate, 0.05) + 0.03))
 
 
 def draw_calibration(labels: np.ndarray, probabilities: np.ndarray, axes: Axes) -> None:
+    """For each bin of probabilities, their mean against the share of rows that are positive."""
     bins = np.minimum(probabilities * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
     rows = np.bincount(bins)
-    said, seen = (np.bincount(bins, v)[rows > 0] / rows[rows > 0] for v in (probabilities, labels))
+    filled = rows > 0
+    predicted = np.bincount(bins, probabilities)[filled] / rows[filled]
+    observed = np.bincount(bins, labels)[filled] / rows[filled]
     axes.plot([0, 1], [0, 1], color=GREY, linestyle="--", label="calibrated")
-    axes.plot(said, seen, "o-", color=BLUE, label="this run")
-    axes.set(xlabel="predicted probability", ylabel="share positive", xlim=UNIT, ylim=UNIT)
+    axes.plot(predicted, observed, "o-", color=BLUE, label="this run")
+    axes.set(xlabel="predicted probability", ylabel="share positive")
+    axes.set(xlim=UNIT_RANGE, ylim=UNIT_RANGE)
     axes.legend()
 
 
-def draw_learning(jobs: list[Json], key: str, label: str, axes: Axes) -> None:
-    """A faint line for each job, and a firm one for the mean of each member."""
-    members = list(dict.fromkeys(job["member"] for job in jobs))[:NAMED_CURVES]
+def draw_learning(jobs: list[JobRecord], key: str, label: str, axes: Axes) -> None:
+    """The figure `key` by epoch: a faint line for each job, and a firm one for a member's mean."""
+    members = list(dict.fromkeys(job["member"] for job in jobs))[:DRAWN_MEMBERS]
     for number, member in enumerate(members):
         colour = f"C{number}" if len(members) > 1 else BLUE
         curves = [
@@ -100,41 +159,12 @@ def draw_learning(jobs: list[Json], key: str, label: str, axes: Axes) -> None:
         longest = max(map(len, curves))
         if not longest:
             continue
-        for curve in filter(None, curves[:25]):
+        for curve in filter(None, curves[:DRAWN_JOBS]):
             axes.plot(*np.transpose(curve), color=colour, alpha=0.4, linewidth=0.8)
         mean = np.mean([curve for curve in curves if len(curve) == longest], axis=0)
-        # A legend drops labels that start with an underscore.
+        # The space keeps a name that starts with an underscore, which a legend would drop.
         axes.plot(*mean.T, "o-", color=colour, markersize=4, label=f" {member:.24}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="epoch", ylabel=label)
     if len(members) > 1 and axes.lines:
         axes.legend(fontsize="small")
-
-
-def score_charts(
-    labels: np.ndarray, probabilities: np.ndarray, threshold: float | None
-) -> dict[str, str]:
-    """Without a `threshold`, these are many outputs pooled, and no one point was chosen."""
-    curve = Curve(labels, probabilities, threshold or 0)
-    drawings = (
-        {"F1 against the threshold": partial(draw_threshold, curve)}
-        if threshold is not None
-        else {}
-    )
-    drawings["Precision and recall"] = partial(draw_precision_recall, curve, bool(drawings))
-    drawings["Calibration"] = partial(draw_calibration, labels, probabilities)
-    return {title: as_image(draw) for title, draw in drawings.items()}
-
-
-def learning_charts(jobs: list[Json]) -> dict[str, str]:
-    jobs = [job for job in jobs if job["history"]]
-    charts = {
-        "Training loss": ("loss", "loss"),
-        "Held-out loss": ("held_out_loss", "loss"),
-        "Held-out average precision": ("held_out_average_precision", "average precision"),
-    }
-    return {
-        title: as_image(partial(draw_learning, jobs, key, label))
-        for title, (key, label) in charts.items()
-        if any(key in point for job in jobs for point in job["history"])
-    }

@@ -1,47 +1,106 @@
-"""A run's score on a labelled table."""
+"""A run's score on a labelled table, and how far a score would move on other rows like those."""
 
 from pathlib import Path
+from typing import TypedDict, cast
 
 import numpy as np
+import pandas as pd
 
-from quora_han.analysis.bias import Grouping, group_scores, group_table
+from quora_han.analysis.bias import Grouping, GroupScore, group_scores, group_table
 from quora_han.core.files import Json
 from quora_han.core.logs import log, progress_bar
 from quora_han.data.questions import read_labelled, sized_chunks
 from quora_han.serving.predict import READING_SETTINGS, reading_settings
-from quora_han.tasks.metrics import Predictions, average_precision, score_interval, score_of
+from quora_han.tasks.metrics import Predictions
+from quora_han.tasks.task import Task
 from quora_han.training.run import Run
+
+# The bootstrap draws as many resamples as fit this many cells, within the two limits.
+RESAMPLED_CELLS = 10**8
+MIN_RESAMPLES = 200
+MAX_RESAMPLES = 10_000
+
+
+class Evaluation(TypedDict):
+    """What `evaluate --json` prints. It also has the task's other figures, such as `recall`."""
+
+    metric: str
+    score: float
+    rows: int
+    interval: list[float]
+    groups: list[GroupScore]
 
 
 def evaluate_file(
     run: Run, source: Path, overrides: Json, grouping: Grouping | None = None
-) -> Json:
-    """With the run's own blend and thresholds: nothing is fitted to these rows."""
+) -> Evaluation:
+    """Score a table with the run's own blend and thresholds. Nothing is fitted to its rows."""
     settings = reading_settings(run, source, overrides, (*READING_SETTINGS, "label_column"))
-    rows, task = read_labelled(source, settings, run.task)
-    if settings.id_column and (seen := len(set(rows.ids).intersection(run.oof()["qid"]))):
+    questions, task = read_labelled(source, settings, run.task)
+    if settings.id_column and (seen := set(questions.ids).intersection(run.oof()["qid"])):
         log.warning(
-            "%d ids are also in the training table. If the rows are, the score is flattered", seen
+            f"{len(seen)} ids are also in the training table. If the rows are, the score is "
+            "flattered"
         )
-    grouping = grouping or Grouping()
-    groups = grouping.groups(rows.texts, grouping.values(source, settings))
-    chunks = list(sized_chunks(rows.texts, len))
+    groups = {}
+    if task.has_false_positives:
+        grouping = grouping or Grouping()
+        groups = grouping.groups(questions.texts, grouping.column_values(source, settings))
+
+    chunks = list(sized_chunks(questions.texts, len))
     bar = progress_bar("evaluate", len(chunks), iterable=chunks, unit="chunk", delay=1)
-    chances = np.concatenate(list(map(run.probabilities, bar)))
-    answers = Predictions(rows.targets, chances, task.decide(chances, run.decision))
-    others = [*task.reported()[1:], *["precision", "recall"] * bool(run.decision.size)]
-    result: Json = {"metric": task.metric, "score": score_of(task, answers), "rows": len(chances)}
-    result["interval"] = list(score_interval(task, answers))
-    result |= {name: score_of(task, answers, name) for name in others}
-    if rows.targets.any():
-        result["average_precision"] = average_precision(rows.targets, chances)
-    return result | {"groups": group_scores(answers, groups)}
+    probabilities = np.concatenate([run.probabilities(chunk) for chunk in bar])
+    predictions = task.apply(questions.targets, probabilities, run.decision)
+    evaluation = {
+        "metric": task.metric,
+        "score": task.score(predictions),
+        "rows": len(probabilities),
+        "interval": list(score_interval(task, predictions)),
+        **task.evaluation_figures(predictions),
+        "groups": group_scores(predictions, groups),
+    }
+    return cast(Evaluation, evaluation)
 
 
-def evaluation_summary(result: Json) -> str:
-    low, high = result["interval"]
-    lines = {result["metric"]: f"{result['score']:.4f}", "95% interval": f"{low:.4f} to {high:.4f}"}
-    lines |= {k: f"{v:.4f}" for k, v in result.items() if isinstance(v, float) and k != "score"}
-    lines["rows"] = f"{result['rows']:,}"
+def evaluation_summary(evaluation: Evaluation) -> str:
+    """The evaluation as text for a terminal."""
+    low, high = evaluation["interval"]
+    lines = {
+        evaluation["metric"]: f"{evaluation['score']:.4f}",
+        "95% interval": f"{low:.4f} to {high:.4f}",
+    }
+    for name, value in evaluation.items():
+        if isinstance(value, float) and name != "score":
+            lines[name] = f"{value:.4f}"
+    lines["rows"] = f"{evaluation['rows']:,}"
     summary = "\n".join(f"{name:<23}{value}" for name, value in lines.items())
-    return f"{summary}\n\n{group_table(result['groups'])}" if result["groups"] else summary
+    if evaluation["groups"]:
+        return f"{summary}\n\n{group_table(evaluation['groups'])}"
+    return summary
+
+
+def score_interval(
+    task: Task, predictions: Predictions, baseline: Predictions | None = None
+) -> tuple[float, float]:
+    """The 95% bootstrap interval of the score, or of its lead over a baseline on the same rows.
+
+    Rows that the metric cannot tell apart are drawn as one kind, with a count. That makes a
+    million rows cheap: for the F1 of two models there are only eight kinds.
+    """
+    sides = [predictions] if baseline is None else [predictions, baseline]
+    judged = [side.probabilities if task.is_graded else side.decided for side in sides]
+    table = pd.DataFrame(np.hstack([predictions.targets, *judged]))
+    kinds = pd.util.hash_pandas_object(table, index=False).to_numpy()
+    _, examples, sizes = np.unique(kinds, return_index=True, return_counts=True)
+    score = task.scorer(predictions.take(examples), task.metric)
+    baseline_score = task.scorer(baseline.take(examples), task.metric) if baseline else None
+
+    resamples = RESAMPLED_CELLS // (len(examples) * task.outputs)
+    random = np.random.default_rng(0)
+    shares = sizes / len(kinds)
+    scores = []
+    for _ in range(np.clip(resamples, MIN_RESAMPLES, MAX_RESAMPLES)):
+        counts = random.multinomial(len(kinds), shares).astype(float)
+        scores.append(score(counts) - baseline_score(counts) if baseline_score else score(counts))
+    low, high = np.quantile(scores, [0.025, 0.975])
+    return float(low), float(high)

@@ -1,19 +1,20 @@
-"""Reads a run's attention, and lines it up with the words as typed.
+"""Works out what a run saw in a text: its attention, and each word's effect on the probability.
 
-Explains one question in full, or a run's worst mistakes by their attention alone.
+Attention belongs to one member, and shows only where it looked. An effect is measured by leaving
+the word out and asking the whole run again, so it works for every model.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from difflib import get_close_matches
-from itertools import compress, pairwise
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from quora_han.analysis.explanation import Explanation, Sentence, Word
 from quora_han.core.errors import InputError, brief_list
-from quora_han.core.settings import Member
 from quora_han.data.questions import checked_texts
 from quora_han.data.text_rules import (
     MATH_CLOSE,
@@ -27,42 +28,143 @@ from quora_han.data.vector_lookup import VectorRecipe
 from quora_han.models.features import Texts
 from quora_han.models.learner import Learner
 from quora_han.tasks.labels import label_key
-from quora_han.tasks.multilabel import class_names
 from quora_han.training.run import Run, as_run
 
-SPACES = re.compile(r"\s+(?:[-*+–•⁃‣◦▪]\s*)?")  # A bullet goes with its item.
+# Each effect costs a copy of the text. All the copies together hold at most this much.
+EFFECT_WORDS = 250_000
+EFFECT_CHARACTERS = 3_000_000
+# A mistake's text is drawn up to this length.
+MISTAKE_CHARACTERS = 5000
+# The space between two sentences, with the bullet that may open the second.
+SENTENCE_GAP = re.compile(r"\s+(?P<bullet>[-*+–•⁃‣◦▪]\s*)?")
 
 
-def han_gaps(member: Member) -> list[str] | None:
-    used = member.cnn != "none", "max" in member.pooling, member.count_features
-    gaps = list(compress(["a CNN branch", "max pooling", "count features"], used))
-    return gaps if "attention" in member.pooling else None
+def explain(run: Run | Path | str, text: str, class_name: str | None = None) -> Explanation:
+    """The run's attention over `text`, and each word's effect on a class's probability.
+
+    The class is the named one, or else the positive one of two, or else the predicted one.
+    """
+    run = as_run(run)
+    task = run.task
+    number = None if class_name is None else class_number(run, class_name)
+    [sentences] = read_attention(run, checked_texts([text]))
+    words = words_by_attention(sentences)
+    affordable = min(EFFECT_WORDS // max(len(words), 1), EFFECT_CHARACTERS // max(len(text), 1))
+    measured = words[: max(affordable, 1)]
+    without_each = [f"{text[: word.start]} {text[word.end :]}" for word in measured]
+    probabilities = run.probabilities([text, *without_each])
+    decided = task.decide(probabilities[:1], run.decision)
+
+    if number is None:
+        output = task.leading_output(probabilities[0], decided[0])
+        number = task.class_of_output(output)
+        shown_name = task.output_name(output)
+    else:
+        shown_name = run.classes[number]
+    probability, *remaining = task.by_class(probabilities)[:, number].tolist()
+    for word, without_word in zip(measured, remaining, strict=True):
+        word.effect = probability - without_word
+
+    return Explanation(
+        text,
+        probability,
+        class_threshold(run, number),
+        shown_member(run),
+        sentences,
+        effect_notes(run, len(measured), len(words)),
+        class_name=shown_name,
+        answer=None if shown_name is None else task.answer_names(decided)[0],
+    )
 
 
-MODELS_WITH_ATTENTION: dict[str, Callable[[Member], list[str] | None]] = {"han": han_gaps}
+def explain_mistakes(run: Run | Path | str, *, attention: bool = True) -> list[Explanation]:
+    """The most confident false alarms, then misses, as the models that held them out saw them.
+
+    Without `attention` they are plain text, which needs neither the vectors nor TensorFlow.
+    """
+    run = as_run(run)
+    task = run.task
+    records = run.analysis()["mistakes"]
+    texts = [record["text"][:MISTAKE_CHARACTERS] for record in records]
+    if attention:
+        member = shown_member(run)
+        documents = read_attention(run, texts, [record["fold"] for record in records])
+    else:
+        member = next(iter(run.members))
+        documents = [[Sentence(0, len(text), cut=False, words=[])] for text in texts]
+
+    outputs = [record.get("output", 0) for record in records]
+    names = [task.output_name(output) for output in outputs]
+    # Reading oof.csv is slow, and only an explanation that names its class needs it.
+    predictions = run.tuned_answers() if any(name is not None for name in names) else None
+    mistakes = []
+    for at, record in enumerate(records):
+        mistake = Explanation(
+            texts[at],
+            record["probability"],
+            class_threshold(run, task.class_of_output(outputs[at])),
+            member,
+            documents[at],
+            label=record["target"],
+            class_name=names[at],
+        )
+        if mistake.text != record["text"]:
+            mistake.notes.append(f"Only the first {len(mistake.text):,} characters are drawn.")
+        if predictions is not None:
+            own = predictions.take(np.array([record["row"]]))
+            mistake.answer = task.answer_names(own.decided)[0]
+            labelled = task.answer_names(own.targets)[0] or "no label"
+            mistake.notes.append(f"Labelled {labelled}; predicted {mistake.predicted}.")
+        mistakes.append(mistake)
+    return mistakes
 
 
-def attention_gaps(learner: Learner) -> list[str] | None:
-    """The paths that go around the attention, or None for a model without any."""
-    return MODELS_WITH_ATTENTION.get(learner.member.model, lambda _: None)(learner.member)
+def class_number(run: Run, name: str) -> int:
+    """The place in `run.classes` of the class that the user names, in any spelling."""
+    keys = [label_key(own) for own in run.classes]
+    key = label_key(str(name))
+    if key not in keys:
+        [nearest] = get_close_matches(key, keys, n=1, cutoff=0)
+        raise InputError(
+            f"The run has no class {name!r}, only {brief_list(run.classes)}. "
+            f"Did you mean {run.classes[keys.index(nearest)]!r}?"
+        )
+    return keys.index(key)
+
+
+def class_threshold(run: Run, number: int) -> float | None:
+    """The probability from which a class is predicted, or None if the task has no thresholds."""
+    return float(run.task.by_class(run.decision)[number]) if run.decision.size else None
+
+
+def words_by_attention(sentences: list[Sentence]) -> list[Word]:
+    """Every word, in the order in which they deserve an effect. Those that were cut come last."""
+    ranked = [
+        ((word.cut, -sentence.heat(word)), word)
+        for sentence in sentences
+        for word in sentence.words
+    ]
+    return [word for _, word in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def shown_member(run: Run) -> str:
-    """The member that counts most in the blend, among those with the most to show."""
-    weights = dict(zip(run.learners, run.blend.weights, strict=True))
+    """The member that counts most in the blend, among those that have the most to show."""
+    blend_weights = dict(zip(run.learners, run.blend.weights, strict=True))
 
-    def rank(name: str) -> tuple[bool, bool, float]:
+    def worth(name: str) -> tuple[bool, bool, float]:
         learner = run.learners[name]
-        return attention_gaps(learner) is not None, learner.uses_vectors, weights[name]
+        return learner.attention_gaps() is not None, learner.uses_vectors, blend_weights[name]
 
-    return max(run.learners, key=rank)
+    return max(run.learners, key=worth)
 
 
 def attention_notes(run: Run) -> list[str]:
     """What the heat map does not cover."""
-    name, notes = shown_member(run), []
-    if (gaps := attention_gaps(run.learners[name])) is None:
+    name = shown_member(run)
+    gaps = run.learners[name].attention_gaps()
+    if gaps is None:
         return ["This run has no attention to show."]
+    notes = []
     if gaps:
         notes.append(f"Attention does not cover the model's other paths: {', '.join(gaps)}.")
     if others := [other for other in run.learners if other != name]:
@@ -73,169 +175,108 @@ def attention_notes(run: Run) -> list[str]:
     return notes
 
 
-def typed_word(text: str, token: Token, cut: bool) -> Word:
-    start, end = token.start, token.end
-    if token.text == MATH_WORD and start and text.startswith(MATH_OPEN, start - 1):
-        start, end = start - 1, text.index(MATH_CLOSE, start) + len(MATH_CLOSE)
-    return Word(text[start:end], start, end, cut)
-
-
-def typed_sentences(text: str, rules: TextRules) -> list[Sentence]:
-    """Sentences that cover the whole of `text`. A text without words is one empty sentence."""
-    groups = [
-        [
-            typed_word(text, token, number >= rules.max_sentences or place >= rules.max_words)
-            for place, token in enumerate(tokens)
-        ]
-        for number, tokens in enumerate(split_sentences(text, rules))
-    ] or [[]]
-    # Between sentences, closing marks go with the first and opening marks with the second.
-    edges = [0]
-    for before, after in pairwise(groups):
-        spaces = list(SPACES.finditer(text, before[-1].end, after[0].start))
-        last = spaces[-1] if spaces else None
-        edges.append(last.end() - len(last[0].lstrip()) if last else after[0].start)
-    return [
-        Sentence(start, end, number >= rules.max_sentences, words)
-        for number, (words, (start, end)) in enumerate(
-            zip(groups, pairwise([*edges, len(text)]), strict=True)
-        )
-    ]
+def effect_notes(run: Run, measured: int, words: int) -> list[str]:
+    """The notes for a text of so many words, of which some have had their effects measured."""
+    if not words:
+        source = "the class's share in training" if run.prior else "that of an empty text"
+        return [f"There was nothing to read, as the text has no words. This is {source}."]
+    notes = attention_notes(run)
+    if notes:
+        notes.append("The word effects cover everything that makes the prediction.")
+    if measured < words:
+        notes.append(f"The text is long, so {measured:,} of its {words:,} words have effects.")
+    return notes
 
 
 def read_attention(
     run: Run, texts: Sequence[str], folds: Sequence[int] | None = None
 ) -> list[list[Sentence]]:
     """Each text's sentences, weighed by the models of its own fold, or else of every fold."""
-    learner = run.learners[shown_member(run)]
-    rules, prepared = TextRules.of(learner.member), run.texts(list(texts))
-    documents = [typed_sentences(text, rules) for text in texts]
     if not texts:
-        return documents
+        return []
+    learner = run.learners[shown_member(run)]
+    rules = TextRules.of(learner.member)
+    documents = [typed_sentences(text, rules) for text in texts]
 
+    # The corpus holds the same sentences and words in the same order, less those that were cut.
+    prepared = run.texts(list(texts))
     corpus = prepared.corpus(rules)
     read = [sentence for sentences in documents for sentence in sentences if not sentence.cut]
-    words = {
-        int(offset) + place: word
-        for sentence, offset in zip(read, corpus.sentence_offsets[:-1], strict=True)
-        for place, word in enumerate(sentence.words[: rules.max_words])
+    word_at = {
+        position: word
+        for sentence, offset in zip(read, corpus.sentence_offsets[:-1].tolist(), strict=True)
+        for position, word in enumerate(sentence.words[: rules.max_words], offset)
     }
+
     if learner.uses_vectors:
         known = prepared.embedded(rules, VectorRecipe.of(learner.member)).known
-        for place, word in words.items():
-            word.unknown = not known[corpus.tokens[place]]
-    if attention_gaps(learner) is not None:
+        for position, word in word_at.items():
+            word.unknown = not known[corpus.tokens[position]]
+    if learner.attention_gaps() is not None:
         word_weights, sentence_weights = mean_attention(run, learner, prepared, folds)
-        for place, word in words.items():
-            word.weight = float(word_weights[place])
+        for position, word in word_at.items():
+            word.weight = float(word_weights[position])
         for sentence, weight in zip(read, sentence_weights.tolist(), strict=True):
             sentence.weight = weight
     return documents
 
 
 def mean_attention(
-    run: Run, learner: Learner, texts: Texts, folds: Sequence[int] | None
-) -> list[np.ndarray]:
-    """The weight of every token and of every sentence."""
-    corpus, features = texts.corpus(TextRules.of(learner.member)), learner.prepare(texts)
-    sizes = np.diff(corpus.token_offsets()), np.diff(corpus.document_offsets)
-    means = [np.zeros(size.sum()) for size in sizes]
-    for fold in [None] if folds is None else set(folds):
-        own = np.ones(len(corpus), bool) if folds is None else np.array(folds) == fold
+    run: Run, learner: Learner[Any], texts: Texts, folds: Sequence[int] | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The attention on each token of the corpus, and on each sentence, as a mean over models."""
+    corpus = texts.corpus(TextRules.of(learner.member))
+    features = learner.prepare(texts)
+    token_counts = np.diff(corpus.token_offsets())
+    sentence_counts = np.diff(corpus.document_offsets)
+    on_tokens = np.zeros(token_counts.sum())
+    on_sentences = np.zeros(sentence_counts.sum())
+
+    fold_of_text = [None] * len(corpus) if folds is None else folds
+    for fold in set(fold_of_text):
+        is_own = np.array([own == fold for own in fold_of_text])
         predictors = run.predictors(learner.member.name, fold)
         for predictor in predictors:
-            weights = predictor.attention(features, np.flatnonzero(own))
-            for mean, size, part in zip(means, sizes, weights, strict=True):
-                mean[np.repeat(own, size)] += part / len(predictors)
-    return means
+            tokens, sentences = predictor.attention(features, np.flatnonzero(is_own))
+            on_tokens[np.repeat(is_own, token_counts)] += tokens / len(predictors)
+            on_sentences[np.repeat(is_own, sentence_counts)] += sentences / len(predictors)
+    return on_tokens, on_sentences
 
 
-# Each effect costs a copy of the text, so these bound the sum over the copies.
-EFFECT_WORDS, EFFECT_CHARACTERS = 250_000, 3_000_000
-MISTAKE_CHARACTERS = 5000
-
-
-def explain(run: Run | Path | str, text: str, class_name: str | None = None) -> Explanation:
-    """The run's attention over `text`, and each word's effect on a class's probability.
-
-    The class is the named one, or else the positive one of two, or else the predicted one.
-    """
-    run = as_run(run)
-    named = None if class_name is None else class_number(run, class_name)
-    [sentences] = read_attention(run, checked_texts([text]))
-    ranked = sorted(
-        ((sentence, word) for sentence in sentences for word in sentence.words),
-        key=lambda pair: (pair[1].cut, -pair[0].heat(pair[1])),
-    )
-    limit = max(1, min(EFFECT_WORDS // (len(ranked) or 1), EFFECT_CHARACTERS // (len(text) or 1)))
-    tried = [word for _, word in ranked[:limit]]
-    shortened = [f"{text[: word.start]} {text[word.end :]}" for word in tried]
-    probabilities = run.probabilities([text, *shortened])
-    decided, by_class = (
-        run.task.decide(probabilities[:1], run.decision),
-        run.task.by_class(probabilities),
-    )
-    leading = 1 if run.task.outputs == 1 else int((decided[0] + probabilities[0]).argmax())
-    number = leading if named is None else named
-    probability, *without = by_class[:, number].tolist()
-    for word, remaining in zip(tried, without, strict=True):
-        word.effect = probability - remaining
-
-    notes = attention_notes(run)
-    if notes:
-        notes.append("The word effects cover everything that makes the prediction.")
-    if len(tried) < len(ranked):
-        notes.append(f"The text is long, so {limit:,} of its {len(ranked):,} words have effects.")
-    if not ranked:
-        source = "the class's share in training" if run.prior else "that of an empty text"
-        notes = [f"There was nothing to read, as the text has no words. This is {source}."]
-    threshold = threshold_of(run, number)
-    explanation = Explanation(text, probability, threshold, shown_member(run), sentences, notes)
-    if run.task.outputs > 1 or named is not None:
-        explanation.class_name = run.classes[number]
-        explanation.answer = class_names(run.task, decided)[0]
-    return explanation
-
-
-def class_number(run: Run, name: str) -> int:
-    keys = list(map(label_key, run.classes))
-    if (key := label_key(str(name))) not in keys:
-        nearest = run.classes[keys.index(get_close_matches(key, keys, 1, 0)[0])]
-        raise InputError(
-            f"The run has no class {name!r}, only {brief_list(run.classes)}. "
-            f"Did you mean {nearest!r}?"
+def typed_sentences(text: str, rules: TextRules) -> list[Sentence]:
+    """Sentences that cover the whole of `text`. A text without words is one empty sentence."""
+    words_by_sentence = [
+        [
+            typed_word(text, token, number >= rules.max_sentences or position >= rules.max_words)
+            for position, token in enumerate(tokens)
+        ]
+        for number, tokens in enumerate(split_sentences(text, rules))
+    ]
+    starts = [
+        sentence_start(text, before[-1].end, after[0].start)
+        for before, after in pairwise(words_by_sentence)
+    ]
+    spans = pairwise([0, *starts, len(text)])
+    return [
+        Sentence(start, end, number >= rules.max_sentences, words)
+        for number, (words, (start, end)) in enumerate(
+            zip(words_by_sentence or [[]], spans, strict=True)
         )
-    return keys.index(key)
+    ]
 
 
-def threshold_of(run: Run, number: int) -> float | None:
-    return float(run.task.by_class(run.decision)[number]) if run.decision.size else None
+def sentence_start(text: str, last_word_end: int, next_word_start: int) -> int:
+    """Where a sentence begins. Closing marks go with the one before, and opening marks with it."""
+    gaps = list(SENTENCE_GAP.finditer(text, last_word_end, next_word_start))
+    if not gaps:
+        return next_word_start
+    return gaps[-1].start("bullet") if gaps[-1]["bullet"] else gaps[-1].end()
 
 
-def explain_mistakes(run: Run | Path | str, *, attention: bool = True) -> list[Explanation]:
-    """The most confident false alarms, then misses, as the models that held them out saw them.
-
-    Without `attention` they are plain text, which needs neither the vectors nor TensorFlow.
-    """
-    run = as_run(run)
-    rows = run.read("analysis.json")["mistakes"]
-    texts = [row["text"][:MISTAKE_CHARACTERS] for row in rows]
-    if attention:
-        documents = read_attention(run, texts, [row["fold"] for row in rows])
-    else:
-        documents = [[Sentence(0, len(text), False, [])] for text in texts]
-    member, mistakes = shown_member(run) if attention else next(iter(run.members)), []
-    answers = run.answers() if run.task.outputs > 1 else None
-    for row, text, sentences in zip(rows, texts, documents, strict=True):
-        notes = [f"Only the first {len(text):,} characters are drawn."] * (text != row["text"])
-        threshold = threshold_of(run, row["output"] if answers else 1)
-        mistake = Explanation(text, row["probability"], threshold, member, sentences, notes)
-        mistake.label = row["target"]
-        if answers:
-            targets, chances, _ = answers.take(np.array([row["row"]]))
-            mistake.class_name = run.classes[row["output"]]
-            mistake.answer = class_names(run.task, run.task.decide(chances, run.decision))[0]
-            labelled = class_names(run.task, targets)[0] or "no label"
-            notes.append(f"Labelled {labelled}; predicted {mistake.predicted}.")
-        mistakes.append(mistake)
-    return mistakes
+def typed_word(text: str, token: Token, cut: bool) -> Word:
+    """A token as it was typed. The one that stands for a formula spans all of it, tags included."""
+    start, end = token.start, token.end
+    if token.text == MATH_WORD and start and text.startswith(MATH_OPEN, start - 1):
+        end = text.index(MATH_CLOSE, start) + len(MATH_CLOSE)
+        start -= 1
+    return Word(text[start:end], start, end, cut)

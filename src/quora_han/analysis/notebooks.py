@@ -38,10 +38,16 @@ def question_table(folder: Path | str, settings: Settings | None = None) -> pd.D
     settings = settings or load_settings()
     tables = InputTables(Path(folder), settings)
     questions, task = tables.labelled(tables.train)
+    # The length limits may be `auto`, so they are chosen as training would choose them.
     shape = shape_of(questions.texts, TextRules.of(settings), len(questions.ids), task.outputs)
-    corpus = build_corpus(questions.texts, TextRules.of(resolve_member("", settings, shape, {})))
+    member = resolve_member("", settings, shape, {})
+    corpus = build_corpus(questions.texts, TextRules.of(member))
     return pd.DataFrame(
-        {"qid": questions.ids, "text": questions.texts}
-        | dict(zip(task.columns("target"), questions.targets.T, strict=True))
-        | {"tokens": np.diff(corpus.token_offsets()), "sentences": np.diff(corpus.document_offsets)}
+        {
+            "qid": questions.ids,
+            "text": questions.texts,
+            **dict(zip(task.columns("target"), questions.targets.T, strict=True)),
+            "tokens": np.diff(corpus.token_offsets()),
+            "sentences": np.diff(corpus.document_offsets),
+        }
     )

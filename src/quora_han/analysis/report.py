@@ -1,23 +1,18 @@
-"""The report's path, which a notebook shows as the page itself.
+"""One page about a run, which needs no other file.
 
-Scores for parts of the out-of-fold rows.
-
-The report's words that follow the data.
-
-Gathers one run's figures into a page that needs no other file.
+The run's task names the template, and the template asks a `Report` for the figures that it shows.
 """
 
 import io
 import math
 import time
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path, PosixPath
 
 import numpy as np
 import pandas as pd
 
-from quora_han.analysis.bias import Grouping, group_scores
+from quora_han.analysis.bias import Grouping, GroupScore, group_scores
 from quora_han.analysis.charts import learning_charts, score_charts
 from quora_han.analysis.explain import attention_notes, explain_mistakes
 from quora_han.analysis.explanation import Explanation, render
@@ -26,131 +21,30 @@ from quora_han.core.errors import InputError
 from quora_han.core.files import write_output
 from quora_han.core.logs import log
 from quora_han.core.sample import SAMPLE
-from quora_han.core.settings import RunSettings
-from quora_han.tasks.metrics import Predictions, score_of
-from quora_han.tasks.multilabel import class_names
-from quora_han.tasks.task import Task, Thresholds
+from quora_han.tasks.metrics import Predictions
+from quora_han.tasks.task import Task
 from quora_han.training.folder import check_output
-from quora_han.training.run import Run, as_run, labelled_rows_of
+from quora_han.training.run import Run, as_run, read_training_rows
+
+# What the two slow sections are expected to take, when there is a deadline.
+HEAT_MAP_SECONDS = 10.0  # Mostly to import TensorFlow.
+BIAS_SECONDS_PER_ROW = 2e-5  # Mostly to read the row again.
+# Where each band of text lengths ends.
+BAND_QUANTILES = (0.2, 0.4, 0.6, 0.8, 0.95, 0.99, 1)
+# Probabilities are said to be off only by at least this much, and by this many standard errors.
+NOTABLE_CALIBRATION_GAP = 0.03
+NOTABLE_STANDARD_ERRORS = 2
 
 
 class PagePath(PosixPath):
+    """The path of a report, which a notebook shows as the page itself."""
+
     def _repr_html_(self) -> str | None:
         if self.suffix != ".html" or not self.is_file():
             return None
         # Without the base, the page's own links would lead to the notebook's address.
         page = self.read_text("utf-8").replace("<title>", '<base href="about:srcdoc"><title>', 1)
         return render("report_frame.html", page=page, path=str(self))
-
-
-BAND_QUANTILES = (0.2, 0.4, 0.6, 0.8, 0.95, 0.99, 1)
-LISTED_MIX_UPS = 10
-
-
-@dataclass
-class Band:
-    name: str
-    rows: int
-    positives: int
-    score: float
-
-
-@dataclass
-class ClassScore:
-    name: str
-    rows: int
-    precision: float
-    recall: float
-    f1: float
-    threshold: float | None
-
-
-def score_by_size(task: Task, sizes: np.ndarray, answers: Predictions) -> list[Band]:
-    """Bands that follow the data, so that they suit questions and long documents alike."""
-    bands, low = [], int(sizes.min())
-    for high in np.unique(np.quantile(sizes, BAND_QUANTILES, method="lower")).tolist():
-        own = answers.take((low <= sizes) & (sizes <= high))
-        name = f"{low}–{high}" if low < high else str(high)
-        bands.append(Band(name, len(own.targets), int(own.targets.sum()), score_of(task, own)))
-        low = high + 1
-    return bands
-
-
-def score_by_class(task: Task, answers: Predictions, decision: Thresholds) -> list[ClassScore]:
-    """The worst first. Two classes have the confusion matrix instead."""
-    if task.outputs == 1:
-        return []
-    targets, _, decided = answers
-    totals = (part.sum(axis=0).tolist() for part in (targets, decided, targets * decided))
-    cuts = decision.tolist() or [None] * task.outputs
-    scores = [
-        ClassScore(
-            name, rows, hits / (said or 1), hits / (rows or 1), 2 * hits / (rows + said or 1), cut
-        )
-        for name, cut, rows, said, hits in zip(task.classes, cuts, *totals, strict=True)
-    ]
-    return sorted(scores, key=lambda score: score.f1)
-
-
-def commonest_mix_ups(task: Task, answers: Predictions) -> list[tuple[tuple[str, str], int]]:
-    """Each is a row's label and its prediction, with how often they went together."""
-    if task.outputs == 1:
-        return []
-    wrong = answers.take((answers.targets != answers.decided).any(axis=1))
-    pairs = zip(
-        *(class_names(task, part, ", ") for part in (wrong.targets, wrong.decided)), strict=True
-    )
-    return Counter(pairs).most_common(LISTED_MIX_UPS)
-
-
-def confusion(labels: np.ndarray, predicted: np.ndarray) -> list[list[int]]:
-    """Counts by label, then by prediction."""
-    return np.bincount(2 * labels + predicted, minlength=4).reshape(2, 2).tolist()
-
-
-NOTABLE_GAP, SURE_DEVIATIONS = 0.03, 2
-
-
-def class_words(run: Run) -> tuple[str, str]:
-    """What to call a binary task's negative and positive rows."""
-    settings, (no, yes) = run.settings, run.classes[:2]
-    columns = settings.text_column, settings.label_column
-    if columns == (RunSettings.text_column, RunSettings.label_column) and (no, yes) == ("0", "1"):
-        return "sincere", "insincere"
-    if yes.isdigit() or yes.lower() in ("true", "false", "yes", "no"):  # Alone it says nothing.
-        return f"{settings.label_column} = {no}", f"{settings.label_column} = {yes}"
-    return no, yes
-
-
-def is_sample(ids: pd.Series) -> bool:
-    known = pd.read_csv(SAMPLE / "train.csv", dtype=str)["qid"]
-    return len(ids) <= len(known) and bool(ids.isin(known).all())
-
-
-def calibration_caption(labels: np.ndarray, probabilities: np.ndarray) -> str:
-    """Each half of the range is judged by itself, since a timid model errs both ways."""
-    verdicts = []
-    for name, own in {"below 0.5": probabilities < 0.5, "above 0.5": probabilities >= 0.5}.items():
-        if rows := np.count_nonzero(own):
-            said, seen = probabilities[own].mean(), labels[own].mean()
-            noise = SURE_DEVIATIONS * np.sqrt(said * (1 - said) / rows)
-            is_off = abs(said - seen) > max(NOTABLE_GAP, noise)
-            verdict = ("run high" if said > seen else "run low") if is_off else "are about right"
-            verdicts.append(
-                f"Probabilities {name} {verdict}: their mean is {said:.1%}; {seen:.1%} came true."
-            )
-    return " ".join(verdicts)
-
-
-HEAT_MAP_SECONDS = 10.0  # Mostly to import TensorFlow.
-GROUP_SECONDS = 2e-5  # For each row, mostly to read it again.
-METRIC_TITLES = {
-    "f1": "F1",
-    "macro_f1": "macro F1",
-    "accuracy": "accuracy",
-    "auc": "AUC",
-    "log_loss": "log loss",
-}
 
 
 def write_report(
@@ -168,84 +62,150 @@ def write_report(
     ones. `source` is the training table, if it has moved. The groups and the heat maps are left out
     if they might pass `deadline`, on the `time.monotonic` clock.
     """
-    run, grouping = as_run(run), Grouping(Path(terms) if terms else None, by)
-    path, task, table = PagePath(out or run.path / "report.html"), run.task, run.oof()
-    answers = run.answers(table)
+    run = as_run(run)
+    path = PagePath(out or run.path / "report.html")
+    grouping = Grouping(Path(terms) if terms else None, by)
+    report = Report(run, grouping, Path(source) if source else None, deadline)
     check_output(path, but="report.html")
-    answers = answers._replace(decided=task.decide(answers.probabilities, run.decision))
-    tokens, sentences = read_lengths(run).T
-    labels, probabilities, decided = (part.ravel() for part in answers)
-    threshold = run.threshold if task.outputs == 1 else None
-    figures = {
-        "score_charts": score_charts(labels, probabilities, threshold),
-        "calibration": calibration_caption(labels, probabilities),
-        "learning_charts": learning_charts(run.metrics["jobs"]),
-        "confusion": confusion(labels, decided),
-        "classes": score_by_class(task, answers, run.decision),
-        "mix_ups": commonest_mix_ups(task, answers),
-        "bands": {
-            "Tokens": score_by_size(task, tokens, answers),
-            "Sentences": score_by_size(task, sentences, answers),
-        },
-    }
-    ids, given = table["qid"].tolist(), Path(source) if source else None
-    groups, no_groups = measured_groups(run, ids, grouping, given, deadline)
-    mistakes, mistake_notes = drawn_mistakes(run, deadline)
     page = render(
-        "report.html",
-        name=run.folder.name,
+        run.task.report_template,
+        report=report,
         run=run,
+        task=run.task,
         metrics=run.metrics,
-        metric_name=METRIC_TITLES[task.metric],
-        analysis=run.read("analysis.json"),
-        config=config_text(run.settings),
-        class_words=class_words(run),
-        is_sample=is_sample(table["qid"]),
-        grouping=grouping,
-        groups=group_scores(answers, groups),
-        no_groups=no_groups,
-        mistakes=mistakes,
-        mistake_notes=mistake_notes,
-        **figures,
+        analysis=run.analysis(),
     )
     write_output(path, page)
     return path
 
 
-def measured_groups(
-    run: Run, ids: list[str], grouping: Grouping, source: Path | None, deadline: float
-) -> tuple[dict[str, np.ndarray], str]:
-    """Each group's rows, and what to say if there are none."""
-    if time.monotonic() + HEAT_MAP_SECONDS + GROUP_SECONDS * len(ids) > deadline:
-        return {}, f"The time budget left no room for this. `quora-han report {run.path}` adds it."
-    try:
-        tables, rows, places = labelled_rows_of(run, ids, source)
-    except InputError as error:
-        if source or grouping != Grouping():
-            raise
-        return {}, f"This needs the training texts. {error}"
-    values = grouping.values(tables.train.path, tables.settings)
-    values = [values[at] for at in places] if values else []
-    return grouping.groups(rows.texts, values), "No text holds a term of any group."
+@dataclass
+class Band:
+    """The rows whose lengths lie in one range."""
+
+    name: str
+    rows: int
+    positives: int
+    score: float
 
 
-def read_lengths(run: Run) -> np.ndarray:
-    path, content = run.path / "lengths.npy", io.BytesIO(run.files["lengths.npy"])
-    try:
-        return np.load(content, allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"{path}: cannot be read ({error}). Copy the run again.") from None
+class Report:
+    """The figures of a run's page. Each is worked out only if the template asks for it."""
 
+    def __init__(self, run: Run, grouping: Grouping, source: Path | None, deadline: float) -> None:
+        self.run = run
+        self.grouping = grouping
+        self.source = source
+        self.deadline = deadline
+        oof = run.oof()
+        self.ids: list[str] = oof["qid"].tolist()
+        self.predictions = run.tuned_answers(oof)
 
-def drawn_mistakes(run: Run, deadline: float) -> tuple[list[Explanation], list[str]]:
-    """The mistakes, as heat maps where that is possible, and what the reader should know."""
-    if time.monotonic() + HEAT_MAP_SECONDS > deadline:
-        cause = f"The time budget left no room for them. `quora-han report {run.path}` adds them."
-    else:
+    def is_of_sample(self) -> bool:
+        """Whether the run was trained on the packaged sample."""
+        sample_ids = set(pd.read_csv(SAMPLE / "train.csv", dtype=str)["qid"])
+        return sample_ids.issuperset(self.ids)
+
+    def config(self) -> str:
+        """Every setting, as a config file."""
+        return config_text(self.run.settings)
+
+    def score_charts(self, threshold: float | None) -> dict[str, str]:
+        """The charts of precision, recall and calibration, with all outputs pooled."""
+        targets, probabilities, _ = self.predictions
+        return score_charts(targets.ravel(), probabilities.ravel(), threshold)
+
+    def calibration(self) -> str:
+        """What the calibration chart shows, in words."""
+        targets, probabilities, _ = self.predictions
+        return calibration_caption(targets.ravel(), probabilities.ravel())
+
+    def learning_charts(self) -> dict[str, str]:
+        """The charts of the learning curves."""
+        return learning_charts(self.run.metrics["jobs"], self.run.task.ranking_name)
+
+    def bands(self) -> dict[str, list[Band]]:
+        """The score by the number of tokens, and by the number of sentences."""
+        run = self.run
+        content = io.BytesIO(run.files["lengths.npy"])
         try:
-            return explain_mistakes(run), attention_notes(run)
+            tokens, sentences = np.load(content, allow_pickle=False).T
+        except (OSError, ValueError, EOFError) as error:
+            path = run.path / "lengths.npy"
+            raise InputError(f"{path}: cannot be read ({error}). Copy the run again.") from None
+        return {
+            "Tokens": score_by_size(run.task, tokens, self.predictions),
+            "Sentences": score_by_size(run.task, sentences, self.predictions),
+        }
+
+    def bias(self) -> tuple[list[GroupScore], str]:
+        """Each group's measures, and what to say instead if there are none."""
+        if not self.has_time_for(HEAT_MAP_SECONDS + BIAS_SECONDS_PER_ROW * len(self.ids)):
+            command = f"`quora-han report {self.run.path}`"
+            return [], f"The time budget left no room for this. {command} adds it."
+        try:
+            tables, questions, row_numbers = read_training_rows(self.run, self.ids, self.source)
         except InputError as error:
-            cause = str(error)
-    note = f"The report has no heat maps. {cause}"
-    log.warning("%s", note)
-    return explain_mistakes(run, attention=False), [note]
+            if self.source or self.grouping != Grouping():  # The user asked for this section.
+                raise
+            return [], f"This needs the training texts. {error}"
+        column = self.grouping.column_values(tables.train.path, tables.settings)
+        values = [column[row] for row in row_numbers] if column else []
+        groups = self.grouping.groups(questions.texts, values)
+        return group_scores(self.predictions, groups), "No text holds a term of any group."
+
+    def mistakes(self) -> tuple[list[Explanation], list[str]]:
+        """The worst mistakes, as heat maps where that is possible, and notes for the reader."""
+        run = self.run
+        if self.has_time_for(HEAT_MAP_SECONDS):
+            try:
+                return explain_mistakes(run), attention_notes(run)
+            except InputError as error:
+                cause = str(error)
+        else:
+            command = f"`quora-han report {run.path}`"
+            cause = f"The time budget left no room for them. {command} adds them."
+        note = f"The report has no heat maps. {cause}"
+        log.warning("%s", note)
+        return explain_mistakes(run, attention=False), [note]
+
+    def has_time_for(self, seconds: float) -> bool:
+        """Whether work that takes this long would end before the deadline."""
+        return time.monotonic() + seconds <= self.deadline
+
+
+def score_by_size(task: Task, sizes: np.ndarray, predictions: Predictions) -> list[Band]:
+    """The score in bands of `sizes`. They follow the data, so they suit short and long texts."""
+    bands = []
+    low = int(sizes.min())
+    for high in np.unique(np.quantile(sizes, BAND_QUANTILES, method="lower")).tolist():
+        own = predictions.take((low <= sizes) & (sizes <= high))
+        name = f"{low}–{high}" if low < high else str(high)
+        bands.append(Band(name, len(own.targets), np.count_nonzero(own.targets), task.score(own)))
+        low = high + 1
+    return bands
+
+
+def calibration_caption(labels: np.ndarray, probabilities: np.ndarray) -> str:
+    """Whether the probabilities run high or low, in words.
+
+    A timid model errs both ways, so each half of the range is judged by itself.
+    """
+    halves = {"below 0.5": probabilities < 0.5, "above 0.5": probabilities >= 0.5}
+    sentences = []
+    for name, in_half in halves.items():
+        if not in_half.any():
+            continue
+        predicted = probabilities[in_half].mean()
+        observed = labels[in_half].mean()
+        standard_error = np.sqrt(predicted * (1 - predicted) / np.count_nonzero(in_half))
+        tolerance = max(NOTABLE_CALIBRATION_GAP, NOTABLE_STANDARD_ERRORS * standard_error)
+        if abs(predicted - observed) <= tolerance:
+            verdict = "are about right"
+        else:
+            verdict = "run high" if predicted > observed else "run low"
+        sentences.append(
+            f"Probabilities {name} {verdict}: their mean is {predicted:.1%}; "
+            f"{observed:.1%} came true."
+        )
+    return " ".join(sentences)

@@ -1,10 +1,7 @@
 """A run's rows in one order, each with its fold.
 
-Which rows train, and which fold scores each. Workers are spared the slow scikit-learn.
-
-Groups of rows that must share a fold.
-
-A remedy for bias: harmless texts that name a group count for more in training.
+scikit-learn, SciPy and pyarrow are imported inside functions here, because workers and exported
+models load this module and need none of them.
 """
 
 import hashlib
@@ -12,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -21,117 +19,192 @@ from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
 from quora_han.tasks.task import Task
 
-Table = tuple[list[str], Sequence[Sequence]]  # A header, and the columns.
-EXTRA_ROW, TEST_ROW, UNLABELLED_ROW = -1, -2, -3
+# A row that no fold scores has one of these in place of its fold.
+EXTRA_ROW = -1  # Every fold trains on it.
+TEST_ROW = -2
+UNLABELLED_ROW = -3  # A teacher labels it for a student.
+
+# If this share of the texts are distinct, the few copies cannot unbalance the folds.
+MOSTLY_DISTINCT = 0.99
+
+# A header, and a column of cells for each of its names.
+Table = tuple[list[str], Sequence[Sequence[object]]]
+# Makes the submission from the task and the test rows' ids, probabilities and decisions.
+SubmissionMaker = Callable[[Task, list[str], np.ndarray, np.ndarray], Table]
 
 
 @dataclass
 class Questions:
+    """The rows of one table."""
+
     ids: list[str]
     texts: list[str]
-    targets: np.ndarray = field(default_factory=lambda: np.empty(0))
-    weights: np.ndarray | None = None
-    groups: np.ndarray | None = None  # Rows with one value share a fold.
+    targets: np.ndarray = field(default_factory=lambda: np.empty(0))  # (rows, outputs)
+    weights: np.ndarray | None = None  # (rows,)
+    groups: np.ndarray | None = None  # (rows,). Rows with the same value share a fold.
 
     def take(self, rows: np.ndarray) -> "Questions":
-        ids, texts = ([column[row] for row in rows.tolist()] for column in (self.ids, self.texts))
-        optional = (None if part is None else part[rows] for part in (self.weights, self.groups))
-        return Questions(ids, texts, self.targets[rows], *optional)
+        """The labelled rows with these numbers, in that order."""
+        numbers = rows.tolist()
+        return Questions(
+            ids=[self.ids[row] for row in numbers],
+            texts=[self.texts[row] for row in numbers],
+            targets=self.targets[rows],
+            weights=None if self.weights is None else self.weights[rows],
+            groups=None if self.groups is None else self.groups[rows],
+        )
 
 
-def plain_submission(task: Task, ids: list[str], chances: np.ndarray, decided: np.ndarray) -> Table:
-    if not task.is_graded:
-        return ["qid", "prediction"], [ids, task.predictions(decided).tolist()]
-    names = task.columns("probability") if task.outputs > 1 else ["prediction"]
-    return ["qid", *names], [ids, *chances.T.tolist()]
+class InputFile(NamedTuple):
+    """A table that a run read."""
+
+    role: str  # "train", "extra", "test" or "unlabelled".
+    path: Path
+    rows: int
+
+
+class BlankRows(TypedDict):
+    """The numbers of the training rows, and of the test rows, in which no member finds a word."""
+
+    train: list[int]
+    test: list[int]
+
+
+def default_submission(
+    task: Task, ids: list[str], probabilities: np.ndarray, decided: np.ndarray
+) -> Table:
+    """The submission where there is no sample to follow."""
+    answers = task.default_submission(probabilities, decided)
+    return ["qid", *answers], [ids, *answers.values()]
 
 
 @dataclass
 class Dataset:
-    """Training rows, then extra rows, test rows and those for a teacher to label."""
+    """Every row of a run: training rows, then extra rows, test rows and unlabelled rows."""
 
     task: Task
     train_ids: list[str]
     test_ids: list[str]
     texts: list[str]
-    targets: np.ndarray  # Zero for test rows.
-    folds: np.ndarray  # The fold that scores each row, or its kind, such as TEST_ROW.
-    weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Test rows have none.
-    chosen: Json = field(default_factory=dict)  # The settings that followed from the tables.
-    sources: list[tuple[str, Path, int]] = field(default_factory=list)  # Role, file and rows.
-    blank: Json = field(default_factory=lambda: {"train": [], "test": []})  # Rows without words.
-    submission: Callable[[Task, list[str], np.ndarray, np.ndarray], Table] = plain_submission
+    targets: np.ndarray  # (rows, outputs), with zeros where there is no label.
+    folds: np.ndarray  # (rows,): the fold that scores each row, or its kind, such as TEST_ROW.
+    weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Of the labelled rows only.
+    chosen: Json = field(default_factory=dict)  # The column settings that were inferred.
+    sources: list[InputFile] = field(default_factory=list)
+    blank: BlankRows = field(default_factory=lambda: BlankRows(train=[], test=[]))
+    submission: SubmissionMaker = default_submission
 
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
-        """The training rows' targets and folds."""
-        return self.targets[: len(self.train_ids)], self.folds[: len(self.train_ids)]
+        """The targets and the folds of the training rows."""
+        rows = len(self.train_ids)
+        return self.targets[:rows], self.folds[:rows]
 
     def size(self) -> int:
-        """In rows of one output, by what it costs to score and write the results."""
+        """What it costs to score and write the results, counted in rows of one output."""
         return len(self.texts) * (self.task.outputs + 7) // 8
 
     def digest(self) -> str:
+        """A hash of all that training reads, by which a resumed run knows its data again."""
         digest = hashlib.sha256(self.targets.tobytes() + self.folds.tobytes())
         for strings in (self.train_ids, self.test_ids, self.texts):
             digest.update("\0".join(strings).encode(errors="replace"))
-        digest.update(self.weights.tobytes() if (self.weights != 1).any() else b"")
+        if (self.weights != 1).any():  # Version 1 had no weights, and its digests must still hold.
+            digest.update(self.weights.tobytes())
         return digest.hexdigest()
 
 
 def training_part(rows: Questions, task: Task, settings: RunSettings, source: Path) -> Questions:
-    """The rows that `train_rows` keeps, after a check that they suit the folds."""
+    """The rows that `train_rows` keeps, after a check that their labels suit the folds."""
     task.check(rows.targets, settings.folds, source)
     if not 0 < settings.train_rows < len(rows.ids):
         return rows
-    return rows.take(np.sort(kept_rows(task.strata(rows.targets), settings, task.outputs == 1)))
+    sample = sample_with_every_stratum if task.samples_every_stratum else sample_evenly
+    return rows.take(np.sort(sample(task.strata(rows.targets), settings)))
+
+
+def sample_evenly(strata: np.ndarray, settings: RunSettings) -> np.ndarray:
+    """`train_rows` random rows, taken at even steps through the strata. A rare one may drop out."""
+    noise = np.random.default_rng(settings.fold_seed).random(len(strata))
+    by_stratum = np.lexsort([noise, strata])
+    return by_stratum[np.arange(settings.train_rows) * len(strata) // settings.train_rows]
+
+
+def sample_with_every_stratum(strata: np.ndarray, settings: RunSettings) -> np.ndarray:
+    """`train_rows` random rows, of which every fold can still have one of each stratum."""
+    from sklearn.model_selection import train_test_split
+
+    counts = np.bincount(strata)
+    if settings.train_rows * counts.min() // len(strata) < settings.folds:
+        needed = -(-settings.folds * len(strata) // counts.min())
+        raise InputError(
+            f"train_rows={settings.train_rows} leaves too few rows of one class for "
+            f"{settings.folds} folds. Raise it to {needed} or more."
+        )
+    kept, _ = train_test_split(
+        np.arange(len(strata)),
+        # The split insists on leaving out a row of each stratum.
+        train_size=min(settings.train_rows, len(strata) - len(counts)),
+        stratify=strata,
+        random_state=settings.fold_seed,
+    )
+    return kept
 
 
 def dataset_of(
     task: Task, settings: RunSettings, train: Questions, test: Questions, *extras: Questions
 ) -> Dataset:
-    labelled, blank = (train, *extras), np.zeros((len(test.ids), task.outputs), np.int8)
+    """Put the tables' rows in one order, and give each training row its fold."""
+    labelled = (train, *extras)
     texts = [text for part in (*labelled, test) for text in part.texts]
-    targets = np.concatenate([*(part.targets for part in labelled), blank])
-    weights = [np.ones(len(p.ids)) if p.weights is None else p.weights for p in labelled]
-    folds = np.full(len(texts), EXTRA_ROW, np.int16)
-    folds[len(texts) - len(test.ids) :] = TEST_ROW
+    no_targets = np.zeros((len(test.ids), task.outputs), np.int8)
+    targets = np.concatenate([*(part.targets for part in labelled), no_targets])
+    weights = np.concatenate(
+        [np.ones(len(part.ids)) if part.weights is None else part.weights for part in labelled]
+    )
+
     firsts = first_copies(train.texts, train.targets)
-    folds[: len(firsts)] = folds_of(task.strata(train.targets), firsts, train.groups, settings)
-    share = f" ({train.targets.mean():.1%} positive)" * (task.outputs == 1)
-    counts = len(train.ids), share, np.sum(folds == EXTRA_ROW), len(test.ids)
-    log.info("rows: %d training%s, %d extra, %d test", *counts)
-    rows = Dataset(task, train.ids, test.ids, texts, targets, folds, np.concatenate(weights))
-    return rows if (weight := settings.identity_weight) == 1 else with_identity_weight(rows, weight)
+    extra_rows = sum(len(part.ids) for part in extras)
+    folds = np.concatenate(
+        [
+            folds_of(task.strata(train.targets), firsts, train.groups, settings),
+            np.full(extra_rows, EXTRA_ROW),
+            np.full(len(test.ids), TEST_ROW),
+        ]
+    ).astype(np.int16)
+    training_rows = task.describe_rows(train.targets)
+    log.info("rows: %s, %d extra, %d test", training_rows, extra_rows, len(test.ids))
+
+    dataset = Dataset(task, train.ids, test.ids, texts, targets, folds, weights)
+    if settings.identity_weight != 1:
+        weigh_identity_rows(dataset, settings.identity_weight)
+    return dataset
 
 
-def kept_rows(strata: np.ndarray, settings: RunSettings, needs_all: bool) -> np.ndarray:
-    """`train_rows` of them, evenly through the strata."""
-    size, total, counts = settings.train_rows, len(strata), np.bincount(strata)
-    if not needs_all:
-        order = np.lexsort([np.random.default_rng(settings.fold_seed).random(total), strata])
-        return order[np.arange(size) * total // size]
-    if size * counts.min() // total < settings.folds:
-        raise InputError(
-            f"train_rows={size} leaves too few rows of one class for {settings.folds} folds. "
-            f"Raise it to {-(-settings.folds * total // counts.min())} or more."
-        )
-    from sklearn.model_selection import train_test_split
+def weigh_identity_rows(dataset: Dataset, weight: float) -> None:
+    """A remedy for bias: harmless texts that name a group of people count for more in training."""
+    from quora_han.data.identities import IDENTITY_TERMS, naming_rows
 
-    size = min(size, total - len(counts))  # The split leaves a row of each class.
-    options = {"train_size": size, "stratify": strata, "random_state": settings.fold_seed}
-    return train_test_split(np.arange(total), **options)[0]
+    labelled_texts = dataset.texts[: len(dataset.weights)]
+    named = naming_rows(labelled_texts, {"any": list(chain(*IDENTITY_TERMS.values()))})["any"]
+    negative = named[~dataset.targets[named].any(axis=1)]
+    dataset.weights[negative] *= weight
+    say = log.info if len(negative) else log.warning
+    say("identity_weight: %d negative rows name a group, and weigh %g", len(negative), weight)
 
 
 def text_key(text: str) -> str:
-    """The same for copies in another case or spacing."""
+    """One key for all copies of a text, whatever their letter case and spacing."""
     return "".join(text.casefold().split())
 
 
 def first_copies(texts: list[str], targets: np.ndarray) -> np.ndarray:
-    """For each row, the first with its text. Empty texts have nothing to give away."""
-    seen: dict[str | int, int] = {}
-    firsts = np.array([seen.setdefault(text_key(text) or at, at) for at, text in enumerate(texts)])
-    if copies := len(texts) - len(seen):
+    """For each row, the number of the first row that has the same text."""
+    first_with: dict[str | int, int] = {}
+    # An empty text gives nothing away, so its row's number stands in for its key.
+    firsts = np.array(
+        [first_with.setdefault(text_key(text) or row, row) for row, text in enumerate(texts)]
+    )
+    if copies := len(texts) - len(first_with):
         conflicts = np.count_nonzero((targets != targets[firsts]).any(axis=1))
         log.info("copies: %d rows repeat a text, %d with a conflicting label", copies, conflicts)
     return firsts
@@ -140,24 +213,43 @@ def first_copies(texts: list[str], targets: np.ndarray) -> np.ndarray:
 def folds_of(
     strata: np.ndarray, firsts: np.ndarray, groups: np.ndarray | None, settings: RunSettings
 ) -> np.ndarray:
-    """Copies share a fold, as groups do: a model would score them from memory."""
-    rows, leaders = np.arange(len(strata)), np.unique(firsts)
-    if len(leaders) == len(rows):
+    """Each row's fold. Copies share one, as groups do, since a model would score them from memory.
+
+    `firsts` are as `first_copies` gives them.
+    """
+    originals = np.unique(firsts)
+    if len(originals) == len(strata):
         return split_rows(strata, groups, settings)
-    if np.sort(np.bincount(strata[leaders], minlength=2))[-2] < settings.folds:
+    second_largest_stratum = np.sort(np.bincount(strata[originals], minlength=2))[-2]
+    if second_largest_stratum < settings.folds:
         log.warning("too few texts differ for copies to share a fold, so the scores flatter")
         return split_rows(strata, groups, settings)
-    if groups is None and len(leaders) >= 0.99 * len(rows):  # Too few to unbalance the folds.
-        return split_rows(strata[leaders], None, settings)[np.searchsorted(leaders, firsts)]
     if groups is not None:
-        firsts = joined_groups(firsts, groups)
+        return split_rows(strata, groups_joined_by_copies(firsts, groups), settings)
+    if len(originals) >= MOSTLY_DISTINCT * len(strata):
+        # This is far quicker than dealing groups: each copy follows its original.
+        return split_rows(strata[originals], None, settings)[np.searchsorted(originals, firsts)]
     return split_rows(strata, firsts, settings)
 
 
+def groups_joined_by_copies(firsts: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Each row's group, where groups that hold copies of the same text count as one."""
+    from scipy import sparse
+
+    _, first_of_group, group_numbers = np.unique(groups, return_index=True, return_inverse=True)
+    rows = len(firsts)
+    edges = (firsts, first_of_group[group_numbers])
+    graph = sparse.coo_matrix((np.ones(rows), edges), shape=(rows, rows))
+    _, components = sparse.csgraph.connected_components(graph, directed=False)
+    return components[firsts]
+
+
 def split_rows(strata: np.ndarray, groups: np.ndarray | None, settings: RunSettings) -> np.ndarray:
-    """Each stratum is shared out evenly, and a group stays together."""
-    if groups is not None or np.unique(strata, return_counts=True)[1].min() < settings.folds:
-        return dealt_folds(strata, np.arange(len(strata)) if groups is None else groups, settings)
+    """Each row's fold, so that each stratum is shared out evenly and a group stays together."""
+    if groups is not None:
+        return deal_groups(strata, groups, settings)
+    if np.unique_counts(strata).counts.min() < settings.folds:  # Too few for StratifiedKFold.
+        return deal_groups(strata, np.arange(len(strata)), settings)
     from sklearn.model_selection import StratifiedKFold
 
     folds = np.empty(len(strata), int)
@@ -167,44 +259,28 @@ def split_rows(strata: np.ndarray, groups: np.ndarray | None, settings: RunSetti
     return folds
 
 
-def dealt_folds(strata: np.ndarray, groups: np.ndarray, settings: RunSettings) -> np.ndarray:
-    """Largest first, each group goes to the fold that has the least of its strata."""
-    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+def deal_groups(strata: np.ndarray, groups: np.ndarray, settings: RunSettings) -> np.ndarray:
+    """Each row's fold. Largest first, a group goes to the fold that has the least of its strata."""
+    _, group_numbers, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     if len(sizes) < settings.folds:
         raise InputError(
             f"Fewer rows or groups ({len(sizes)}) than folds ({settings.folds}). Lower the "
             "setting folds, or check train_rows, group_column and repeated texts."
         )
-    members = np.split(strata[np.argsort(groups, kind="stable")], sizes.cumsum()[:-1])
-    shares = 1 / np.maximum(np.bincount(strata), 1)
-    held, rows = np.zeros((len(shares), settings.folds)), np.zeros(settings.folds)
-    folds, random = np.empty(len(sizes), int), np.random.default_rng(settings.fold_seed)
-    leading = np.array([own[0] for own in members])
-    for group in np.lexsort([random.random(len(sizes)), leading, -sizes]):
-        own = members[group]
-        folds[group] = fold = np.lexsort([rows, shares[own] ** 2 @ held[own]])[0]
-        np.add.at(held[:, fold], own, 1)
-        rows[fold] += len(own)
-    return folds[groups]
+    by_group = strata[np.argsort(group_numbers, kind="stable")]
+    strata_of_group = np.split(by_group, sizes.cumsum()[:-1])
+    first_strata = np.array([own[0] for own in strata_of_group])
+    noise = np.random.default_rng(settings.fold_seed).random(len(sizes))
 
-
-def joined_groups(firsts: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Two groups become one where a row of each has the same first copy."""
-    from scipy import sparse  # An exported model runs without SciPy.
-
-    _, heads, places = np.unique(groups, return_index=True, return_inverse=True)
-    links = sparse.coo_matrix((np.ones(len(firsts)), (firsts, heads[places])), (len(firsts),) * 2)
-    return sparse.csgraph.connected_components(links, directed=False)[1][firsts]
-
-
-def with_identity_weight(rows: Dataset, weight: float) -> Dataset:
-    # An exported model runs without pyarrow, which this module loads.
-    from quora_han.data.identities import IDENTITY_TERMS, naming_rows
-
-    terms = {"any": list(chain(*IDENTITY_TERMS.values()))}
-    named = naming_rows(rows.texts[: len(rows.weights)], terms)["any"]
-    negative = named[~rows.targets[named].any(axis=1)]
-    rows.weights[negative] *= weight
-    say = log.info if len(negative) else log.warning
-    say("identity_weight: %d negative rows name a group, and weigh %g", len(negative), weight)
-    return rows
+    rarity = 1 / np.maximum(np.bincount(strata), 1)  # A row of a rare stratum counts for more.
+    stratum_rows = np.zeros((len(rarity), settings.folds))
+    fold_rows = np.zeros(settings.folds)
+    fold_of_group = np.empty(len(sizes), int)
+    for group in np.lexsort([noise, first_strata, -sizes]):
+        own = strata_of_group[group]
+        crowding = rarity[own] ** 2 @ stratum_rows[own]
+        fold = np.lexsort([fold_rows, crowding])[0]  # Of equals, the smallest fold wins.
+        fold_of_group[group] = fold
+        np.add.at(stratum_rows[:, fold], own, 1)
+        fold_rows[fold] += len(own)
+    return fold_of_group[group_numbers]

@@ -1,15 +1,12 @@
-"""What a run and an exported model both do.
-
-Scores a table of any size, or lines of text, from a file or as they come down a pipe.
-"""
+"""Predicting, as a run and an exported model both do it: from a list of texts, or from a file."""
 
 import csv
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -29,85 +26,66 @@ from quora_han.data.questions import (
 from quora_han.data.table_files import is_pipe, opened_pipe
 from quora_han.models.features import Texts
 from quora_han.tasks.blend import Blend
-from quora_han.tasks.task import Task, Thresholds
+from quora_han.tasks.task import Cells, Task, Thresholds
+
+READING_SETTINGS = ("id_column", "text_column", "encoding", "header", "quoting")
 
 
 def as_thresholds(threshold: float | list[float] | None) -> Thresholds:
+    """A stored threshold as an array, with one for each output or none at all."""
     return np.array([] if threshold is None else threshold, float, ndmin=1)
 
 
 class Scorer(ABC):
+    """A finished model. It blends its members and decides, a chunk of texts at a time."""
+
     classes: list[str]
-    threshold: Any  # A number; one for each label; or None where the likeliest class wins.
-    prior: list[float] | None  # For a text without words. A version 1 run asks its models.
+    threshold: float | list[float] | None  # A list for labels. None where the likeliest class wins.
+    prior: list[float] | None  # The answer for a text without words. A version 1 run has none.
     task: Task
     blend: Blend
     settings: RunSettings
-    chunk_chars: int | None = None
+    chunk_chars: int | None = None  # The size of a chunk, if it is not the usual one.
 
     @abstractmethod
-    def texts(self, strings: list[str]) -> Texts: ...
+    def texts(self, strings: list[str]) -> Texts:
+        """The strings, ready for the members to make their features of."""
 
     @abstractmethod
     def member_probabilities(self, texts: Texts) -> np.ndarray:
-        """(rows, outputs, members)."""
+        """Each member's mean over its models, (texts, outputs, members)."""
+
+    @abstractmethod
+    def holds(self, path: Path) -> bool:
+        """Whether writing to `path` would damage the model."""
 
     @property
     def decision(self) -> Thresholds:
+        """`threshold` in the form that the task decides by."""
         return as_thresholds(self.threshold)
-
-    def holds(self, path: Path) -> bool:
-        """Whether writing there would damage it."""
-        return False
 
     def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
         """Each text's probability of being positive, or a column for each of `classes`."""
-        return self.task.plain(self.probabilities(texts))
+        return self.task.squeeze(self.probabilities(texts))
 
     def predict(self, texts: Iterable[str]) -> np.ndarray:
         """For each text: 1 or 0 in a binary task, its class, or its labels joined by `|`."""
         return self.task.predictions(self.task.decide(self.probabilities(texts), self.decision))
 
     def probabilities(self, texts: Iterable[str]) -> np.ndarray:
+        """The same as `predict_proba`, but always (texts, outputs)."""
         return self.blended(texts, self.member_probabilities)
 
     def blended(self, texts: Iterable[str], members: Callable[[Texts], np.ndarray]) -> np.ndarray:
+        """The blend, (texts, outputs), of the probabilities that `members` gives for each chunk."""
         parts = [np.empty((0, self.task.outputs))]
-        for chunk in map(self.texts, sized_chunks(checked_texts(texts), len, self.chunk_chars)):
-            parts.append(self.blend(members(chunk)))
+        for strings in sized_chunks(checked_texts(texts), len, self.chunk_chars):
+            chunk = self.texts(strings)
+            probabilities = self.blend(members(chunk))
             if self.prior:
-                parts[-1][chunk.wordless()] = self.prior
+                probabilities[chunk.wordless()] = self.prior
+            parts.append(probabilities)
         return np.concatenate(parts)
-
-
-READING_SETTINGS = ("id_column", "text_column", "encoding", "header", "quoting")
-
-
-def check_overrides(overrides: Json, allowed: Sequence[str]) -> None:
-    if other := sorted(set(overrides) - set(allowed)):
-        cause = "has no meaning with --lines"
-        cause = cause if other[0] in READING_SETTINGS else "was fixed by training"
-        raise InputError(f"{other[0]} {cause}. Only {', '.join(allowed)} can be set here.")
-
-
-def reading_settings(
-    scorer: Scorer, source: Path, overrides: Json, allowed: Sequence[str]
-) -> RunSettings:
-    check_overrides(overrides, allowed)
-    before, now = scorer.settings, with_columns_of_run(scorer.settings, source, overrides)
-    if (now.id_column, now.text_column) != (before.id_column, before.text_column):
-        log_columns(now, ("id_column", "text_column"))
-    return now
-
-
-def chosen_thresholds(scorer: Scorer, threshold: float | None) -> Thresholds:
-    if threshold is None:
-        return scorer.decision
-    if not scorer.decision.size:
-        raise InputError("--threshold has no meaning where the likeliest class wins. Leave it out.")
-    if not 0 <= threshold <= 1:
-        raise InputError(f"--threshold must be from 0 to 1, not {threshold}.")
-    return np.full_like(scorer.decision, threshold)
 
 
 def predict_file(
@@ -118,38 +96,94 @@ def predict_file(
     lines: bool = False,
     threshold: float | None = None,
 ) -> int:
-    """Write each row's id, probabilities and prediction, and return the number of rows."""
-    is_piped, decision, task = is_pipe(source), chosen_thresholds(scorer, threshold), scorer.task
+    """Write each row's id, probabilities and prediction, and return the number of rows.
+
+    `source` is a table of any size, or with `lines` a text on each line. It may be a pipe, and the
+    answers then come as the rows do. `overrides` are settings that say how to read it.
+    """
+    thresholds = chosen_thresholds(scorer, threshold)
+    is_piped = is_pipe(source)
     if scorer.holds(out) or (not is_piped and out.resolve() == source.resolve()):
         raise InputError(f"{out}: this is the input, or part of the model. Choose another --out.")
-    with opened_pipe(source, once=lines) if is_piped else nullcontext(source) as path:
+
+    with ExitStack() as stack:
+        if is_piped:
+            source = stack.enter_context(opened_pipe(source, once=lines))
+        read_rows: Callable[[Path, RunSettings], Iterable[TextRow]]
         if lines:
             check_overrides(overrides, ["encoding"])
-            read, settings = line_rows, RunSettings(**overrides)
+            settings = RunSettings(**overrides)
+            read_rows = line_rows
         else:
-            read, settings = text_rows, reading_settings(scorer, path, overrides, READING_SETTINGS)
-        # A first pass finds any fault in seconds, before the slow work.
-        total, done = None if is_piped else sum(1 for _ in read(path, settings)), 0
-        split = chunks_as_they_come if is_piped else sized_chunks
-        bar = nullcontext() if is_stream(out) else progress_bar("predict", total, unit="row")
-        with user_output(out) as file, bar as shown:
-            send(file, [["qid", *task.columns("probability"), "prediction"]])
-            for chunk in split(read(path, settings), lambda row: len(row[2])):
-                send(file, answers(scorer, chunk, decision))
-                done += len(chunk)
-                if shown is not None:
-                    shown.update(len(chunk))
+            settings = reading_settings(scorer, source, overrides, READING_SETTINGS)
+            read_rows = text_rows
+        # A first pass over a file finds any fault in seconds, before the slow work.
+        total = None if is_piped else sum(1 for _ in read_rows(source, settings))
+
+        file = stack.enter_context(user_output(out))
+        bar = None
+        if not is_stream(out):  # There it would be mixed up with the answers.
+            bar = stack.enter_context(progress_bar("predict", total, unit="row"))
+        write_rows(file, [list(answer_table(scorer, [], thresholds))])
+        in_chunks = chunks_as_they_come if is_piped else sized_chunks
+        done = 0
+        for chunk in in_chunks(read_rows(source, settings), text_length):
+            write_rows(file, zip(*answer_table(scorer, chunk, thresholds).values(), strict=True))
+            done += len(chunk)
+            if bar is not None:
+                bar.update(len(chunk))
     return done
 
 
-def answers(scorer: Scorer, chunk: list[TextRow], decision: Thresholds) -> Iterator[tuple]:
-    _, ids, texts, _ = zip(*chunk, strict=True)
-    probabilities = scorer.probabilities(texts)
-    said = scorer.task.predictions(scorer.task.decide(probabilities, decision))
-    return zip(ids, *probabilities.T.tolist(), said.tolist(), strict=True)
+def chosen_thresholds(scorer: Scorer, threshold: float | None) -> Thresholds:
+    """The model's own thresholds, or else the user's for every output."""
+    if threshold is None:
+        return scorer.decision
+    if not scorer.decision.size:
+        raise InputError("--threshold has no meaning where the likeliest class wins. Leave it out.")
+    if not 0 <= threshold <= 1:
+        raise InputError(f"--threshold must be from 0 to 1, not {threshold}.")
+    return np.full_like(scorer.decision, threshold)
 
 
-def send(file: IO[bytes], rows: Iterable[Iterable[object]]) -> None:
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+def reading_settings(
+    scorer: Scorer, source: Path, overrides: Json, allowed: Sequence[str]
+) -> RunSettings:
+    """How to read `source`: as the model's training table was, but for the `allowed` overrides."""
+    check_overrides(overrides, allowed)
+    trained = scorer.settings
+    settings = with_columns_of_run(trained, source, overrides)
+    if (settings.id_column, settings.text_column) != (trained.id_column, trained.text_column):
+        log_columns(settings, ("id_column", "text_column"))
+    return settings
+
+
+def check_overrides(overrides: Json, allowed: Sequence[str]) -> None:
+    """Refuse a setting that is not among the `allowed`."""
+    for key in sorted(overrides):
+        if key not in allowed:
+            is_for_tables = key in READING_SETTINGS
+            cause = "has no meaning with --lines" if is_for_tables else "was fixed by training"
+            raise InputError(f"{key} {cause}. Only {', '.join(allowed)} can be set here.")
+
+
+def text_length(row: TextRow) -> int:
+    """The number of characters in a row's text."""
+    _, _, text, _ = row
+    return len(text)
+
+
+def answer_table(scorer: Scorer, rows: list[TextRow], thresholds: Thresholds) -> dict[str, Cells]:
+    """The output's columns for these rows, by name. With no rows, it only shows the header."""
+    ids = [row_id for _, row_id, _, _ in rows]
+    probabilities = scorer.probabilities(text for _, _, text, _ in rows)
+    decided = scorer.task.decide(probabilities, thresholds)
+    return {"qid": ids, **scorer.task.output_table(probabilities, decided)}
+
+
+def write_rows(file: IO[bytes], rows: Iterable[Iterable[object]]) -> None:
+    """Write rows as CSV and flush them, so that the reader of a pipe has them at once."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
     file.write(text.getvalue().encode())
     file.flush()

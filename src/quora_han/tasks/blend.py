@@ -1,14 +1,19 @@
-"""The blend of members, and scoring that learns nothing from a row's own fold."""
+"""The blend of a run's members, and scoring that learns nothing from a row's own fold.
+
+The members' probabilities are always one array of (rows, outputs, members).
+"""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from quora_han.tasks.binary import Binary
 from quora_han.tasks.metrics import Predictions
 from quora_han.tasks.task import Task, Thresholds
 
-BLEND_PULL = 30.0  # Toward equal weights. It decides on small data, and fades on large.
+# The penalty on unequal weights. It decides on small data, and fades on large.
+EQUAL_WEIGHT_PENALTY = 30.0
+WEIGHT_BOUNDS = (0, 10)
+BIAS_BOUNDS = (-20, 20)
 
 
 @dataclass(frozen=True)
@@ -17,51 +22,66 @@ class Blend:
 
     weights: list[float]
     bias: float
-    task: Task = field(default=Binary(), repr=False)
+    task: Task = field(repr=False)
 
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
         """(rows, outputs, members) -> (rows, outputs)."""
-        if (self.weights, self.bias) == ([1], 0):
+        if self.weights == [1] and self.bias == 0:  # A lone member passes through exactly.
             return probabilities[..., 0].copy()
         logits = self.task.logits(probabilities)
         return self.task.probabilities((logits * self.weights).sum(axis=-1) + self.bias)
 
 
 def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Blend:
-    """Logistic regression on the members' logits, with no weight below zero."""
-    from scipy.optimize import minimize
+    """Lower the task's own loss, with a weight of 0 or more for each member and one bias."""
+    from scipy.optimize import minimize  # An exported model runs without SciPy.
 
     members = probabilities.shape[-1]
-    if members == 1 and task.metric != "log_loss":  # Only log loss gains from calibrating.
+    if members == 1 and not task.metrics[task.metric].needs_calibration:
         return Blend([1.0], 0.0, task)
-    logits, class_weights = (
-        task.logits(probabilities).reshape(-1, members),
-        task.class_weights(targets),
-    )
+    logits = task.logits(probabilities).reshape(-1, members)
+    class_weights = task.class_weights(targets)
 
-    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
-        blended = (logits @ values[:-1] + values[-1]).reshape(targets.shape)
-        spread = values[:-1] - values[:-1].mean()
+    def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        weights, bias = parameters[:-1], parameters[-1]
+        blended = (logits @ weights + bias).reshape(targets.shape)
+        spread = weights - weights.mean()
+        loss = (class_weights * task.loss(targets, blended, 1)).sum()
+        loss += EQUAL_WEIGHT_PENALTY * spread @ spread
         errors = (class_weights * task.loss_gradient(targets, blended, 1)).ravel()
-        loss = (class_weights * task.loss(targets, blended, 1)).sum() + BLEND_PULL * spread @ spread
-        gradient = np.append(errors @ logits + 2 * BLEND_PULL * spread, errors.sum())
+        gradient = np.append(errors @ logits + 2 * EQUAL_WEIGHT_PENALTY * spread, errors.sum())
         return loss / len(targets), gradient / len(targets)
 
-    start, bounds = [1 / members] * members + [0], [(0, 10)] * members + [(-20, 20)]
-    options = {"gtol": 1e-7, "ftol": 1e-12}
-    fitted = minimize(objective, start, jac=True, bounds=bounds, options=options)
-    return Blend(fitted.x[:-1].tolist(), float(fitted.x[-1]), task)
+    best = minimize(
+        loss_and_gradient,
+        x0=[1 / members] * members + [0],
+        jac=True,
+        bounds=[WEIGHT_BOUNDS] * members + [BIAS_BOUNDS],
+        options={"gtol": 1e-7, "ftol": 1e-12},
+    ).x
+    return Blend(best[:-1].tolist(), float(best[-1]), task)
 
 
 def cross_fit(
-    task: Task, targets: np.ndarray, probabilities: np.ndarray, folds: np.ndarray, blank: list
+    task: Task, targets: np.ndarray, probabilities: np.ndarray, folds: np.ndarray, blank: list[int]
 ) -> tuple[Predictions, list[Thresholds]]:
-    """Each fold's answers, from a blend and a decision that the other folds chose."""
-    blended, decided, decisions = np.empty(targets.shape), np.empty(targets.shape, bool), []
+    """Each fold's predictions, by a blend and thresholds that the other folds chose.
+
+    The rows in `blank` have no words, and get the other folds' mean target. Also returns each
+    fold's thresholds.
+    """
+    blended = np.empty(targets.shape)
+    thresholds_by_fold = []
+    decided_by_fold = []
     for fold in np.unique(folds):
-        own, others = folds == fold, folds != fold
+        held_out = folds == fold
+        others = ~held_out
         scores = fit_blend(task, targets[others], probabilities[others])(probabilities)
         scores[blank] = targets[others].mean(axis=0)
-        decisions.append(task.fit_thresholds(targets[others], scores[others]))
-        blended[own], decided[own] = scores[own], task.decide(scores[own], decisions[-1])
-    return Predictions(targets, blended, decided), decisions
+        thresholds = task.fit_thresholds(targets[others], scores[others])
+        blended[held_out] = scores[held_out]
+        thresholds_by_fold.append(thresholds)
+        decided_by_fold.append(task.decide(scores[held_out], thresholds))
+    decided = np.empty(targets.shape, decided_by_fold[0].dtype)
+    decided[np.argsort(folds, kind="stable")] = np.concatenate(decided_by_fold)
+    return Predictions(targets, blended, decided), thresholds_by_fold

@@ -1,106 +1,113 @@
-"""Which task the labels pose."""
+"""The tasks by name, and which of them a table's labels pose."""
 
 from collections import Counter
 from difflib import get_close_matches
 
 from quora_han.core.errors import InputError, brief_list, brief_repr
-from quora_han.core.settings import RunSettings, column_names
+from quora_han.core.settings import RunSettings, add_choice
 from quora_han.tasks.binary import Binary
-from quora_han.tasks.labels import NO_WORDS, YES_WORDS, counted_classes, in_natural_order, label_key
+from quora_han.tasks.labels import NO_WORDS, YES_WORDS, count_classes, label_key, split_labels
 from quora_han.tasks.multiclass import Multiclass
-from quora_han.tasks.multilabel import Multilabel, listed_labels
-from quora_han.tasks.task import RowLocator, Task
+from quora_han.tasks.multilabel import Multilabel
+from quora_han.tasks.task import LabelColumns, RowLocator, Task
 
-TASKS: dict[str, tuple[type[Task], str]] = {  # Each with its usual metric.
-    "binary": (Binary, "f1"),
-    "multiclass": (Multiclass, "accuracy"),
-    "multilabel": (Multilabel, "macro_f1"),
-}
-MOST_CLASSES = 1000
-STRAY_SHARE, LOOK_ALIKE_SHARE = 0.001, 0.05
+TASKS: dict[str, type[Task]] = {kind.name: kind for kind in (Binary, Multiclass, Multilabel)}
+
+MAX_CLASSES = 1000
+# Up to this many classes are believed, however few rows each has.
+PLAUSIBLE_CLASSES = 20
+# Beside a no and a yes, a third label with less than this share of all rows is taken for a typo.
+STRAY_SHARE = 0.001
+# So is a look-alike of a class, with less than this share of that class's rows.
+LOOK_ALIKE_SHARE = 0.05
+# Two names look alike from this ratio of difflib's on.
+LOOK_ALIKE_RATIO = 0.7
+
+
+def add_task(kind: type[Task]) -> None:
+    """Let the settings `task` and `metric` choose a task that is defined outside this package."""
+    TASKS[kind.name] = kind
+    add_choice("task", kind.name)
+    for metric in kind.metrics:
+        add_choice("metric", metric)
 
 
 def named_task(name: str, classes: tuple[str, ...], settings: RunSettings) -> Task:
-    if len(classes) > MOST_CLASSES:
+    """The task called `name`, with these classes and the settings' metric and threshold rule."""
+    if len(classes) > MAX_CLASSES:
         raise InputError(
-            f"The labels have {len(classes):,} classes, past the limit of {MOST_CLASSES:,}. "
+            f"The labels have {len(classes):,} classes, past the limit of {MAX_CLASSES:,}. "
             "Check the setting label_column, or merge the rare classes."
         )
-    kind, usual = TASKS[name]
-    metric = usual if settings.metric == "auto" else settings.metric
+    kind = TASKS[name]
+    metric = kind.default_metric if settings.metric == "auto" else settings.metric
+    if metric not in kind.metrics:
+        raise InputError(
+            f"metric={metric} cannot score a {name} task. Choose from {', '.join(kind.metrics)}."
+        )
     return kind(classes, metric, settings.threshold)
 
 
-def task_of_labels(columns: list[list[str]], place: RowLocator, settings: RunSettings) -> Task:
+def task_of_labels(columns: LabelColumns, locate: RowLocator, settings: RunSettings) -> Task:
+    """The task for a training table: the one that the settings name, or else its labels' own."""
     name = settings.task
-    if len(columns) > 1:
-        if name == "binary":
-            raise InputError("task=binary takes one label_column. Name one, or leave task out.")
-        name = "multilabel" if name == "auto" else name
-        return named_task(name, column_names(settings.label_column), settings)
-    counts = counted_classes(columns[0])
     if name == "auto":
-        name = kind_of_labels(counts, columns[0], place, settings)
-    if name == "binary":
-        return named_task(name, two_classes(counts, settings.positive_label), settings)
-    if name == "multilabel":
-        counts = counted_classes([label for cell in columns[0] for label in listed_labels(cell)])
-    if len(counts) < 2:
-        raise InputError(f"{place(0)}: one class only. Add rows, or check label_column.")
-    return named_task(name, in_natural_order(list(counts)), settings)
+        name = infer_task_name(columns, locate, settings)
+    return named_task(name, TASKS[name].classes_in(columns, locate, settings), settings)
 
 
-def kind_of_labels(
-    counts: Counter[str], spellings: list[str], place: RowLocator, settings: RunSettings
-) -> str:
+def infer_task_name(columns: LabelColumns, locate: RowLocator, settings: RunSettings) -> str:
+    """Tell the task from the labels. Those that only seem to be many classes are refused."""
+    if len(columns) > 1:
+        return Multilabel.name
+    spellings = columns[0]
+    counts = count_classes(spellings)
     if len(counts) <= 2 or settings.positive_label != RunSettings.positive_label:
-        return "binary"
-    if any("|" in name and set(listed_labels(name)) & counts.keys() for name in counts):
-        return "multilabel"
+        return Binary.name
+    # A `|` joins labels if one of its parts also occurs alone. Otherwise it is part of a name.
+    if any("|" in name and set(split_labels(name)) & counts.keys() for name in counts):
+        return Multilabel.name
+
     if typos := likely_typos(counts, settings.folds):
         row = next(row for row, spelling in enumerate(spellings) if spelling.strip() in typos)
         main = " and ".join(brief_repr(name) for name in counts if name not in typos)
         raise InputError(
-            f"{place(row)}: a third label, {brief_repr(spellings[row])}, beside {main}. Correct "
+            f"{locate(row)}: a third label, {brief_repr(spellings[row])}, beside {main}. Correct "
             "it, or remove the row. If it is a class of its own, pass --set task=multiclass."
         )
-    if len(counts) > max(20, len(spellings) / 2):
+    if len(counts) > max(PLAUSIBLE_CLASSES, len(spellings) / 2):
+        examples = brief_list(list(map(brief_repr, counts)), 3)
         raise InputError(
-            f"{place(0)}: most labels differ ({brief_list(list(map(brief_repr, counts)), 3)}), so "
-            "they hardly look like classes. Check label_column, or pass --set task=multiclass."
+            f"{locate(0)}: most labels differ ({examples}), so they hardly look like classes. "
+            "Check label_column, or pass --set task=multiclass."
         )
-    return "multiclass"
+    return Multiclass.name
 
 
 def likely_typos(counts: Counter[str], folds: int) -> list[str]:
-    """All labels but two, if each is rare and either looks like one of those or spoils a 0/1."""
-    ranked = [name for name, _ in counts.most_common()]
-    pair = [[name for name in ranked if label_key(name) in side] for side in (NO_WORDS, YES_WORDS)]
-    main = [side[0] for side in pair] if all(pair) else ranked[:2]
-    keys, few = {label_key(name): name for name in main}, max(folds, STRAY_SHARE * counts.total())
+    """All labels but the two main ones, if each of them seems to be a slip; or else none."""
+    commonest_first = [name for name, _ in counts.most_common()]
+    noes = [name for name in commonest_first if label_key(name) in NO_WORDS]
+    yeses = [name for name in commonest_first if label_key(name) in YES_WORDS]
+    is_yes_or_no = bool(noes and yeses)
+    main = [noes[0], yeses[0]] if is_yes_or_no else commonest_first[:2]
+    main_by_key = {label_key(name): name for name in main}
+
+    few_rows = max(folds, STRAY_SHARE * counts.total())
     # Where the two resemble each other, as class_a and class_b do, a third is no surprise.
-    share = 0 if get_close_matches(main[0], main[1:], 1, 0.7) else LOOK_ALIKE_SHARE
+    are_alike = get_close_matches(main[0], [main[1]], cutoff=LOOK_ALIKE_RATIO)
+    look_alike_share = 0 if are_alike else LOOK_ALIKE_SHARE
 
     def is_typo(name: str) -> bool:
-        if counts[name] < few and all(pair):
+        if is_yes_or_no and counts[name] < few_rows:
             return True
         key = label_key(name)
-        near = get_close_matches(key, keys, 1, 0.7) or [k for k in keys if sorted(k) == sorted(key)]
-        return bool(near) and counts[name] < max(few, share * counts[keys[near[0]]])
+        similar = get_close_matches(key, main_by_key, cutoff=LOOK_ALIKE_RATIO)
+        similar += [other for other in main_by_key if sorted(other) == sorted(key)]
+        if not similar:
+            return False
+        return counts[name] < max(few_rows, look_alike_share * counts[main_by_key[similar[0]]])
 
-    others = [name for name in ranked if name not in main]
-    is_minority = 2 * sum(counts[name] for name in others) < counts.total()
-    return others if is_minority and all(map(is_typo, others)) else []
-
-
-def two_classes(counts: Counter[str], positive_label: str) -> tuple[str, str]:
-    """The negative and the positive: the one that is asked for or says so, or else the rarer."""
-    ranked = sorted(counts, key=lambda name: (-counts[name], name))
-    positives = [name for name in ranked if label_key(name) == label_key(positive_label)]
-    if positive_label == RunSettings.positive_label and len(ranked) > 1:
-        positives += [name for name in ranked if label_key(name) in YES_WORDS]
-        positives += [name for name in ranked[1::-1] if label_key(name) not in NO_WORDS]
-    positive = next(iter(positives), positive_label)
-    others = [name for name in ranked if name != positive]
-    negatives = [name for name in others if label_key(name) == "0"] + others
-    return next(iter(negatives), "0"), positive
+    others = [name for name in commonest_first if name not in main]
+    are_minority = 2 * sum(counts[name] for name in others) < counts.total()
+    return others if are_minority and all(map(is_typo, others)) else []

@@ -1,114 +1,91 @@
-"""The metrics. Each is a function of how often every row counts, so that resampling is cheap.
+"""The metrics, as functions of how often each row counts.
 
-The metrics that are not a ratio of hits, as F1, precision and recall are.
-
-How far a score would move on other rows of the same kind.
+A score counts every row once. A bootstrap draws other counts and calls the same function again, so
+whatever does not depend on the counts is worked out only once.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from quora_han.tasks.task import Task
+# Maps how often each row counts, (rows,), to the score.
+RowScorer = Callable[[np.ndarray], float]
 
-OTHER_METRIC_NAMES = ("accuracy", "auc", "log_loss")
+
+class Metric(NamedTuple):
+    """What a task says about one of its metrics."""
+
+    title: str  # As it is written inside a sentence.
+    higher_is_better: bool = True
+    is_graded: bool = False  # It judges probabilities, so no threshold changes it.
+    needs_calibration: bool = False  # It gains when even a lone member's logits are rescaled.
 
 
 class Predictions(NamedTuple):
+    """Some rows' targets beside what a model made of them. Each array is (rows, outputs)."""
+
     targets: np.ndarray
     probabilities: np.ndarray
     decided: np.ndarray
 
     def take(self, rows: np.ndarray) -> "Predictions":
-        return Predictions(*(part[rows] for part in self))
+        """The same for some of the rows, given by their numbers or by a mask."""
+        return Predictions(self.targets[rows], self.probabilities[rows], self.decided[rows])
 
 
-def score_of(task: Task, answers: Predictions, metric: str = "") -> float:
-    return float(scorer(task, answers, metric or task.metric)(np.ones(len(answers.targets))))
+def mean_scorer(values: np.ndarray) -> RowScorer:
+    """The mean of one value for each row, such as its loss or whether it is right."""
+    return lambda counts: counts @ values / counts.sum()
 
 
-def scorer(task: Task, answers: Predictions, metric: str) -> Callable[[np.ndarray], float]:
-    targets, _, decided = answers
-    if metric in OTHER_METRIC_NAMES:
-        return other_scorer(task, answers, metric)
-    if metric == "macro_f1":
-        targets, decided = task.by_class(targets), task.by_class(decided)
-    hits = 1.0 * targets * decided
-    of_what = 1.0 * {"precision": decided, "recall": targets}.get(metric, (targets + decided) / 2)
-    if metric != "macro_f1":
-        hits, of_what = hits.sum(axis=1, keepdims=True), of_what.sum(axis=1, keepdims=True)
+def ratio_scorer(hits: np.ndarray, totals: np.ndarray, skip_absent: bool = False) -> RowScorer:
+    """The mean over columns of hits / totals, which are both (rows, columns).
 
-    def mean_ratio(counts: np.ndarray) -> float:
-        ratios = counts @ hits / np.maximum(totals := counts @ of_what, 0.5)
-        # As in scikit-learn, a class that never occurs is left out, and such a label scores 0.
-        return ratios.sum() / (max(np.count_nonzero(totals), 1) if task.exclusive else len(ratios))
+    Precision, recall and F1 are all such ratios. A column with a total of zero scores 0, or is
+    left out of the mean with `skip_absent`.
+    """
 
-    return mean_ratio
+    def score(counts: np.ndarray) -> float:
+        column_totals = counts @ totals
+        ratios = counts @ hits / np.maximum(column_totals, 0.5)
+        columns = np.count_nonzero(column_totals) if skip_absent else len(ratios)
+        return ratios.sum() / max(columns, 1)
+
+    return score
+
+
+def auc_scorer(targets: np.ndarray, probabilities: np.ndarray) -> RowScorer:
+    """The mean ROC AUC of the outputs that have both positive and negative rows."""
+    ranks = [np.unique(column, return_inverse=True)[1] for column in probabilities.T]
+
+    def score(counts: np.ndarray) -> float:
+        areas = []
+        for labels, rank in zip(targets.T, ranks, strict=True):
+            positives = np.bincount(rank, counts * labels)
+            negatives = np.bincount(rank, counts * (1 - labels))
+            area = auc_by_rank(positives, negatives)
+            if area is not None:
+                areas.append(area)
+        return float(np.mean(areas)) if areas else 0.5
+
+    return score
+
+
+def auc_by_rank(positives: np.ndarray, negatives: np.ndarray) -> float | None:
+    """The ROC AUC, from how many rows of each kind have each rank. None if a kind is missing."""
+    pairs = positives.sum() * negatives.sum()
+    if not pairs:
+        return None
+    beaten = negatives.cumsum() - negatives / 2  # A tie counts as half.
+    return float(positives @ beaten / pairs)
 
 
 def average_precision(targets: np.ndarray, probabilities: np.ndarray) -> float:
-    """Over all outputs pooled."""
-    every, positives = np.sort(-probabilities, axis=None), np.sort(-probabilities[targets == 1])
-    hits, flagged = (np.searchsorted(part, positives, "right") for part in (positives, every))
+    """The mean of the precision at each positive's own probability, with all outputs pooled."""
+    # The probabilities are negated, so that the surest sorts first.
+    every = np.sort(-probabilities, axis=None)
+    positives = np.sort(-probabilities[targets == 1])
+    hits = np.searchsorted(positives, positives, "right")
+    flagged = np.searchsorted(every, positives, "right")
     return float((hits / flagged).sum() / max(len(hits), 1))
-
-
-def better_sign(task: Task) -> int:
-    return -1 if task.metric == "log_loss" else 1
-
-
-def other_scorer(task: Task, answers: Predictions, metric: str) -> Callable[[np.ndarray], float]:
-    targets, probabilities, decided = answers
-    if metric == "auc":
-        ranks = [np.unique(column, return_inverse=True)[1] for column in probabilities.T]
-        return partial(mean_auc, targets.T, ranks)
-    if metric == "accuracy":
-        return partial(weighted_mean, (targets == decided).all(axis=1))
-    losses = task.loss(targets, task.logits(probabilities), 1)
-    return partial(weighted_mean, losses.sum(axis=1) if task.exclusive else losses.mean(axis=1))
-
-
-def weighted_mean(values: np.ndarray, counts: np.ndarray) -> float:
-    return counts @ values / counts.sum()
-
-
-def auc_by_rank(yes: np.ndarray, no: np.ndarray) -> float | None:
-    """From how many positives and negatives have each rank. None without both."""
-    pairs = yes.sum() * no.sum()
-    return float(yes @ (no.cumsum() - no / 2) / pairs) if pairs else None
-
-
-def mean_auc(outputs: np.ndarray, ranks: list[np.ndarray], counts: np.ndarray) -> float:
-    areas = []
-    for labels, rank in zip(outputs, ranks, strict=True):
-        yes, no = (np.bincount(rank, counts * side) for side in (labels, 1 - labels))
-        if (area := auc_by_rank(yes, no)) is not None:
-            areas.append(area)
-    return float(np.mean(areas or 0.5))
-
-
-FEWEST_RESAMPLES, MOST_RESAMPLES, RESAMPLED_CELLS = 200, 10_000, 10**8
-
-
-def score_interval(
-    task: Task, answers: Predictions, baseline: Predictions | None = None
-) -> tuple[float, float]:
-    """The 95% bootstrap interval of the score, less any baseline's on the same rows.
-
-    Rows that the metric cannot tell apart are drawn as one kind, and F1 sees only eight.
-    """
-    import pandas as pd  # An exported model runs without it.
-
-    sides = [answers] if baseline is None else [answers, baseline]
-    seen = [side.probabilities if task.is_graded else side.decided for side in sides]
-    keys = pd.util.hash_pandas_object(pd.DataFrame(np.hstack([answers.targets, *seen])), False)
-    _, rows, sizes = np.unique(keys.to_numpy(), return_index=True, return_counts=True)
-    first, *others = (scorer(task, side.take(rows), task.metric) for side in sides)
-    count = np.clip(RESAMPLED_CELLS // (len(rows) * task.outputs), FEWEST_RESAMPLES, MOST_RESAMPLES)
-    random, shares = np.random.default_rng(0), sizes / len(keys)
-    draws = (random.multinomial(len(keys), shares).astype(float) for _ in range(count))
-    scores = [first(draw) - sum(other(draw) for other in others) for draw in draws]
-    low, high = np.quantile(scores, [0.025, 0.975])
-    return float(low), float(high)

@@ -1,44 +1,63 @@
-"""One class of many: a softmax, and the likeliest wins."""
+"""One class of many: a softmax, and the likeliest class wins."""
 
 from pathlib import Path
 
 import numpy as np
 
 from quora_han.core.errors import InputError
-from quora_han.tasks.labels import class_numbers, warn_of_rare
-from quora_han.tasks.multilabel import ManyOutputs, label_columns
-from quora_han.tasks.task import RowLocator, Thresholds
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+from quora_han.core.settings import RunSettings, column_names
+from quora_han.tasks.classification import ManyOutputs, confidently_wrong
+from quora_han.tasks.labels import (
+    class_numbers,
+    class_spellings,
+    indicator_targets,
+    sorted_classes,
+    warn_of_rare,
+)
+from quora_han.tasks.metrics import Predictions
+from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
+from quora_han.tasks.thresholds import target_rate
 
 
 class Multiclass(ManyOutputs):
-    """No class is the positive one, so the loss leaves `weight` out."""
+    """Targets are one-hot. No class is the positive one, so `positive_weight` has no effect."""
 
-    name, link = "multiclass", "softmax"
+    name = "multiclass"
+    default_metric = "accuracy"
+    link = "softmax"
 
-    def encode(self, columns: list[list[str]], place: RowLocator) -> np.ndarray:
+    @classmethod
+    def classes_in(
+        cls, columns: LabelColumns, locate: RowLocator, settings: RunSettings
+    ) -> tuple[str, ...]:
+        """The values of the one label column, or else the names of several."""
+        if len(columns) > 1:
+            return column_names(settings.label_column)
+        return sorted_classes(columns[0], locate)
+
+    def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
+        """From one column of class names, or from a column of 0 and 1 for each class."""
         if len(columns) == 1:
-            numbers = class_numbers(columns[0], self.classes, place)
+            numbers = class_numbers(columns[0], self.classes, locate)
             return np.eye(self.outputs, dtype=np.int8)[numbers]
-        targets = label_columns(columns, self.classes, place)
-        if len(wrong := np.flatnonzero(targets.sum(axis=1) != 1)):
+        targets = indicator_targets(columns, self.classes, locate)
+        wrong = np.flatnonzero(targets.sum(axis=1) != 1)
+        if len(wrong):
             raise InputError(
-                f"{place(wrong[0])}: {targets[wrong[0]].sum()} classes are marked, not one. "
+                f"{locate(wrong[0])}: {targets[wrong[0]].sum()} classes are marked, not one. "
                 "Correct the row, or pass --set task=multilabel."
             )
         return targets
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
+        """The classes."""
         return targets.argmax(axis=1)
 
     def check(self, targets: np.ndarray, folds: int, source: Path) -> None:
+        """Two classes must occur, and no threshold may be asked for."""
         if np.count_nonzero(targets.any(axis=0)) < 2:
             raise InputError(f"{source}: one class only. Add rows, or check label_column.")
-        if isinstance(self.threshold, float) or ":" in str(self.threshold):
+        if isinstance(self.threshold, float) or target_rate(self.threshold):
             raise InputError(
                 f"threshold={self.threshold} has no meaning where the likeliest of "
                 f"{self.outputs} classes wins. Leave it out, or pass --set task=multilabel."
@@ -46,19 +65,45 @@ class Multiclass(ManyOutputs):
         warn_of_rare(self.classes, targets, folds, source)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """The softmax, in float64."""
         return np.exp(log_softmax(logits.astype(float, copy=False)))
 
     def logits(self, probabilities: np.ndarray) -> np.ndarray:
+        """The logarithm, kept finite at 0."""
         return np.log(np.maximum(probabilities, 1e-15))
 
-    def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
+    def loss(self, targets: np.ndarray, logits: np.ndarray, positive_weight: float) -> np.ndarray:
+        """Cross-entropy. Its sum over the outputs is the row's loss."""
         return -log_softmax(logits) * targets
 
-    def loss_gradient(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray:
+    def loss_gradient(
+        self, targets: np.ndarray, logits: np.ndarray, positive_weight: float
+    ) -> np.ndarray:
+        """The probability less the target."""
         return self.probabilities(logits) - targets
 
-    def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds:
-        return np.empty(0)
-
-    def decide(self, probabilities: np.ndarray, decision: Thresholds) -> np.ndarray:
+    def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """The likeliest class, one-hot."""
         return np.eye(self.outputs, dtype=bool)[probabilities.argmax(axis=1)]
+
+    def answer_cells(
+        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
+    ) -> Cells:
+        """The class, in the sample's spelling."""
+        spellings = np.array(class_spellings(self.classes, shown), object)
+        return spellings[decided.argmax(axis=1)].tolist()
+
+    def mistaken_outputs(self, predictions: Predictions) -> np.ndarray:
+        """The predicted class."""
+        return predictions.probabilities.argmax(axis=1)
+
+    def likely_label_errors(self, predictions: Predictions) -> np.ndarray:
+        """The rows that were confidently given another class."""
+        targets, probabilities, decided = predictions
+        return confidently_wrong(targets == 1, decided == 1, probabilities)
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Over the last axis. The largest logit is taken off first, so that nothing overflows."""
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

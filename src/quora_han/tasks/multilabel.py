@@ -1,93 +1,84 @@
-"""What the tasks with an output for each class or label share.
+"""Any number of labels for a row: each label has its own probability and threshold."""
 
-Any number of labels for a row: each has its own probability and threshold.
-"""
-
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from quora_han.core.errors import InputError, brief_repr
-from quora_han.tasks.binary import YesOrNo, chosen_threshold
-from quora_han.tasks.labels import NO_WORDS, YES_WORDS, class_numbers, label_key, warn_of_rare
-from quora_han.tasks.task import RowLocator, Task, Thresholds
+from quora_han.core.errors import InputError
+from quora_han.core.settings import RunSettings, column_names
+from quora_han.tasks.classification import ManyOutputs, SigmoidOutputs
+from quora_han.tasks.labels import (
+    class_numbers,
+    indicator_targets,
+    sorted_classes,
+    split_labels,
+    warn_of_rare,
+)
+from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
+from quora_han.tasks.thresholds import choose_threshold, target_rate
+
+# What may join the labels in a cell of a sample submission, the likeliest first.
+SAMPLE_SEPARATORS = "|;, "
 
 
-def class_names(task: Task, decided: np.ndarray, mark: str = "|") -> list[str]:
-    names = np.array(task.classes, object)
-    return [mark.join(names[row]) for row in task.by_class(decided).astype(bool)]
+class Multilabel(ManyOutputs, SigmoidOutputs):
+    """`classes` are the labels. A row's targets are 1 for each label that it has."""
 
+    name = "multilabel"
+    default_metric = "macro_f1"
+    exclusive = False
 
-class ManyOutputs(Task):
-    def by_class(self, values: np.ndarray) -> np.ndarray:
-        return values
-
-    def columns(self, stem: str) -> list[str]:
-        return [f"{stem}:{name}" for name in self.classes]
-
-    def predictions(self, decided: np.ndarray) -> np.ndarray:
-        return np.array(class_names(self, decided), object)
-
-    def initial_logits(self, targets: np.ndarray) -> np.ndarray:
-        """The base rates, which would take a network many steps to find."""
-        return self.logits((targets.sum(axis=0, keepdims=True) + 1) / (len(targets) + 2))[0]
-
-    def class_weights(self, targets: np.ndarray) -> np.ndarray:
-        """A metric that is a mean over the classes cares as much for a rare one."""
-        if self.metric not in ("macro_f1", "auc"):
-            return np.ones(1)
-        rarity = 1 / (targets.sum(axis=0) + 10)
-        class_weights = (targets @ rarity)[:, None] if self.exclusive else rarity
-        return class_weights / class_weights.mean()
-
-
-class Multilabel(ManyOutputs, YesOrNo):
-    name, exclusive = "multilabel", False
-
-    def encode(self, columns: list[list[str]], place: RowLocator) -> np.ndarray:
+    @classmethod
+    def classes_in(
+        cls, columns: LabelColumns, locate: RowLocator, settings: RunSettings
+    ) -> tuple[str, ...]:
+        """The labels that the one column lists, or else the names of several columns."""
         if len(columns) > 1:
-            return label_columns(columns, self.classes, place)
-        pairs = [(row, name) for row, cell in enumerate(columns[0]) for name in listed_labels(cell)]
-        rows, names = [row for row, _ in pairs], [name for _, name in pairs]
+            return column_names(settings.label_column)
+        return sorted_classes([name for cell in columns[0] for name in split_labels(cell)], locate)
+
+    def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
+        """From one column of labels joined by `|`, or from a column of 0 and 1 for each label."""
+        if len(columns) > 1:
+            return indicator_targets(columns, self.classes, locate)
+        rows, names = [], []
+        for row, cell in enumerate(columns[0]):
+            for name in split_labels(cell):
+                rows.append(row)
+                names.append(name)
         targets = np.zeros((len(columns[0]), self.outputs), np.int8)
-        targets[rows, class_numbers(names, self.classes, lambda at: place(rows[at]))] = 1
+        targets[rows, class_numbers(names, self.classes, lambda at: locate(rows[at]))] = 1
         return targets
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """Each row's rarest label, which is the hardest to share out."""
+        """Each row's rarest label, which is the hardest to share out. No label is a stratum too."""
         rarest = (targets / (1 + targets.sum(axis=0))).argmax(axis=1)
         return np.where(targets.any(axis=1), rarest, self.outputs)
 
     def check(self, targets: np.ndarray, folds: int, source: Path) -> None:
+        """The rows must differ in their labels."""
         if (targets == targets[0]).all():
             raise InputError(f"{source}: every row has the same labels. Check label_column.")
         warn_of_rare(self.classes, targets, folds, source)
 
     def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds:
-        rule = self.threshold, "accuracy" if self.metric == "accuracy" else "f1"
-        if self.metric == "f1" and ":" not in str(self.threshold):  # One cut is best for them all.
-            shared = chosen_threshold(targets.ravel(), probabilities.ravel(), *rule)
+        """Each label's own threshold, except under pooled F1, where one is best for them all."""
+        rule = self.threshold
+        if self.metric == "f1" and not target_rate(rule):
+            shared = choose_threshold(targets.ravel(), probabilities.ravel(), rule, "f1")
             return np.full(self.outputs, shared)
-        pairs = zip(targets.T, probabilities.T, strict=True)
-        return np.array([chosen_threshold(*pair, *rule) for pair in pairs])
+        metric = "accuracy" if self.metric == "accuracy" else "f1"
+        columns = zip(targets.T, probabilities.T, strict=True)
+        return np.array([choose_threshold(labels, own, rule, metric) for labels, own in columns])
 
+    def as_labels(self, chosen: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """A column of 0 and 1 for each label."""
+        return chosen.astype(int)
 
-def listed_labels(cell: str) -> list[str]:
-    return [name.strip() for name in cell.split("|") if name.strip()]
-
-
-def label_columns(columns: list[list[str]], names: Sequence[str], place: RowLocator) -> np.ndarray:
-    """From a column of yes and no for each label."""
-    if len(columns) != len(names):
-        raise InputError(f"label_column has {len(columns)} names, for {len(names)} labels.")
-    targets = np.empty((len(columns[0]), len(names)), np.int8)
-    for at, (name, column) in enumerate(zip(names, columns, strict=True)):
-        keys = {spelling: label_key(spelling) for spelling in dict.fromkeys(column)}
-        if wrong := [spelling for spelling, key in keys.items() if key not in YES_WORDS | NO_WORDS]:
-            raise InputError(
-                f"{place(column.index(wrong[0]))}: the label {name!r} is {brief_repr(wrong[0])}, "
-                "not 0 or 1. Correct it, or leave that column out of the setting label_column."
-            )
-        targets[:, at] = [keys[spelling] in YES_WORDS for spelling in column]
-    return targets
+    def answer_cells(
+        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
+    ) -> Cells:
+        """Each row's labels, joined as the sample joins them."""
+        lists = shown - set(self.classes)
+        used = (mark for mark in SAMPLE_SEPARATORS if any(mark in cell for cell in lists))
+        return self.answer_names(decided, next(used, "|"))

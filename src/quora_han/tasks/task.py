@@ -1,4 +1,8 @@
-"""What a run predicts. Targets, logits and probabilities are arrays of (rows, outputs)."""
+"""What a run predicts. All code that depends on the kind of target lives in a `Task`.
+
+Targets, logits, probabilities and decisions are all arrays of (rows, outputs). A learner gives
+logits, the task turns those into probabilities, and thresholds turn those into decisions.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,76 +12,242 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-Thresholds: TypeAlias = np.ndarray  # A threshold for each output, or none where the likeliest wins.
-RowLocator = Callable[[int], str]  # Names a row in a message.
-GRADED_METRICS = ("auc", "log_loss")
+from quora_han.core.settings import RunSettings
+from quora_han.tasks.metrics import Metric, Predictions, RowScorer
 
-
-def expit(logits: np.ndarray) -> np.ndarray:  # An exported model runs without SciPy.
-    return 1 / (1 + np.exp(np.minimum(-logits, 80)))
-
-
-def log_odds(probabilities: np.ndarray) -> np.ndarray:
-    return np.log((kept := np.clip(probabilities, 1e-7, 1 - 1e-7)) / (1 - kept))
+# One threshold for each output. The array is empty for a task that needs none.
+Thresholds: TypeAlias = np.ndarray
+# Names a row for a message, as in "train.csv, line 7".
+RowLocator = Callable[[int], str]
+# The cells of each label column, as the table spells them.
+LabelColumns = list[list[str]]
+# A column of a file that we write.
+Cells = list[str] | list[int] | list[float]
 
 
 @dataclass(frozen=True)
 class Task(ABC):
+    """One kind of target, with the classes, the metric and the threshold rule of one run.
+
+    A subclass writes the abstract methods. The others assume one output for each of `classes`, and
+    no thresholds.
+    """
+
     classes: tuple[str, ...] = ("0", "1")  # As the training table spells them.
     metric: str = "f1"
     threshold: float | str = "auto"
-    name: ClassVar[str]
-    link: ClassVar[str]  # How logits become probabilities, for learners that bring their own loss.
-    exclusive: ClassVar[bool] = True  # A row has exactly one class.
 
-    @abstractmethod
-    def encode(self, columns: list[list[str]], place: RowLocator) -> np.ndarray: ...
-    @abstractmethod
-    def strata(self, targets: np.ndarray) -> np.ndarray: ...  # What folds must share evenly.
-    @abstractmethod
-    def check(self, targets: np.ndarray, folds: int, source: Path) -> None: ...
-    @abstractmethod
-    def probabilities(self, logits: np.ndarray) -> np.ndarray: ...
-    @abstractmethod
-    def logits(self, probabilities: np.ndarray) -> np.ndarray: ...
-    @abstractmethod
-    def loss(self, targets: np.ndarray, logits: np.ndarray, weight: float) -> np.ndarray: ...
-    @abstractmethod
-    def loss_gradient(
-        self, targets: np.ndarray, logits: np.ndarray, weight: float
-    ) -> np.ndarray: ...
-    @abstractmethod
-    def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds: ...
-    @abstractmethod
-    def decide(self, probabilities: np.ndarray, decision: Thresholds) -> np.ndarray: ...
-    @abstractmethod
-    def by_class(self, values: np.ndarray) -> np.ndarray: ...  # A column for each of `classes`.
-    @abstractmethod
-    def columns(self, stem: str) -> list[str]: ...
-    @abstractmethod
-    def predictions(self, decided: np.ndarray) -> np.ndarray: ...  # One value for each row.
+    name: ClassVar[str]  # The value of the setting `task`.
+    metrics: ClassVar[dict[str, Metric]]  # The values that the setting `metric` may take.
+    default_metric: ClassVar[str]
+    link: ClassVar[str]  # TensorFlow and PyTorch choose their own form of `loss` by this name.
+    ranking_name: ClassVar[str]  # What `ranking_score` is called in metrics.json.
+    report_template: ClassVar[str] = "report.html"  # One that extends it adds the task's sections.
+    has_positive_class: ClassVar[bool] = False  # The setting positive_weight has an effect.
+    has_false_positives: ClassVar[bool] = False  # So the bias against groups can be measured.
+    samples_every_stratum: ClassVar[bool] = False  # `train_rows` must keep enough rows of each.
 
     @property
     def outputs(self) -> int:
+        """How many logits a learner gives for each row."""
         return len(self.classes)
+
+    # Reading the labels
+
+    @classmethod
+    @abstractmethod
+    def classes_in(
+        cls, columns: LabelColumns, locate: RowLocator, settings: RunSettings
+    ) -> tuple[str, ...]:
+        """The value of `classes` for a training table with these label columns."""
+
+    @abstractmethod
+    def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
+        """The rows' targets. A cell that cannot be read raises an InputError naming its row."""
+
+    @abstractmethod
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        """A small whole number for each row, (rows,). Each is shared evenly among the folds."""
+
+    @abstractmethod
+    def check(self, targets: np.ndarray, folds: int, source: Path) -> None:
+        """Refuse the table `source` if its targets cannot be cross-validated."""
+
+    def describe_classes(self) -> str:
+        """What is predicted, for the log."""
+        return ", ".join(self.classes)
+
+    def describe_rows(self, targets: np.ndarray) -> str:
+        """The training rows, for the log."""
+        return f"{len(targets)} training"
+
+    # Training
+
+    @abstractmethod
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """What a model's logits mean. These are the values that are averaged, scored and shown."""
+
+    @abstractmethod
+    def logits(self, probabilities: np.ndarray) -> np.ndarray:
+        """The inverse of `probabilities`. Members are blended on this scale."""
+
+    @abstractmethod
+    def loss(self, targets: np.ndarray, logits: np.ndarray, positive_weight: float) -> np.ndarray:
+        """The loss of each output of each row."""
+
+    @abstractmethod
+    def loss_gradient(
+        self, targets: np.ndarray, logits: np.ndarray, positive_weight: float
+    ) -> np.ndarray:
+        """The gradient of the summed `loss` with respect to each logit."""
+
+    def initial_logits(self, targets: np.ndarray) -> np.ndarray:
+        """Where the bias of a model's last layer starts, (outputs,)."""
+        return np.zeros(self.outputs)
+
+    def class_weights(self, targets: np.ndarray) -> np.ndarray:
+        """How much each loss counts when the blend is fitted. It broadcasts against `targets`."""
+        return np.ones(1)
+
+    # Deciding
+
+    def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds:
+        """The thresholds that serve the metric best on these rows."""
+        return np.empty(0)
+
+    @abstractmethod
+    def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """The answers, in the form that targets have."""
+
+    def apply(
+        self, targets: np.ndarray, probabilities: np.ndarray, thresholds: Thresholds
+    ) -> Predictions:
+        """Decide labelled rows, so that they can be scored."""
+        return Predictions(targets, probabilities, self.decide(probabilities, thresholds))
+
+    # Scoring
+
+    @abstractmethod
+    def scorer(self, predictions: Predictions, metric: str) -> RowScorer:
+        """One of `metrics` on these rows, as a function of how often each row counts."""
+
+    @abstractmethod
+    def ranking_score(self, targets: np.ndarray, probabilities: np.ndarray) -> float:
+        """A steady figure that needs no threshold, and of which more is better.
+
+        It compares epochs, members and trials, and shows whether a stored run is still whole.
+        """
+
+    def score(self, predictions: Predictions, metric: str = "") -> float:
+        """The named metric on these rows, or else the run's own."""
+        each_once = np.ones(len(predictions.targets))
+        return float(self.scorer(predictions, metric or self.metric)(each_once))
 
     @property
     def is_graded(self) -> bool:
-        """The metric judges probabilities, not decisions."""
-        return self.metric in GRADED_METRICS
+        """Whether the metric judges probabilities, and not decisions."""
+        return self.metrics[self.metric].is_graded
 
-    def reported(self) -> list[str]:
-        """The metric, then what else a run should state."""
-        promise = ["precision", "recall"] * (":" in str(self.threshold))
-        return [self.metric, *promise]
+    @property
+    def better_sign(self) -> int:
+        """1 if a higher score is better, and -1 if a lower one is."""
+        return 1 if self.metrics[self.metric].higher_is_better else -1
 
-    def plain(self, values: np.ndarray) -> np.ndarray:
-        """In the shape that users see."""
+    def reported_metrics(self) -> list[str]:
+        """The run's metric, then any others that its results should state."""
+        return [self.metric]
+
+    def review_decisions(self, out_of_fold: Predictions, test: np.ndarray) -> dict[str, float]:
+        """Warn if the decisions look wrong, and return any figures that metrics.json should add.
+
+        `test` holds the decisions for the test rows, and may have none.
+        """
+        return {}
+
+    def evaluation_figures(self, predictions: Predictions) -> dict[str, float]:
+        """What `evaluate` states beside the score."""
+        return {name: self.score(predictions, name) for name in self.reported_metrics()[1:]}
+
+    # Writing answers
+
+    @abstractmethod
+    def predictions(self, decided: np.ndarray) -> np.ndarray:
+        """One answer for each row, (rows,), as `predict` gives it."""
+
+    def answer_names(self, decided: np.ndarray, separator: str = "|") -> list[str]:
+        """Each row's decisions, or its targets, as text for a reader."""
+        return [str(answer) for answer in self.predictions(decided)]
+
+    def columns(self, stem: str) -> list[str]:
+        """What a table calls each output's column. `stem` is "target" or "probability"."""
+        return [f"{stem}:{name}" for name in self.classes]
+
+    def squeeze(self, values: np.ndarray) -> np.ndarray:
+        """Drop the last axis if there is only one output, as users expect."""
         return values[..., 0] if self.outputs == 1 else values
 
-    def initial_logits(self, targets: np.ndarray) -> np.ndarray:
-        return np.zeros(self.outputs)  # One rate is soon found, and the write-up starts here.
+    def by_class(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each output, on the last axis, to one for each of `classes`."""
+        return values
 
-    def class_weights(self, targets: np.ndarray) -> np.ndarray:
-        """How much each row or output counts in a blend."""
-        return np.ones(1)
+    def output_table(self, probabilities: np.ndarray, decided: np.ndarray) -> dict[str, Cells]:
+        """The columns that the `predict` command writes after the id."""
+        table = dict(zip(self.columns("probability"), probabilities.T.tolist(), strict=True))
+        return table | {"prediction": self.predictions(decided).tolist()}
+
+    def default_submission(
+        self, probabilities: np.ndarray, decided: np.ndarray
+    ) -> dict[str, Cells]:
+        """The columns of a submission after the id, where no sample shows another form."""
+        return {"prediction": self.predictions(decided).tolist()}
+
+    def answer_cells(
+        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
+    ) -> Cells:
+        """A submission's only answer column. `shown` are the values that the sample has there."""
+        return self.predictions(decided).tolist()
+
+    def class_cells(
+        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str], number: int
+    ) -> Cells:
+        """A submission's column for the class with this number."""
+        return self.by_class(decided)[:, number].tolist()
+
+    def review_sample(self, path: Path, first_cell: str, has_class_columns: bool) -> None:
+        """Warn if the sample submission asks for something that the run will not write."""
+        return
+
+    # Explanations and mistakes
+
+    def leading_output(self, probabilities: np.ndarray, decided: np.ndarray) -> int:
+        """The output to explain for one row, whose arrays are (outputs,)."""
+        return 0
+
+    def class_of_output(self, output: int) -> int:
+        """The place in `classes` of the class that an output speaks for."""
+        return output
+
+    def output_name(self, output: int) -> str | None:
+        """What an explanation calls an output, or None if it needs no name."""
+        return self.classes[output]
+
+    def row_losses(self, predictions: Predictions) -> np.ndarray:
+        """The unweighted loss of each output of each row."""
+        return self.loss(predictions.targets, self.logits(predictions.probabilities), 1)
+
+    def worst_mistakes(
+        self, predictions: Predictions, candidates: np.ndarray, limit: int
+    ) -> list[tuple[int, int]]:
+        """The (row, output) of the mistakes that the report shows, among the masked rows."""
+        is_wrong = (predictions.decided != predictions.targets) & candidates[:, None]
+        order = np.argsort(-self.row_losses(predictions)[is_wrong], kind="stable")
+        return [(row, output) for row, output in np.argwhere(is_wrong)[order[:limit]].tolist()]
+
+    def mistaken_outputs(self, predictions: Predictions) -> np.ndarray:
+        """For each wrong row, the output to quote: the wrong one furthest from its target."""
+        targets, probabilities, decided = predictions
+        return np.where(targets != decided, np.abs(targets - probabilities), -1).argmax(axis=1)
+
+    def likely_label_errors(self, predictions: Predictions) -> np.ndarray:
+        """Whether each row's label, and not the model, seems to be at fault, (rows,)."""
+        return np.zeros(len(predictions.targets), bool)

@@ -1,187 +1,255 @@
-"""One run from several finished runs that share their folds.
-
-The rows that several runs share. Like ids prove little, as they may be mere row numbers.
-"""
+"""One run from several finished runs that share their folds, without training."""
 
 import csv
 import io
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, combinations
+from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from quora_han.core.errors import InputError, unused_name
-from quora_han.core.files import Json, atomic_path
+from quora_han.core.files import Json
 from quora_han.core.logs import LISTENERS, StageCosts, log, log_only_to, stage
 from quora_han.core.settings import RUN_WIDE_KEYS, Settings
 from quora_han.data.dataset import Dataset
 from quora_han.data.submission import submission_form
 from quora_han.data.vector_lookup import are_same_vectors
-from quora_han.models.learner import TENSOR_FILE
 from quora_han.tasks.task import Task
+from quora_han.tasks.thresholds import target_rate
 from quora_han.training.claim import ClaimedFolder
-from quora_han.training.folder import job_file
+from quora_han.training.folder import RunFolder, job_file, tensor_file
 from quora_han.training.imported import ImportedRun
 from quora_han.training.plan import PlannedModel
-from quora_han.training.records import Provenance, are_other_rows, maker_record, merged_data_record
+from quora_han.training.records import MemberMetrics, figure, merged_data_record, new_run_record
 from quora_han.training.results import RunResults
 from quora_han.training.run import COPY_AGAIN, Run
+
+# Two runs' test predictions count as unrelated only if their correlation falls this many standard
+# errors below the one that they have out of fold.
+SURE_STANDARD_ERRORS = 5
+
+
+class Origin(NamedTuple):
+    """The run that a member of the blend comes from, and its name there."""
+
+    run: Run
+    name: str
 
 
 def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
     """Copy the runs' members into `out`, and fit a new blend and threshold over them all."""
-    if len({run.path.resolve() for run in runs} - {out.resolve()}) < max(len(runs), 2):
+    distinct = {run.path.resolve() for run in runs} - {out.resolve()}
+    if len(runs) < 2 or len(distinct) < len(runs):
         raise InputError("Name two or more different runs, and another folder for --out.")
-    runs = sorted(runs, key=lambda run: isinstance(run, ImportedRun))  # A run has the form.
-    searches = [run.settings.threshold for run in runs]
-    promises = [search for search in searches if ":" in str(search)]
-    threshold = [*promises, "smooth" if "smooth" in searches else "auto"][0]
-    flat = replace(runs[0].settings, threshold=threshold, time_budget=0, name="", members=())
-    flat = replace(flat, teacher=(), teach_on_test=False)  # Teachers stay in their own runs.
-    rows = shared_rows(runs, task := replace(runs[0].task, threshold=threshold))
+    # The first run gives the settings and the submission's form, which imported tables lack.
+    runs = sorted(runs, key=lambda run: isinstance(run, ImportedRun))
+    shared = shared_settings(runs)
+    task = replace(runs[0].task, threshold=shared.threshold)
+    dataset = shared_dataset(runs, task)
     if any(run.task.metric != task.metric for run in runs):
         log.warning("the runs differ in their metrics, and the blend follows %s", task.metric)
-    shared = {key: getattr(flat, key) for key in (*RUN_WIDE_KEYS, "teacher")}
-    members: dict[str, Settings] = {}
-    vectors: Json = {}
-    origins: dict[str, tuple[Run, str]] = {}  # Each member's run, and its name there.
-    for run in runs:
-        renamed = {
-            n: merged_name(n, record, vectors) for n, record in run.record["vectors"].items()
-        }
-        for old_name, member in run.members.items():
-            name = unused_name(old_name, set(members))
-            sets = tuple(renamed.get(old, old) for old in member.vectors)
-            seeds = len(run.models[old_name])
-            members[name] = replace(member, name=name, vectors=sets, seeds=seeds, **shared)
-            origins[name] = run, old_name
-    settings = replace(flat, members=tuple(members.values()))
+
+    members, origins, vectors = merged_members(runs, shared)
     plan = merged_plan(runs, origins)
+    record = new_run_record(
+        merged_data_record([run.record for run in runs]),
+        data_digest="",
+        vectors=vectors,
+        members={name: member.flat() for name, member in members.items()},
+        teacher="of a member" if any(map(was_taught, runs)) else "",
+    )
 
     costs: StageCosts = {}
     with (
         ClaimedFolder(out).claimed(overwrite=overwrite, aside=True) as folder,
         log_only_to(*LISTENERS.get(), folder.add_to_log),
     ):
-        described = {name: member.flat() for name, member in members.items()}
-        record: Json = {"data_digest": "", "teacher": "of a member" * any(map(was_taught, runs))}
-        record = maker_record() | merged_data_record([run.record for run in runs]) | record
-        folder.start(record | {"vectors": vectors, "members": described}, settings)
+        folder.start(record, replace(shared, members=tuple(members.values())))
         log.info("blending %s", ", ".join(str(run.path) for run in runs))
         with stage("blend", costs):
             folder.save_plan(plan)
-            write_bytes(runs[0].files["lengths.npy"], folder.path / "lengths.npy")
-            copied = [copy_jobs(*origin, name, folder.path) for name, origin in origins.items()]
-            analyses = [run.read("analysis.json") for run in runs]
-            rows.blank = next((a["blank_rows"] for a in analyses if "blank_rows" in a), rows.blank)
-            outcome = RunResults(folder, list(chain(*copied)), rows)
-            metrics = outcome.score()
+            folder.write_bytes("lengths.npy", runs[0].files["lengths.npy"])
+            models = []
+            for name, origin in origins.items():
+                models += copy_jobs(origin, name, folder)
+            results = RunResults(folder, models, dataset)
+            metrics = results.score()
             for member in metrics["members"]:
-                check_as_scored(*origins[member["name"]], member["average_precision"])
-            outcome.write_tables()
-            # A run keeps only the text of its own worst mistakes, so the blend's come from those.
-            texts = {row["row"]: row["text"] for part in analyses for row in part["mistakes"]}
-            coverage = max(analyses, key=lambda part: "unknown_words" in part)
-            own = {"blank_rows": rows.blank, "mistakes": outcome.mistakes(texts)}
-            folder.write("analysis.json", coverage | own)
-        outcome.finish(metrics, plan, costs)
+                check_as_scored(origins[member["name"]], member)
+            results.write_tables()
+            write_analysis(runs, results)
+        results.finish(metrics, plan, costs)
     return Run(out)
 
 
-def merged_plan(runs: Sequence[Run], origins: dict[str, tuple[Run, str]]) -> list[PlannedModel]:
-    """The members' models, with whatever was cut or dropped in their own runs."""
-    plan, taken = [], set(origins)
-    for run in runs:
-        names = {old: new for new, (owner, old) in origins.items() if owner is run}
-        for model in (PlannedModel(**entry) for entry in run.read("plan.json")["models"]):
-            if model.member not in names and (model.failure or model.share < 1):
-                names[model.member] = unused_name(model.member, taken)
-                taken.add(names[model.member])
-            if model.member in names:
-                plan.append(replace(model, member=names[model.member]))
-    return plan
-
-
-def copy_jobs(run: Run, old_name: str, name: str, out: Path) -> list[PlannedModel]:
-    copies = [replace(model, member=name) for model in run.models[old_name]]
-    for old, new in zip(run.models[old_name], copies, strict=True):
-        for fold in range(run.settings.folds):
-            write_bytes(run.files[file := job_file(old, fold)], target := out / job_file(new, fold))
-            if (tensors := file.removesuffix(".npz") + TENSOR_FILE) in run.files:
-                write_bytes(run.files[tensors], target.with_suffix(TENSOR_FILE))
-    return copies
-
-
-def check_as_scored(run: Run, name: str, precision: float) -> None:
-    [own] = (member for member in run.metrics["members"] if member["name"] == name)
-    if abs(own["average_precision"] - precision) > 1e-6:
-        raise InputError(f"{run.path}: the models of {name} do not fit its folds. {COPY_AGAIN}")
+def shared_settings(runs: Sequence[Run]) -> Settings:
+    """The first run's settings, with the most demanding threshold rule of any, and no members."""
+    rules = [run.settings.threshold for run in runs]
+    usual = "smooth" if "smooth" in rules else "auto"
+    return replace(
+        runs[0].settings,
+        threshold=next(filter(target_rate, rules), usual),
+        time_budget=0,
+        name="",
+        members=(),
+        teacher=(),  # Teachers stay in their own runs.
+        teach_on_test=False,
+    )
 
 
 def was_taught(run: Run) -> bool:
-    return bool(run.record.get("teacher")) or any(m.teacher for m in run.members.values())
+    """Whether a member of the run learned from a teacher."""
+    return bool(run.record.get("teacher")) or any(member.teacher for member in run.members.values())
 
 
-def merged_name(name: str, record: Json, merged: Json) -> str:
-    """Add a vector set to `merged`, under a new name if another set already has its own."""
-    if not are_same_vectors(merged.get(name, record), record):
+def merged_members(
+    runs: Sequence[Run], shared: Settings
+) -> tuple[dict[str, Settings], dict[str, Origin], dict[str, Json]]:
+    """Every run's members under distinct names, where each came from, and their vector sets."""
+    shared_values = {key: getattr(shared, key) for key in (*RUN_WIDE_KEYS, "teacher")}
+    members: dict[str, Settings] = {}
+    origins: dict[str, Origin] = {}
+    vectors: dict[str, Json] = {}
+    for run in runs:
+        set_names = {
+            name: add_vector_set(name, record, vectors)
+            for name, record in run.record["vectors"].items()
+        }
+        for old_name, member in run.members.items():
+            name = unused_name(old_name, set(members))
+            members[name] = replace(
+                member,
+                name=name,
+                vectors=tuple(set_names.get(old, old) for old in member.vectors),
+                seeds=len(run.models[old_name]),
+                **shared_values,
+            )
+            origins[name] = Origin(run, old_name)
+    return members, origins, vectors
+
+
+def add_vector_set(name: str, record: Json, merged: dict[str, Json]) -> str:
+    """Add a set to `merged`, and return its name there: a new one, if another set has its own."""
+    if name in merged and not are_same_vectors(merged[name], record):
         name = unused_name(name, set(merged))
     merged.setdefault(name, record)
     return name
 
 
-def write_bytes(content: bytes, target: Path) -> None:
-    with atomic_path(target) as partial:
-        partial.write_bytes(content)
+def merged_plan(runs: Sequence[Run], origins: dict[str, Origin]) -> list[PlannedModel]:
+    """The members' models, with whatever was cut or dropped in their own runs."""
+    plan = []
+    taken = set(origins)
+    for run in runs:
+        new_names = {origin.name: name for name, origin in origins.items() if origin.run is run}
+        for entry in run.read("plan.json")["models"]:
+            model = PlannedModel(**entry)
+            if model.member not in new_names and (model.failure or model.share < 1):
+                new_names[model.member] = unused_name(model.member, taken)
+                taken.add(new_names[model.member])
+            if model.member in new_names:
+                plan.append(replace(model, member=new_names[model.member]))
+    return plan
 
 
-SURE_DEVIATIONS = 5
+def copy_jobs(origin: Origin, name: str, folder: RunFolder) -> list[PlannedModel]:
+    """Copy a member's files into `folder` under its new name, and return its models."""
+    run = origin.run
+    copies = []
+    for model in run.models[origin.name]:
+        copy = replace(model, member=name)
+        for fold in range(run.settings.folds):
+            folder.write_bytes(job_file(copy, fold), run.files[job_file(model, fold)])
+            if tensor_file(model, fold) in run.files:
+                folder.write_bytes(tensor_file(copy, fold), run.files[tensor_file(model, fold)])
+        copies.append(copy)
+    return copies
 
 
-def shared_rows(runs: Sequence[Run], task: Task) -> Dataset:
-    first, keys = runs[0], ["qid", "fold", *task.columns("target")]
-    table, ids = first.oof()[keys], first.test_ids()
+def check_as_scored(origin: Origin, copied: MemberMetrics) -> None:
+    """Refuse a member whose copied jobs do not score as they did in its own run."""
+    run, name = origin
+    [original] = (member for member in run.metrics["members"] if member["name"] == name)
+    key = run.task.ranking_name
+    if abs(figure(original, key) - figure(copied, key)) > 1e-6:
+        raise InputError(f"{run.path}: the models of {name} do not fit its folds. {COPY_AGAIN}")
+
+
+def write_analysis(runs: Sequence[Run], results: RunResults) -> None:
+    """Write the blend's analysis.json from those of its runs."""
+    analyses = [run.analysis() for run in runs]
+    with_vectors = next((one for one in analyses if "unknown_words" in one), analyses[0])
+    # A run keeps only the texts of its own worst mistakes, so the blend's are chosen among those.
+    texts = {mistake["row"]: mistake["text"] for one in analyses for mistake in one["mistakes"]}
+    own = {"blank_rows": results.dataset.blank, "mistakes": results.mistakes(texts)}
+    results.folder.write("analysis.json", {**with_vectors, **own})
+
+
+def shared_dataset(runs: Sequence[Run], task: Task) -> Dataset:
+    """The rows that all the runs have, without their texts. Runs that differ are refused."""
+    first = runs[0]
+    columns = ["qid", "fold", *task.columns("target")]
+    table = first.oof()[columns]
+    test_ids = first.test_ids()
     for run in runs[1:]:
-        is_alike = run.task.name == task.name and run.oof().reindex(columns=keys).equals(table)
-        if not is_alike or run.test_ids() != ids:
+        is_alike = run.task.name == task.name and run.oof().reindex(columns=columns).equals(table)
+        if not is_alike or run.test_ids() != test_ids:
             raise InputError(
                 f"{run.path} and {first.path} differ in their rows or folds, or in test.csv. "
                 "Train both on the same files, with the same folds, fold_seed and train_rows."
             )
     for one, other in combinations(runs, 2):
         check_same_texts(one, other)
-    targets, folds = table[keys[2:]].to_numpy(), table["fold"].to_numpy()
-    rows = Dataset(task, table["qid"].tolist(), ids, [], targets, folds)
-    if ids:  # The first run's submission stands in for the competition's sample.
-        header, *cells = csv.reader(io.StringIO(first.files["submission.csv"].decode(), newline=""))
-        path, sample = first.path / "submission.csv", (header, list(zip(*cells, strict=True)))
-        form = submission_form(path, sample, task, ids, first.settings, set())
-        rows.submission = form or rows.submission
-    return rows
+
+    targets = table[task.columns("target")].to_numpy()
+    dataset = Dataset(task, table["qid"].tolist(), test_ids, [], targets, table["fold"].to_numpy())
+    for run in runs:
+        if blank := run.analysis().get("blank_rows"):
+            dataset.blank = blank
+            break
+    if test_ids:  # The first run's submission stands in for the competition's sample.
+        header, *rows = csv.reader(io.StringIO(first.files["submission.csv"].decode(), newline=""))
+        sample = header, list(zip(*rows, strict=True))
+        path = first.path / "submission.csv"
+        form = submission_form(path, sample, task, test_ids, first.settings, set())
+        dataset.submission = form or dataset.submission
+    return dataset
 
 
 def check_same_texts(one: Run, other: Run) -> None:
-    ours, theirs = (Provenance(run.record, run.settings) for run in (one, other))
-    parts = [part for part in ("train", "test") if are_other_rows(ours, theirs, part)]
-    if parts or (not ours.marks("test") & theirs.marks("test") and disagree_on_test(one, other)):
-        files = "training files" if "train" in parts else "test files"
-        raise InputError(
-            f"{other.path} and {one.path} were made on different {files}, though the ids agree. "
-            "Train both on the same files."
-        )
+    """Two runs can share their ids and still be on different texts, so the texts are checked."""
+    ours, theirs = one.provenance, other.provenance
+    if ours.differs_from(theirs, "train"):
+        files = "training files"
+    elif ours.differs_from(theirs, "test") or (
+        not ours.shares(theirs, "test") and disagree_on_test(one, other)
+    ):
+        files = "test files"
+    else:
+        return
+    raise InputError(
+        f"{other.path} and {one.path} were made on different {files}, though the ids agree. "
+        "Train both on the same files."
+    )
 
 
 def disagree_on_test(one: Run, other: Run) -> bool:
-    """For runs with no record to compare: models that agree out of fold agree on the same rows."""
+    """Whether two runs agree far less on the test rows than out of fold.
 
-    def agreement(name: str) -> float:
+    That exposes different test files where the runs have no digests to compare.
+    """
+
+    def rank_correlation(name: str) -> float:
         tables = (run.table(name)[run.task.columns("probability")] for run in (one, other))
         ranks = [table.rank().to_numpy().ravel() for table in tables]
         return np.corrcoef(ranks)[0, 1] if all(map(np.ptp, ranks)) else np.nan
 
-    if not (rows := one.metrics["rows"]["test"]):
+    rows = one.metrics["rows"]["test"]
+    if not rows:
         return False
-    known, tested = agreement("oof.csv"), agreement("test.csv")
-    return tested < min(known / 3, known - SURE_DEVIATIONS / np.sqrt(rows))
+    out_of_fold = rank_correlation("oof.csv")
+    noise = SURE_STANDARD_ERRORS / np.sqrt(rows)
+    return rank_correlation("test.csv") < min(out_of_fold / 3, out_of_fold - noise)

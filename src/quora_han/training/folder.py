@@ -1,8 +1,6 @@
-"""The run folder's layout. `docs/formats.md` describes each file.
+"""The files of a run folder: writing them, reading them back, and keeping other output off them.
 
-A run folder as it was at one moment.
-
-Refuses a place for a result where writing would damage any run or store.
+`docs/formats.md` describes each file.
 """
 
 import json
@@ -14,37 +12,72 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from quora_han.core.config import config_text
 from quora_han.core.errors import InputError
-from quora_han.core.files import Json, atomic_path, remove_all, write_json, write_text
+from quora_han.core.files import atomic_path, remove_all, write_json, write_text
 from quora_han.core.logs import log_line
 from quora_han.core.settings import Settings, checked_value
 from quora_han.data.vector_store import STORE_FILES, is_store
 from quora_han.models.learner import TENSOR_FILE
 from quora_han.training.jobs import JobResult
 from quora_han.training.plan import PlannedModel
+from quora_han.training.records import RunRecord
 
 RUN_VERSION = 2
-# Results come first, so a folder whose clearing is interrupted never looks finished.
+SCRATCH_NAME = ".quora-han-scratch"
+# A run's files and folders, in the order in which they are removed. The results come first, so a
+# folder whose clearing is interrupted never looks finished.
 RUN_ENTRIES = (
-    *("metrics.json", "submission.csv", "oof.csv", "test.csv", "report.html", "analysis.json"),
-    *("lengths.npy", "models", "tensorboard", "plan.json", "config.toml", "train.log", "run.json"),
+    "metrics.json",
+    "submission.csv",
+    "oof.csv",
+    "test.csv",
+    "report.html",
+    "analysis.json",
+    "lengths.npy",
+    "models",
+    "tensorboard",
+    "plan.json",
+    "config.toml",
+    "train.log",
+    "run.json",
 )
+# What a job leaves under models/ and tensorboard/.
 JOB_FILE = re.compile(r".*\bseed\d+-fold\d+(\.npz|\.safetensors|/events\.out\.tfevents\.0)")
 
 
 class RunFolder:
+    """A run folder that is being written."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.scratch = path, path / ".quora-han-scratch"
+        self.path = path
+        self.scratch = path / SCRATCH_NAME
+        self.saved: defaultdict[PlannedModel, set[int]] = defaultdict(set)  # Each model's folds.
+        # Until the run starts, the folder may still hold another, so the log's lines are held back.
+        self.keeps_log = False
         self.held_lines: list[str] = []
-        self.saved = defaultdict[PlannedModel, set[int]](set)  # The folds that each model has here.
-        self.keeps_log = False  # Until it does, the folder may still hold another run.
+
+    def start(self, record: RunRecord, settings: Settings) -> None:
+        """Remove an earlier run's files, and no others, and mark the folder as ours."""
+        remove_all(self.path / name for name in self.own_files())
+        self.write("run.json", {"made_by": "quora-han", **record})
+        write_text(self.path / "config.toml", config_text(settings))
+        self.keeps_log = True
+
+    def own_files(self) -> list[str]:
+        """The files here that have a run's names. A user may keep others, also under models/."""
+        names = [name for name in RUN_ENTRIES if (self.path / name).is_file()]
+        for entry in RUN_ENTRIES:
+            nested = (str(path.relative_to(self.path)) for path in self.path.glob(f"{entry}/*/*"))
+            names += filter(JOB_FILE.fullmatch, nested)
+        return names
 
     def add_to_log(self, record: logging.LogRecord) -> None:
+        """Append a line to train.log."""
         self.held_lines.append(log_line(record) + "\n")
         if self.keeps_log:
             # A full disk is reported by the write that matters, not by the log.
@@ -52,49 +85,64 @@ class RunFolder:
                 file.writelines(self.held_lines)
             self.held_lines.clear()
 
-    def write(self, name: str, content: Json) -> None:
-        write_json(self.path / name, {"format_version": RUN_VERSION} | content)
+    def write(self, name: str, content: Mapping[str, object]) -> None:
+        """Write one of the run's JSON files, with the format's version."""
+        write_json(self.path / name, {"format_version": RUN_VERSION, **content})
 
-    def own_files(self) -> list[str]:
-        """Those with a run's names. A user may keep others here, also under models/."""
-        deep = (path for name in RUN_ENTRIES for path in self.path.glob(f"{name}/*/*"))
-        jobs = list(filter(JOB_FILE.fullmatch, (str(path.relative_to(self.path)) for path in deep)))
-        return [name for name in RUN_ENTRIES if (self.path / name).is_file()] + jobs
+    def write_bytes(self, name: str, content: bytes) -> None:
+        """Write a file so that it appears whole or not at all."""
+        with atomic_path(self.path / name) as partial:
+            partial.write_bytes(content)
 
-    def start(self, record: Json, settings: Settings) -> None:
-        """Remove an earlier run's files, and no others, and mark the folder as ours."""
-        remove_all(self.path / name for name in self.own_files())
-        self.write("run.json", {"made_by": "quora-han"} | record)
-        write_text(self.path / "config.toml", config_text(settings))
-        self.keeps_log = True
+    def save_lengths(self, lengths: np.ndarray) -> None:
+        """Write each training row's numbers of tokens and of sentences, (rows, 2)."""
+        with atomic_path(self.path / "lengths.npy") as partial:
+            np.save(partial, lengths)
 
     def save_plan(self, models: list[PlannedModel]) -> None:
-        self.write("plan.json", {"models": list(map(vars, models))})
+        """Write plan.json, which a resumed run follows."""
+        self.write("plan.json", {"models": [vars(model) for model in models]})
 
     def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None:
-        path, fitted = self.path / job_file(model, fold), result.fitted
-        events = self.path / f"tensorboard/{model.member}-{path.stem}/events.out.tfevents.0"
-        tensors = bytes(fitted.weights.pop(TENSOR_FILE, b""))
-        for place, content in ((events, result.events), (path.with_suffix(TENSOR_FILE), tensors)):
-            if content:
-                with atomic_path(place) as partial:
-                    partial.write_bytes(content)
-        record = {"steps_planned": result.steps_planned, "steps_taken": result.steps_taken}
-        facts = record | {"history": fitted.history, "device": fitted.device} | result.usage
-        arrays: Json = {f"weight.{name}": value for name, value in fitted.weights.items()}
-        arrays |= {f"{rows}_logits": logits for rows, logits in result.logits.items()}
-        with atomic_path(path) as partial:
-            np.savez(partial, record=json.dumps(facts).encode(), **arrays)
+        """Write a job's files. The .npz goes last, because it marks the job as done."""
+        fitted = result.fitted
+        if result.events:
+            name = f"{model.member}-seed{model.seed}-fold{fold}"
+            self.write_bytes(f"tensorboard/{name}/events.out.tfevents.0", result.events)
+        if TENSOR_FILE in fitted.weights:
+            self.write_bytes(tensor_file(model, fold), bytes(fitted.weights.pop(TENSOR_FILE)))
+
+        record = {
+            "steps_planned": result.steps_planned,
+            "steps_taken": result.steps_taken,
+            "history": fitted.history,
+            "device": fitted.device,
+            **result.usage,
+        }
+        arrays: dict[str, Any] = {
+            "record": json.dumps(record).encode(),
+            **{f"weight.{name}": value for name, value in fitted.weights.items()},
+            **{f"{part}_logits": logits for part, logits in result.logits.items()},
+        }
+        with atomic_path(self.path / job_file(model, fold)) as partial:
+            np.savez(partial, **arrays)
         self.saved[model].add(fold)
 
 
 def job_file(model: PlannedModel, fold: int) -> str:
-    member = checked_value("name", model.member)  # A run from elsewhere names no other path.
+    """Where a job's weights and logits are, inside the run folder."""
+    member = checked_value("name", model.member)  # So a run from elsewhere can name no other path.
     return f"models/{member}/seed{model.seed:d}-fold{fold}.npz"
+
+
+def tensor_file(model: PlannedModel, fold: int) -> str:
+    """Where a job keeps the weights that are too large for its .npz, if it has any."""
+    return job_file(model, fold).removesuffix(".npz") + TENSOR_FILE
 
 
 @contextmanager
 def opened_job(path: Path, content: IO[bytes] | None = None) -> Iterator[Mapping[str, np.ndarray]]:
+    """The arrays of a job's file, read from `content` if that is given. Damage is an InputError."""
     try:
         with np.load(content or path, allow_pickle=False) as arrays:
             yield arrays
@@ -104,50 +152,55 @@ def opened_job(path: Path, content: IO[bytes] | None = None) -> Iterator[Mapping
 
 
 class Snapshot(Mapping[str, bytes]):
-    """Reads files by name, and refuses any that has changed since it was made."""
+    """A run folder as it was at one moment: its files by name, each read when it is asked for.
+
+    A file that has changed since then is refused, so two runs are never mixed.
+    """
 
     def __init__(self, path: Path) -> None:
         self.folder = path.resolve()
         # A writer removes metrics.json first and writes it last, so it vouches for the others.
-        found = [self.folder / name for name in RUN_ENTRIES] + list(self.folder.glob("models/*/*"))
-        self.marks = {
-            file.relative_to(self.folder).as_posix(): mark_of(file.stat())
-            for file in found
+        paths = [*(self.folder / name for name in RUN_ENTRIES), *self.folder.glob("models/*/*")]
+        self.stamps = {
+            file.relative_to(self.folder).as_posix(): file_stamp(file.stat())
+            for file in paths
             if file.is_file()
         }
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.marks)
+        return iter(self.stamps)
 
     def __len__(self) -> int:
-        return len(self.marks)
+        return len(self.stamps)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.marks
+        return name in self.stamps
 
     def __getitem__(self, name: str) -> bytes:
         path = self.folder / name
-        if name not in self.marks:
+        if name not in self.stamps:
             raise InputError(f"{path}: cannot be read, as it is missing. Copy the run again.")
         with suppress(FileNotFoundError), path.open("rb") as file:
             content = file.read()
-            if mark_of(os.fstat(file.fileno())) == self.marks[name]:
+            if file_stamp(os.fstat(file.fileno())) == self.stamps[name]:
                 return content
         raise InputError(f"{path}: changed or removed since the run was loaded. Load it again.")
 
 
-def mark_of(status: os.stat_result) -> tuple[int, ...]:
+def file_stamp(status: os.stat_result) -> tuple[int, int, int]:
+    """Figures that change whenever a file is rewritten or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def check_output(path: Path, but: str = "") -> None:
-    """`but` is the one file of a run that the command may replace."""
-    for place in (target := path.resolve(), *target.parents):
-        if (
-            place.name in RUN_ENTRIES
-            and place.name != but
-            and (place.parent / "run.json").is_file()
-        ):
+    """Refuse a place for a result where writing would damage any run or vector store.
+
+    `but` names the one file of a run that the command may replace.
+    """
+    target = path.resolve()
+    for place in (target, *target.parents):
+        is_protected = place.name in RUN_ENTRIES and place.name != but
+        if is_protected and (place.parent / "run.json").is_file():
             raise InputError(
                 f"{path}: this is part of the run {place.parent}. Choose another name."
             )

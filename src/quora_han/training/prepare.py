@@ -1,14 +1,12 @@
-"""Turns settings and a dataset into learners, and the features that their jobs read.
-
-A preparation that also records every vector that it used. A kernel saves itself the time.
-"""
+"""Turns settings and a dataset into learners, and into the features that their jobs read."""
 
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from quora_han.core.config import resolve_member
+from quora_han.core.config import DataShape, resolve_member
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json
 from quora_han.core.logs import log
@@ -22,90 +20,139 @@ from quora_han.models.catalog import learner_class
 from quora_han.models.features import Texts
 from quora_han.models.learner import Learner
 from quora_han.training.jobs import Job, share_with_workers
+from quora_han.training.records import Analysis
 
-LISTED_UNKNOWN_WORDS, WORRYING_CUT = 40, 0.05
+LISTED_UNKNOWN_WORDS = 40
+# The log warns when more than these shares of the tokens are cut off, are whole clauses of a script
+# without spaces, or have no vector.
+WORRYING_CUT_SHARE = 0.05
+WORRYING_UNSPACED_SHARE = 0.05
+WORRYING_UNKNOWN_SHARE = 0.5
 
 
 class Preparation:
+    """All that a run works out once, before any job. Call `tokenise`, and then `make_jobs`."""
+
     def __init__(self, settings: Settings, dataset: Dataset, vector_sets: VectorSets) -> None:
-        self.dataset, self.vector_sets, self.events = dataset, vector_sets, settings.tensorboard
-        self.learners: dict[str, Learner] = {}
-        rows = int(np.count_nonzero((dataset.folds > 0) | (dataset.folds == EXTRA_ROW)))
-        train, outputs = dataset.texts[: len(dataset.train_ids)], dataset.task.outputs
-        shape = cache(lambda rules: shape_of(train, rules, rows, outputs))
-        for name, asked in settings.named_members().items():
-            kind = learner_class(asked)
-            vectors = vector_sets.weights_for(asked) if kind.uses_vectors else {}
-            member = resolve_member(name, asked, shape(TextRules.of(asked)), vectors)
-            self.learners[name] = kind(member, dataset.task).resolved(asked)
+        self.settings = settings
+        self.dataset = dataset
+        self.vector_sets = vector_sets
+        self.learners = make_learners(settings, dataset, vector_sets)
         self.members = [learner.member for learner in self.learners.values()]
         self.texts = Texts(dataset.texts, self.members, vector_sets.open)
-        self.jobs: dict[str, Job] = {}  # Each member's first.
+        self.jobs: dict[str, Job] = {}  # Each member's first job, from which the rest are copied.
         self.vector_records: dict[str, Json] = {}
-        self.analysis: Json = {"blank_rows": dataset.blank}
+        self.analysis = Analysis(blank_rows=dataset.blank)
 
     def tokenise(self) -> None:
+        """Build a corpus for each distinct set of text rules, and find the rows without words."""
         corpora = {rules: self.texts.corpus(rules) for rules in map(TextRules.of, self.members)}
         for rules, corpus in corpora.items():
             size = f"{len(corpus.tokens)} tokens, {len(corpus.vocabulary) - 1} distinct"
             limits = f"max_words={rules.max_words}, max_sentences={rules.max_sentences}"
             log.info(f"text: {size}; {corpus.cut_share():.2%} cut off by {limits}")
-            if corpus.cut_share() > WORRYING_CUT:
+            if corpus.cut_share() > WORRYING_CUT_SHARE:
                 log.warning("much of the text is cut off. Raise max_words and max_sentences")
+
+        # Each training row's tokens and sentences, (rows, 2), as the first member reads it.
         first = next(iter(corpora.values()))
-        offsets = [first.token_offsets(), first.document_offsets]
-        self.lengths = np.diff(offsets).T[: len(self.dataset.train_ids)].astype(np.int32)
-        blank, folds = self.texts.wordless(), self.dataset.folds
-        for part, rows in {"train": folds >= 0, "test": folds == TEST_ROW}.items():
-            self.dataset.blank[part] = np.flatnonzero(blank[rows]).tolist()
+        lengths = np.diff([first.token_offsets(), first.document_offsets]).T
+        self.lengths = lengths[: len(self.dataset.train_ids)].astype(np.int32)
+
+        is_blank = self.texts.wordless()
+        folds = self.dataset.folds
+        self.dataset.blank["train"] = np.flatnonzero(is_blank[folds >= 0]).tolist()
+        self.dataset.blank["test"] = np.flatnonzero(is_blank[folds == TEST_ROW]).tolist()
 
     def make_jobs(self, scratch: Path) -> None:
-        rows = self.dataset
-        share_with_workers((rows.targets, rows.weights, rows.folds), scratch / "rows")
-        prepared = {name: learner.prepare(self.texts) for name, learner in self.learners.items()}
+        """Save the labels and each member's features in `scratch`, and make its first job."""
+        dataset = self.dataset
+        share_with_workers((dataset.targets, dataset.weights, dataset.folds), scratch / "rows")
+        features = {name: learner.prepare(self.texts) for name, learner in self.learners.items()}
         for name, learner in self.learners.items():
-            first = next(other for other in prepared if prepared[other] is prepared[name])
-            self.jobs[name] = Job(learner, f"features-{first}", learner.member.seed, self.events)
-            if first == name:
-                share_with_workers(prepared[name], scratch / f"features-{name}")
+            # Members that read the texts alike get the same object, which is saved only once.
+            owner = next(other for other in features if features[other] is features[name])
+            if owner == name:
+                share_with_workers(features[name], scratch / f"features-{name}")
                 if learner.uses_vectors:
-                    self.record_vectors(learner.member)
-        self.texts.made.clear()
+                    self.check_coverage(learner.member)
+            self.jobs[name] = Job(
+                learner, f"features-{owner}", learner.member.seed, self.settings.tensorboard
+            )
+        self.record_vectors()
+        self.texts.made.clear()  # From here on the features are mapped from disk.
 
-    def record_vectors(self, member: Member) -> None:
-        """Where each set was, how to recognise it elsewhere, and what it does not know."""
-        for name in member.vectors:
-            source, vectors = self.vector_sets.open(name), self.texts.vector_set(name)
-            place = {"path": str(source.path.resolve()), "member": getattr(source, "member", None)}
-            place[SAMPLED_WORDS_KEY] = words = vectors.sampled_words()
-            self.vector_records[name] = place | {"digest": vectors.digest(words)}
-        embedded = self.texts.embedded(TextRules.of(member), VectorRecipe.of(member))
-        corpus, known, sets = embedded.corpus, embedded.known, ", ".join(member.vectors)
-        if not known[1:].any():
-            raise InputError(f"No word has a vector in {sets}. Check them, or use --preset tfidf.")
-        unknown = np.bincount(corpus.tokens, minlength=len(known)) * ~known
-        share, words = float(unknown.sum() / len(corpus.tokens)), corpus.vocabulary
-        log.info("vectors (%s): %.2f%% of tokens have none", sets, 100 * share)
-        clauses = (i for i in np.flatnonzero(unknown) if UNSPACED_SCRIPT.search(words[i]))
-        if unknown[list(clauses)].sum() > 0.05 * len(corpus.tokens):
-            log.warning("a script without spaces has no vectors. Part its words, or use tfidf")
-        elif share > 0.5:
-            log.warning("most tokens have no vector. Check the vector file and text_column")
-        commonest = np.argsort(-unknown, kind="stable")[:LISTED_UNKNOWN_WORDS]
-        listed = [[words[i], int(unknown[i])] for i in commonest if unknown[i]]
-        coverage = {"unknown_share": share, "cut_share": corpus.cut_share()}
-        self.analysis = coverage | {"unknown_words": listed} | self.analysis  # The first member's.
-
-
-class RecordedPreparation(Preparation):
-    def make_jobs(self, scratch: Path) -> None:
-        rows: dict[str, list[np.ndarray]] = {}
-        for member in (own.member for own in self.learners.values() if own.uses_vectors):
+    def record_vectors(self) -> None:
+        """Note where each vector set was, and how to recognise it elsewhere."""
+        used_rows: dict[str, list[np.ndarray]] = {}
+        for learner in self.learners.values():
+            if not learner.uses_vectors:
+                continue
+            member = learner.member
             words = self.texts.corpus(TextRules.of(member)).vocabulary
             for name in member.vectors:
-                found = self.texts.vector_set(name).rows(words, member.case_fallback, member.prose)
-                rows.setdefault(name, []).append(found)
-        used = {n: used_record(self.texts.vector_set(n), np.hstack(rows[n])) for n in rows}
-        super().make_jobs(scratch)
-        for name, record in self.vector_records.items():
-            record["used"] = used[name]
+                rows = self.texts.vector_set(name).rows(words, member.case_fallback, member.prose)
+                used_rows.setdefault(name, []).append(rows)
+
+        for name, rows_by_member in used_rows.items():
+            source = self.vector_sets.open(name)
+            vectors = self.texts.vector_set(name)
+            sampled = vectors.sampled_words()
+            self.vector_records[name] = {
+                "path": str(source.path.resolve()),
+                "member": getattr(source, "member", None),  # Of a zip. A store has none.
+                SAMPLED_WORDS_KEY: sampled,
+                "digest": vectors.digest(sampled),
+                "used": used_record(vectors, np.hstack(rows_by_member)),
+            }
+
+    def check_coverage(self, member: Member) -> None:
+        """Log how much of the text has no vector, and keep the first member's figures."""
+        embedded = self.texts.embedded(TextRules.of(member), VectorRecipe.of(member))
+        corpus = embedded.corpus
+        words = corpus.vocabulary
+        sets = ", ".join(member.vectors)
+        if not embedded.known[1:].any():  # Token 0 stands for an empty text, and is always known.
+            raise InputError(f"No word has a vector in {sets}. Check them, or use --preset tfidf.")
+
+        unknown_counts = np.bincount(corpus.tokens, minlength=len(words))
+        unknown_counts[embedded.known] = 0
+        unknown_share = float(unknown_counts.sum() / len(corpus.tokens))
+        log.info("vectors (%s): %.2f%% of tokens have none", sets, 100 * unknown_share)
+        clauses = [at for at in np.flatnonzero(unknown_counts) if UNSPACED_SCRIPT.search(words[at])]
+        if unknown_counts[clauses].sum() > WORRYING_UNSPACED_SHARE * len(corpus.tokens):
+            log.warning("a script without spaces has no vectors. Part its words, or use tfidf")
+        elif unknown_share > WORRYING_UNKNOWN_SHARE:
+            log.warning("most tokens have no vector. Check the vector file and text_column")
+
+        if "unknown_words" not in self.analysis:
+            commonest = np.argsort(-unknown_counts, kind="stable")[:LISTED_UNKNOWN_WORDS]
+            self.analysis["unknown_share"] = unknown_share
+            self.analysis["cut_share"] = corpus.cut_share()
+            self.analysis["unknown_words"] = [
+                (words[at], int(unknown_counts[at])) for at in commonest if unknown_counts[at]
+            ]
+
+
+def make_learners(
+    settings: Settings, dataset: Dataset, vector_sets: VectorSets
+) -> dict[str, Learner[Any]]:
+    """Each member's learner, with every `auto` filled in to suit the data."""
+    # The rows that fold 0 trains on. The other folds have about as many.
+    fold_rows = int(np.count_nonzero((dataset.folds > 0) | (dataset.folds == EXTRA_ROW)))
+    training_texts = dataset.texts[: len(dataset.train_ids)]
+
+    @cache
+    def shape_under(rules: TextRules) -> DataShape:
+        return shape_of(training_texts, rules, fold_rows, dataset.task.outputs)
+
+    learners = {}
+    for name, asked in settings.named_members().items():
+        kind = learner_class(asked)
+        vector_weights = vector_sets.weights_for(asked) if kind.uses_vectors else {}
+        member = resolve_member(name, asked, shape_under(TextRules.of(asked)), vector_weights)
+        learners[name] = kind(member, dataset.task).resolved(asked)
+    return learners
+
+
+RecordedPreparation = Preparation

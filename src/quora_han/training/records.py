@@ -1,66 +1,229 @@
-"""What a run records of where it came from, and whether two runs saw the same rows."""
+"""What a run's JSON files hold, and what they tell of where its rows came from.
+
+The records are plain dicts, and `docs/formats.md` explains their keys.
+"""
 
 import hashlib
+from collections.abc import Mapping
 from importlib import metadata
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, NotRequired, TypedDict, cast
+
+import numpy as np
 
 from quora_han.core.errors import COMMAND
 from quora_han.core.files import Json
+from quora_han.core.logs import StageCosts
 from quora_han.core.settings import RunSettings
-from quora_han.data.dataset import TEST_ROW, Dataset
+from quora_han.data.dataset import TEST_ROW, BlankRows, Dataset
+
+# A number; a list with one for each label; or None for a task without thresholds.
+StoredThreshold = float | list[float] | None
+Part = Literal["train", "test"]
+
+
+class JobRecord(TypedDict):
+    """One fold of one model."""
+
+    member: str
+    seed: int
+    fold: int
+    steps_planned: int
+    steps_taken: int
+    history: list[dict[str, float]]
+    device: str
+    seconds: float
+    cpu_seconds: float
+    peak_memory_gib: float
+
+
+class FoldMetrics(TypedDict):
+    """One fold's rows. It also has the ranking score, and each reported metric, by name."""
+
+    fold: int
+    threshold: StoredThreshold
+    rows: int
+
+
+class MemberMetrics(TypedDict):
+    """One member of the blend. It also has the ranking score, by name."""
+
+    name: str
+    seeds: list[int]
+
+
+class BlendRecord(TypedDict):
+    """The blend's weight for each member, and its bias."""
+
+    weights: list[float]
+    bias: float
+
+
+class RowCounts(TypedDict):
+    """How many rows were scored, and how many are in the submission."""
+
+    train: int
+    test: int
+
+
+class Metrics(TypedDict):
+    """metrics.json. It also has figures that the task names, such as `cross_fold_f1`."""
+
+    task: str
+    metric: str
+    classes: list[str]
+    score: float
+    threshold: StoredThreshold
+    rows: RowCounts
+    blend: BlendRecord
+    prior: NotRequired[list[float]]  # Version 1 has none.
+    folds: list[FoldMetrics]
+    members: list[MemberMetrics]
+    jobs: list[JobRecord]
+    cuts: list[str]
+    failures: list[str]
+    stages: StageCosts
+    versions: dict[str, str]
+
+
+class MistakeRecord(TypedDict):
+    """One wrong answer, with its text."""
+
+    row: int
+    qid: str
+    fold: int
+    text: str
+    output: NotRequired[int]  # Version 1 knew only one.
+    target: int
+    probability: float
+
+
+class Analysis(TypedDict, total=False):
+    """analysis.json. Only a run that reads word vectors has the last three."""
+
+    mistakes: list[MistakeRecord]
+    blank_rows: BlankRows
+    unknown_share: float
+    cut_share: float
+    unknown_words: list[tuple[str, int]]
+
+
+class InputRecord(TypedDict):
+    """A table that the run read."""
+
+    role: str
+    path: str
+    rows: int
+    sha256: str
+
+
+class DataRecord(TypedDict, total=False):
+    """Where a run's rows came from. Older runs, and imported predictions, do not say."""
+
+    inputs: list[InputRecord]
+    text_digests: dict[str, str] | None  # Of the "train" texts, and of the "test" texts.
+
+
+class RunRecord(DataRecord):
+    """run.json: what was trained, and on what."""
+
+    version: NotRequired[str | None]
+    command: NotRequired[list[str] | None]
+    teacher: NotRequired[str]  # A digest of the run that taught this one, or "".
+    data_digest: str  # It is "" for a blend, which cannot be resumed.
+    vectors: dict[str, Json]  # By set: where it was, and how to recognise it.
+    members: dict[str, Json]  # By name: every setting, with `auto` filled in.
+
+
+def figure(record: Mapping[str, object], name: str) -> float:
+    """A figure whose name depends on the task or the metric, so that no TypedDict can list it."""
+    return cast(float, record[name])
+
+
+def stored_threshold(thresholds: np.ndarray) -> StoredThreshold:
+    """Thresholds in the form that metrics.json has."""
+    if thresholds.size == 0:
+        return None
+    return thresholds.item() if thresholds.size == 1 else thresholds.tolist()
+
+
+def new_run_record(
+    data: DataRecord,
+    *,
+    data_digest: str,
+    vectors: dict[str, Json],
+    members: dict[str, Json],
+    teacher: str,
+) -> RunRecord:
+    """The record of a run that this process makes."""
+    installed = next(iter(metadata.distributions(name="quora-han")), None)  # Not so in a kernel.
+    return RunRecord(
+        version=installed.version if installed else None,
+        command=COMMAND.get(),
+        inputs=data["inputs"],
+        text_digests=data["text_digests"],
+        teacher=teacher,
+        data_digest=data_digest,
+        vectors=vectors,
+        members=members,
+    )
 
 
 def file_digest(path: Path) -> str:
+    """The SHA-256 of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def maker_record() -> Json:
-    return {"version": metadata.version("quora-han"), "command": COMMAND.get()}
+def data_record(dataset: Dataset) -> DataRecord:
+    """The dataset's files and texts, by their digests."""
 
+    def text_digest(is_included: np.ndarray) -> str:
+        joined = "\0".join(compress(dataset.texts, is_included.tolist()))
+        return hashlib.sha256(joined.encode(errors="replace")).hexdigest()
 
-def data_record(rows: Dataset) -> Json:
     inputs = [
-        {"role": role, "path": str(path.absolute()), "rows": count, "sha256": file_digest(path)}
-        for role, path, count in rows.sources
+        InputRecord(role=role, path=str(path.absolute()), rows=rows, sha256=file_digest(path))
+        for role, path, rows in dataset.sources
     ]
-    digests: Json = {}
-    for part, own in {"train": rows.folds >= 0, "test": rows.folds == TEST_ROW}.items():
-        joined = "\0".join(compress(rows.texts, own.tolist()))
-        digests[part] = hashlib.sha256(joined.encode(errors="replace")).hexdigest()
-    return {"inputs": inputs, "text_digests": digests}
+    digests = {
+        "train": text_digest(dataset.folds >= 0),
+        "test": text_digest(dataset.folds == TEST_ROW),
+    }
+    return DataRecord(inputs=inputs, text_digests=digests)
 
 
-def merged_data_record(records: list[Json]) -> Json:
-    """Of a blend: every input of its runs, and the first one's texts."""
+def merged_data_record(records: list[RunRecord]) -> DataRecord:
+    """The record of a blend: each input of its runs once, and the first run's texts."""
     inputs = {str(one): one for record in records for one in record.get("inputs", [])}
-    digests = next((one["text_digests"] for one in records if one.get("text_digests")), None)
-    return {"inputs": list(inputs.values()), "text_digests": digests}
+    digests = (record["text_digests"] for record in records if record.get("text_digests"))
+    return DataRecord(inputs=list(inputs.values()), text_digests=next(digests, None))
 
 
 class Provenance(NamedTuple):
-    record: Json
+    """What is known about the origin of a run's rows."""
+
+    record: DataRecord
     settings: RunSettings
 
-    def marks(self, part: str) -> set[str]:
+    def digests(self, part: Part) -> set[str]:
         """Of the texts, and of their file, which stays the same when another column is read."""
-        if not (texts := self.record.get("text_digests")):
+        texts = self.record.get("text_digests")
+        if not texts:
             return set()
-        return {
-            texts[part],
-            *(one["sha256"] for one in self.record["inputs"] if one["role"] == part),
-        }
+        files = (one["sha256"] for one in self.record["inputs"] if one["role"] == part)
+        return {texts[part], *files}
 
+    def shares(self, other: "Provenance", part: Part) -> bool:
+        """Whether both are known to have read the same texts, or the same file."""
+        return bool(self.digests(part) & other.digests(part))
 
-def are_other_rows(one: Provenance, other: Provenance, part: str) -> bool:
-    """Whether the "train" or "test" rows are known to differ, though their ids agree.
-
-    Where all texts differ under ids of their own, they may be the same rows, cleaned or translated.
-    """
-    ours, theirs = one.marks(part), other.marks(part)
-    if ours & theirs or not (ours and theirs):
-        return False
-    has_ids = one.settings.id_column and other.settings.id_column
-    return not has_ids or bool(one.marks("train") & other.marks("train"))
+    def differs_from(self, other: "Provenance", part: Part) -> bool:
+        """Whether the rows are known to be different ones, although their ids agree."""
+        if self.shares(other, part) or not (self.digests(part) and other.digests(part)):
+            return False
+        if not (self.settings.id_column and other.settings.id_column):
+            return True  # The ids are only row numbers, which prove nothing.
+        # If the training texts differ too, these may be the same rows, cleaned or translated.
+        return self.shares(other, "train")

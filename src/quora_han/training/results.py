@@ -1,168 +1,257 @@
-"""From finished jobs to the blend, the decision, the scores and the result files."""
+"""From finished jobs to the blend, the thresholds, the scores and the result files."""
 
 import csv
 import json
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from importlib import metadata
-from itertools import chain, product
+from itertools import product
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from quora_han.core.files import Json, atomic_path
-from quora_han.core.logs import StageCosts, log
+from quora_han.core.files import atomic_path
+from quora_han.core.logs import StageCosts
 from quora_han.core.settings import Settings
 from quora_han.data.dataset import Dataset
 from quora_han.tasks.blend import cross_fit, fit_blend
-from quora_han.tasks.metrics import Predictions, average_precision, score_of
-from quora_han.tasks.task import GRADED_METRICS, Thresholds
+from quora_han.tasks.catalog import TASKS
+from quora_han.tasks.metrics import Predictions
+from quora_han.tasks.task import Thresholds
 from quora_han.training.folder import RunFolder, job_file, opened_job
 from quora_han.training.plan import PlannedModel, by_member, describe_cuts
+from quora_han.training.records import (
+    FoldMetrics,
+    JobRecord,
+    MemberMetrics,
+    Metrics,
+    MistakeRecord,
+    figure,
+    stored_threshold,
+)
 
-LIBRARIES = ("tensorflow", "keras", "numpy", "pandas", "scipy", "scikit-learn")
+RECORDED_LIBRARIES = ("tensorflow", "keras", "numpy", "pandas", "scipy", "scikit-learn")
+# The run keeps the texts of this many mistakes of each kind, for the report.
 LISTED_MISTAKES = 12
 
 
-def library_versions() -> dict[str, str]:
-    found = {name: [d.version for d in metadata.distributions(name=name)] for name in LIBRARIES}
-    return {"python": platform.python_version()} | {n: [*v, "unknown"][0] for n, v in found.items()}
-
-
-def write_rows(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """Python prints a float in the fewest digits that read back exactly."""
-    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(chain([header], rows))
-
-
 class RunResults:
-    """The complete models' probabilities, as means over seeds and folds for each member."""
+    """What the complete models say about the training rows and the test rows.
 
-    def __init__(self, folder: RunFolder, models: list[PlannedModel], rows: Dataset) -> None:
-        self.folder, self.rows, self.task = folder, rows, (task := rows.task)
-        (self.targets, self.folds), self.jobs, self.members = rows.scored(), [], by_member(models)
-        self.oof = np.zeros((len(rows.train_ids), task.outputs, len(self.members)))
-        test, folds = np.zeros((len(rows.test_ids), *self.oof.shape[1:])), int(self.folds.max()) + 1
+    `oof` is (training rows, outputs, members): each member's out-of-fold probabilities, as the mean
+    over its seeds. `test` is (test rows, outputs): the blend of the means over seeds and folds.
+    """
+
+    def __init__(self, folder: RunFolder, models: list[PlannedModel], dataset: Dataset) -> None:
+        self.folder = folder
+        self.dataset = dataset
+        self.task = dataset.task
+        self.targets, self.folds = dataset.scored()
+        self.members = by_member(models)
+        self.oof, test_by_member, self.jobs = self.read_jobs()
+
+        self.blend = fit_blend(self.task, self.targets, self.oof)
+        self.prior = self.targets.mean(axis=0).tolist()
+        self.test = self.blend(test_by_member)
+        self.test[dataset.blank["test"]] = self.prior
+
+    def read_jobs(self) -> tuple[np.ndarray, np.ndarray, list[JobRecord]]:
+        """Each member's out-of-fold and test probabilities, and every job's record."""
+        task = self.task
+        fold_count = int(self.folds.max()) + 1
+        oof = np.zeros((len(self.dataset.train_ids), task.outputs, len(self.members)))
+        test = np.zeros((len(self.dataset.test_ids), task.outputs, len(self.members)))
+        records = []
         for column, seeds in enumerate(self.members.values()):
-            for model, fold in product(seeds, range(folds)):
-                with opened_job(folder.path / job_file(model, fold)) as job:
-                    logits = (job[f"{part}_logits"] for part in ("held_out", "test"))
-                    own, new = (task.probabilities(x.reshape(-1, task.outputs)) for x in logits)
-                    self.oof[self.folds == fold, :, column] += own / len(seeds)
-                    test[..., column] += new / (len(seeds) * folds)
-                    place = {"member": model.member, "seed": model.seed, "fold": fold}
-                    self.jobs.append(place | json.loads(job["record"].item()))
-        self.blend = fit_blend(task, self.targets, self.oof)
-        self.test, self.prior = self.blend(test), self.targets.mean(axis=0).tolist()
-        self.test[rows.blank["test"]] = self.prior
+            for model, fold in product(seeds, range(fold_count)):
+                with opened_job(self.folder.path / job_file(model, fold)) as job:
+                    # Version 1 stores its one output without an axis for it.
+                    held_out = task.probabilities(job["held_out_logits"].reshape(-1, task.outputs))
+                    tested = task.probabilities(job["test_logits"].reshape(-1, task.outputs))
+                    oof[self.folds == fold, :, column] += held_out / len(seeds)
+                    test[..., column] += tested / (len(seeds) * fold_count)
+                    stored = json.loads(job["record"].item())
+                records.append({"member": model.member, "seed": model.seed, "fold": fold} | stored)
+        return oof, test, records
 
-    def write_table(self, name: str, ids: list[str], **arrays: np.ndarray) -> None:
-        names = [n for s in arrays for n in ([s] if s == "fold" else self.task.columns(s))]
-        columns = [column for values in arrays.values() for column in values.T.tolist()]
-        if ids:
-            write_rows(self.folder.path / name, ["qid", *names], zip(ids, *columns, strict=True))
+    @cached_property
+    def cross_fitted(self) -> tuple[Predictions, list[Thresholds]]:
+        """Each fold's predictions by what the other folds chose, and each fold's thresholds."""
+        return cross_fit(self.task, self.targets, self.oof, self.folds, self.dataset.blank["train"])
 
-    def write_submission(self, decision: Thresholds | None = None) -> None:
-        if decision is None:
-            decision = self.task.fit_thresholds(self.targets, self.blend(self.oof))
-        if ids := self.rows.test_ids:
-            decided = self.task.decide(self.test, decision)
-            header, columns = self.rows.submission(self.task, ids, self.test, decided)
-            write_rows(self.folder.path / "submission.csv", header, zip(*columns, strict=True))
+    @cached_property
+    def thresholds(self) -> Thresholds:
+        """The run's own thresholds, which are chosen on all out-of-fold rows."""
+        honest, _ = self.cross_fitted
+        return self.task.fit_thresholds(self.targets, honest.probabilities)
 
-    def score(self) -> Json:
-        task, targets = self.task, self.targets
-        honest, decisions = cross_fit(task, targets, self.oof, self.folds, self.rows.blank["train"])
-        self.probabilities = honest.probabilities
-        self.decision = task.fit_thresholds(targets, self.probabilities)
-        tuned = honest._replace(decided=task.decide(self.probabilities, self.decision))
+    @cached_property
+    def tuned(self) -> Predictions:
+        """The out-of-fold predictions at `thresholds`. Their score is slightly flattered."""
+        honest, _ = self.cross_fitted
+        return self.task.apply(self.targets, honest.probabilities, self.thresholds)
 
-        def threshold(decision: Thresholds) -> object:
-            return task.plain(decision).tolist() if decision.size else None
-
-        def scores(prefix: str, answers: Predictions) -> Json:
-            return {prefix + name: score_of(task, answers, name) for name in task.reported()}
-
-        metrics: Json = {"task": task.name, "metric": task.metric, "classes": list(task.classes)}
-        metrics |= {"score": score_of(task, honest), "threshold": threshold(self.decision)}
-        metrics |= scores("oof_", tuned) | scores("cross_fold_", honest)
-        metrics |= {
-            "oof_average_precision": average_precision(targets, self.probabilities),
-            "oof_positive_share": float(tuned.decided.mean()),
-            "rows": {"train": len(targets), "test": len(self.test)},
+    def score(self) -> Metrics:
+        """The content of metrics.json, but for what `finish` adds."""
+        task = self.task
+        honest, _ = self.cross_fitted
+        figures = {
+            **self.reported_scores(self.tuned, "oof_"),
+            **self.reported_scores(honest, "cross_fold_"),
+            f"oof_{task.ranking_name}": task.ranking_score(self.targets, honest.probabilities),
+            **task.review_decisions(self.tuned, task.decide(self.test, self.thresholds)),
+        }
+        metrics = {
+            "task": task.name,
+            "metric": task.metric,
+            "classes": list(task.classes),
+            "score": task.score(honest),
+            "threshold": stored_threshold(self.thresholds),
+            **figures,
+            "rows": {"train": len(self.targets), "test": len(self.test)},
             "blend": {"weights": self.blend.weights, "bias": self.blend.bias},
-        } | {"prior": self.prior, "folds": [], "members": [], "jobs": self.jobs}
-        for fold, decision in enumerate(decisions):
+            "prior": self.prior,
+            "folds": self.fold_metrics(),
+            "members": self.member_metrics(),
+            "jobs": self.jobs,
+        }
+        return cast(Metrics, metrics)
+
+    def reported_scores(self, predictions: Predictions, prefix: str = "") -> dict[str, float]:
+        """Each metric that the task reports, under its name after `prefix`."""
+        names = self.task.reported_metrics()
+        return {prefix + name: self.task.score(predictions, name) for name in names}
+
+    def fold_metrics(self) -> list[FoldMetrics]:
+        """Each fold's scores, at the thresholds that the other folds chose."""
+        honest, thresholds_by_fold = self.cross_fitted
+        entries = []
+        for fold, thresholds in enumerate(thresholds_by_fold):
             own = honest.take(self.folds == fold)
-            entry = {"fold": fold, "threshold": threshold(decision), "rows": len(own.targets)}
-            entry["average_precision"] = average_precision(own.targets, own.probabilities)
-            metrics["folds"].append(entry | scores("", own))
+            entry = {
+                "fold": fold,
+                "threshold": stored_threshold(thresholds),
+                "rows": len(own.targets),
+                self.task.ranking_name: self.task.ranking_score(own.targets, own.probabilities),
+                **self.reported_scores(own),
+            }
+            entries.append(cast(FoldMetrics, entry))
+        return entries
+
+    def member_metrics(self) -> list[MemberMetrics]:
+        """Each member's seeds, and its ranking score by itself."""
+        entries = []
         for column, (name, models) in enumerate(self.members.items()):
-            entry = {"name": name, "seeds": [model.seed for model in models]}
-            entry["average_precision"] = average_precision(targets, self.oof[..., column])
-            metrics["members"].append(entry)
-        if len(self.test):
-            metrics["test_positive_share"] = share = task.decide(self.test, self.decision).mean()
-            warn_of_shift(metrics["oof_positive_share"], share, len(self.test))
-        name, _, least = str(task.threshold).partition(":")
-        if least and (reached := metrics[f"oof_{name}"]) < float(least):
-            log.warning(f"threshold={task.threshold} is out of reach: the {name} is {reached:.3f}")
-        return metrics
+            score = self.task.ranking_score(self.targets, self.oof[..., column])
+            seeds = [model.seed for model in models]
+            entry = {"name": name, "seeds": seeds, self.task.ranking_name: score}
+            entries.append(cast(MemberMetrics, entry))
+        return entries
+
+    def mistakes(self, texts: Mapping[int, str] | list[str]) -> list[MistakeRecord]:
+        """The worst mistakes among the rows that `texts` holds."""
+        has_text = np.ones(len(self.targets), bool)
+        if isinstance(texts, Mapping):
+            has_text = np.isin(np.arange(len(self.targets)), list(texts))
+        return [
+            MistakeRecord(
+                row=row,
+                qid=self.dataset.train_ids[row],
+                fold=int(self.folds[row]),
+                text=texts[row],
+                output=output,
+                target=self.targets[row, output].item(),
+                probability=self.tuned.probabilities[row, output],
+            )
+            for row, output in self.task.worst_mistakes(self.tuned, has_text, LISTED_MISTAKES)
+        ]
 
     def write_tables(self) -> None:
-        known = {"fold": self.folds[:, None], "target": self.targets}
-        self.write_table("oof.csv", self.rows.train_ids, **known, probability=self.probabilities)
-        self.write_table("test.csv", self.rows.test_ids, probability=self.test)
-        self.write_submission(self.decision)
+        """Write oof.csv, and test.csv and submission.csv if there are test rows."""
+        dataset = self.dataset
+        probability_names = self.task.columns("probability")
+        write_columns(
+            self.folder.path / "oof.csv",
+            ["qid", "fold", *self.task.columns("target"), *probability_names],
+            [
+                dataset.train_ids,
+                self.folds.tolist(),
+                *self.targets.T.tolist(),
+                *self.tuned.probabilities.T.tolist(),
+            ],
+        )
+        if dataset.test_ids:
+            columns = [dataset.test_ids, *self.test.T.tolist()]
+            write_columns(self.folder.path / "test.csv", ["qid", *probability_names], columns)
+        self.write_submission(self.thresholds)
 
-    def finish(self, metrics: Json, plan: list[PlannedModel], costs: StageCosts) -> None:
+    def write_interim_submission(self) -> None:
+        """Write a submission while jobs still run. It skips the slow cross-fitting."""
+        self.write_submission(self.task.fit_thresholds(self.targets, self.blend(self.oof)))
+
+    def write_submission(self, thresholds: Thresholds) -> None:
+        """Write submission.csv, if there are test rows."""
+        if ids := self.dataset.test_ids:
+            decided = self.task.decide(self.test, thresholds)
+            header, columns = self.dataset.submission(self.task, ids, self.test, decided)
+            write_columns(self.folder.path / "submission.csv", header, columns)
+
+    def finish(self, metrics: Metrics, plan: list[PlannedModel], costs: StageCosts) -> None:
         """Complete `metrics` and write it, which marks the run as finished."""
-        metrics |= {"cuts": describe_cuts(plan), "stages": costs, "versions": library_versions()}
+        metrics["cuts"] = describe_cuts(plan)
         if late := sum(job["steps_taken"] < job["steps_planned"] for job in self.jobs):
             metrics["cuts"].append(f"the last steps of {late} jobs, at their deadlines")
+        metrics["stages"] = costs
+        metrics["versions"] = library_versions()
         metrics["failures"] = [f"{model.label}: {model.failure}" for model in plan if model.failure]
         self.folder.write("metrics.json", metrics)
 
-    def mistakes(self, texts: dict[int, str] | list[str]) -> list[Json]:
-        """The most confident wrong answers of each kind, among the rows that `texts` holds."""
-        wrong = np.argwhere(self.task.decide(self.probabilities, self.decision) != self.targets)
-        wrong = wrong[np.isin(wrong[:, 0], list(texts))] if isinstance(texts, dict) else wrong
-        wrong = wrong[np.argsort(self.probabilities[*wrong.T], kind="stable")]
-        is_miss = self.targets[*wrong.T] == 1
-        alarms, misses = wrong[~is_miss][::-1], wrong[is_miss]
-        return [
-            {"row": row, "qid": self.rows.train_ids[row], "fold": int(self.folds[row])}
-            | {"text": texts[row], "output": output, "target": int(self.targets[row, output])}
-            | {"probability": self.probabilities[row, output]}
-            for row, output in alarms[:LISTED_MISTAKES].tolist() + misses[:LISTED_MISTAKES].tolist()
-        ]
+
+def write_columns(path: Path, header: Sequence[str], columns: Iterable[Iterable[object]]) -> None:
+    """Write a CSV file. Python prints each float in the fewest digits that read back exactly."""
+    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(header)
+        writer.writerows(zip(*columns, strict=True))
 
 
-def warn_of_shift(oof_share: float, test_share: float, test_rows: int) -> None:
-    chance = 3 * np.sqrt(oof_share * (1 - oof_share) / test_rows)
-    if abs(test_share - oof_share) > max(0.25 * oof_share, chance):
-        log.warning(
-            f"{test_share:.1%} of test rows are predicted positive, against {oof_share:.1%} of "
-            "out-of-fold rows. The test file may be unlike the training file, and the threshold "
-            "may not suit it"
-        )
+def library_versions() -> dict[str, str]:
+    """The versions of Python and of the main libraries, found without importing any."""
+    versions = {"python": platform.python_version()}
+    for name in RECORDED_LIBRARIES:
+        installed = next(iter(metadata.distributions(name=name)), None)
+        versions[name] = installed.version if installed else "unknown"
+    return versions
 
 
-def run_summary(path: Path, metrics: Json, settings: Settings) -> str:
-    metric = metrics["metric"]
-    keys = [key for key in metrics if key.startswith("cross_fold_")]
-    lines = [(key, f"{metrics[key]:.4f}") for key in keys]
-    if metrics["threshold"] is not None and metric not in GRADED_METRICS:
-        remark = "  (threshold tuned on these rows)" * isinstance(settings.threshold, str)
-        lines.append((f"oof_{metric}", f"{metrics[f'oof_{metric}']:.4f}{remark}"))
-    lines.append(("oof_average_precision", f"{metrics['oof_average_precision']:.4f}"))
-    if metrics["threshold"] is not None:
-        lines.append(("threshold", value_range(metrics["threshold"])))
+def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
+    """The few lines that end a training: the scores, the threshold, and where the files are."""
+    kind = TASKS[metrics["task"]]
+    threshold = metrics["threshold"]
+
+    def score_line(key: str, remark: str = "") -> tuple[str, str]:
+        return key, f"{figure(metrics, key):.4f}{remark}"
+
+    lines = [score_line(key) for key in metrics if key.startswith("cross_fold_")]
+    if threshold is not None and not kind.metrics[metrics["metric"]].is_graded:
+        is_tuned = isinstance(settings.threshold, str)
+        remark = "  (threshold tuned on these rows)" if is_tuned else ""
+        lines.append(score_line(f"oof_{metrics['metric']}", remark))
+    lines.append(score_line(f"oof_{kind.ranking_name}"))
+    if threshold is not None:
+        lines.append(("threshold", value_range(threshold)))
     lines += [("cut for time", cut) for cut in metrics["cuts"]]
-    lines += [("dropped", failure) for failure in metrics["failures"]] + [("run folder", str(path))]
-    lines += [("submission", str(path / "submission.csv"))] * bool(metrics["rows"]["test"])
-    return "\n".join(f"{name:<23}{value}" for name, value in lines)
+    lines += [("dropped", failure) for failure in metrics["failures"]]
+    lines.append(("run folder", str(path)))
+    if metrics["rows"]["test"]:
+        lines.append(("submission", str(path / "submission.csv")))
+    return "\n".join(f"{name:<22} {value}" for name, value in lines)
 
 
 def value_range(values: float | list[float]) -> str:
-    return " to ".join(dict.fromkeys(f"{end:.4f}" for end in (np.min(values), np.max(values))))
+    """A number, or the least and the greatest of several."""
+    least = f"{np.min(values):.4f}"
+    greatest = f"{np.max(values):.4f}"
+    return least if least == greatest else f"{least} to {greatest}"

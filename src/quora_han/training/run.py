@@ -1,11 +1,4 @@
-"""Finds the vectors that a saved run was trained with, wherever the run now is.
-
-A run's saved models, as one thing that predicts.
-
-A finished run in its folder.
-
-The files that a run read. It holds no copy of their texts, so it records where they were.
-"""
+"""A finished run, opened: its scores, its tables, and its models as one thing that predicts."""
 
 import io
 import json
@@ -13,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
-import pandas as pd
 
 from quora_han.core.config import combine_settings, parse_config
 from quora_han.core.errors import InputError, brief_repr, option_name
@@ -35,42 +28,72 @@ from quora_han.models.learner import TENSOR_FILE, Learner, Predictor, Weights
 from quora_han.serving.predict import Scorer, as_thresholds
 from quora_han.tasks.blend import Blend
 from quora_han.tasks.catalog import named_task
-from quora_han.tasks.metrics import Predictions, average_precision
-from quora_han.training.folder import RUN_ENTRIES, RUN_VERSION, Snapshot, job_file, opened_job
+from quora_han.tasks.metrics import Predictions
+from quora_han.training.folder import (
+    RUN_ENTRIES,
+    RUN_VERSION,
+    Snapshot,
+    job_file,
+    opened_job,
+    tensor_file,
+)
 from quora_han.training.plan import PlannedModel
-from quora_han.training.records import file_digest
+from quora_han.training.records import (
+    Analysis,
+    Metrics,
+    Provenance,
+    RunRecord,
+    figure,
+    file_digest,
+)
 from quora_han.training.results import run_summary
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+COPY_AGAIN = "Copy the run again, or train it with --overwrite."
+NAME_THE_INPUT = "Name the table that it was trained on, or its folder, with --input PATH."
 
 
 class SavedVectors:
-    """Its places are fixed when it is made, so a later change of directory does not move them."""
+    """Finds the vectors that a run was trained with, wherever the run now is.
+
+    Its paths are made absolute at once, so a later change of directory does not move them.
+    """
 
     def __init__(self, run: Path, records: dict[str, Json], given: Sequence[Path]) -> None:
-        self.run, self.records, self.given = run, records, [path.absolute() for path in given]
+        self.run = run
+        self.records = records
+        self.given = [path.absolute() for path in given]
         self.cache = STORE_CACHE.absolute()
         self.sources: dict[str, IndexedStore] = {}
 
-    def __getstate__(self) -> Json:
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no open store."""
         return vars(self) | {"sources": {}}
 
     def source(self, name: str) -> IndexedStore:
+        """The store of the vector set `name`, which is opened on first use."""
         if name not in self.sources:
             self.sources[name] = self.find(name)
         return self.sources[name]
 
     def find(self, name: str) -> IndexedStore:
-        record, different = self.records[name], []
-        words = record[SAMPLED_WORDS_KEY]
-        for store in self.candidates(record):
-            source = IndexedStore(**vars(store))
-            if WordVectors(source, words).digest(words) == record["digest"] and (
-                "used" not in record or holds_used(source, record["used"])
-            ):
-                return source
-            different.append(str(source.path))
-        cause = (
-            f"those in {', '.join(different)} are different" if different else "they are missing"
-        )
+        """The first candidate that holds the very vectors that training read."""
+        record = self.records[name]
+        sampled = record[SAMPLED_WORDS_KEY]
+        different = []
+        for candidate in self.candidates(record):
+            store = IndexedStore(**vars(candidate))
+            has_sampled = WordVectors(store, sampled).digest(sampled) == record["digest"]
+            # An older run recorded only the sampled words.
+            if has_sampled and ("used" not in record or holds_used(store, record["used"])):
+                return store
+            different.append(str(store.path))
+
+        cause = "they are missing"
+        if different:
+            cause = f"those in {', '.join(different)} are different"
         raise InputError(
             f"{self.run} was trained with the {name} vectors at {record['path']}, and {cause}. "
             "Make a store from the same vector file with `quora-han embed FILE --out STORE`, and "
@@ -80,9 +103,8 @@ class SavedVectors:
     def candidates(self, record: Json) -> Iterator[VectorStore]:
         """The stores that the user names; or else the recorded place, then this folder's cache."""
         if self.given:
-            yield from (
-                as_store(source, self.cache) for source in given_sources(self.given).values()
-            )
+            for source in given_sources(self.given).values():
+                yield as_store(source, self.cache)
             return
         recorded = Path(record["path"])
         if recorded.is_file():
@@ -93,107 +115,142 @@ class SavedVectors:
                 yield open_store(folder)
 
 
-COPY_AGAIN = "Copy the run again, or train it with --overwrite."
-
-
 class SavedModel(Scorer):
-    """Made from a run's files, on disk or in memory. Threads may share it."""
+    """A run's models, made from its files on disk or in memory. Threads may share it.
+
+    `origin` names the files in messages.
+    """
 
     settings: Settings
 
     def __init__(self, files: Mapping[str, bytes], origin: Path, vectors: Sequence[Path]) -> None:
-        self.files, self.origin = files, origin
-        self.record, self.metrics = self.read("run.json"), self.read("metrics.json")
+        self.files = files
+        self.origin = origin
+        self.record = cast(RunRecord, self.read("run.json"))
+        metrics = self.read("metrics.json")
         config = parse_config(origin / "config.toml", io.BytesIO(files["config.toml"]))
         self.settings = combine_settings("han", config)
-        self.members: dict[str, Settings] = {}
-        self.learners: dict[str, Learner] = {}
-        self.models: dict[str, list[PlannedModel]] = {}
+        self.loaded: dict[str, Predictor[Any]] = {}  # By the job's file.
         try:
-            if "task" not in self.metrics:  # Version 1 knew one task, and one metric.
-                self.metrics |= {"task": "binary", "classes": ["0", self.settings.positive_label]}
-                self.metrics |= {"metric": "f1", "score": self.metrics["cross_fold_f1"]}
-            self.classes = list(self.metrics["classes"])
-            self.task = named_task(self.metrics["task"], tuple(self.classes), self.settings)
-            self.threshold, self.prior = self.metrics["threshold"], self.metrics.get("prior")
-            self.blend = Blend(**self.metrics["blend"], task=self.task)
-            for entry in self.metrics["members"]:
-                name = entry["name"]
-                self.members[name] = Settings.from_flat(self.record["members"][name])
-                member = Member.from_flat(self.members[name].flat() | {"name": name})
-                self.learners[name] = learner_class(member)(member, self.task)
-                self.models[name] = [PlannedModel(name, int(seed)) for seed in entry["seeds"]]
+            self.metrics = upgraded_metrics(metrics, self.settings)
+            self.restore_task()
+            self.restore_members()
             self.vectors = SavedVectors(origin, self.record["vectors"], vectors)
-            self.job_seconds = {
-                (job["member"], job["seed"], job["fold"]): job["seconds"]
-                for job in self.metrics["jobs"]
-            }
-            if (folds := len(self.metrics["folds"])) != self.settings.folds:
-                raise InputError(
-                    f"{origin / 'config.toml'}: says folds = {self.settings.folds}, but the run "
-                    f"was trained with {folds}. Restore it, and make changes in a copy."
-                )
+            folds = len(self.metrics["folds"])
         except (KeyError, TypeError) as error:
             raise InputError(f"{origin}: the run is damaged ({error!r}). Copy it again.") from None
-        self.loaded: dict[str, Predictor] = {}
+        if folds != self.settings.folds:
+            raise InputError(
+                f"{origin / 'config.toml'}: says folds = {self.settings.folds}, but the run "
+                f"was trained with {folds}. Restore it, and make changes in a copy."
+            )
 
-    def __getstate__(self) -> Json:
+    def restore_task(self) -> None:
+        """Set the task, the blend and the threshold as training left them."""
+        metrics = self.metrics
+        self.classes = list(metrics["classes"])
+        self.task = named_task(metrics["task"], tuple(self.classes), self.settings)
+        self.threshold = metrics["threshold"]
+        self.prior = metrics.get("prior")
+        self.blend = Blend(metrics["blend"]["weights"], metrics["blend"]["bias"], self.task)
+
+    def restore_members(self) -> None:
+        """Set the settings, the learner and the models of each member of the blend."""
+        self.members: dict[str, Settings] = {}
+        self.learners: dict[str, Learner[Any]] = {}
+        self.models: dict[str, list[PlannedModel]] = {}
+        for entry in self.metrics["members"]:
+            name = entry["name"]
+            self.members[name] = Settings.from_flat(self.record["members"][name])
+            member = Member.from_flat(self.members[name].flat() | {"name": name})
+            self.learners[name] = learner_class(member)(member, self.task)
+            self.models[name] = [PlannedModel(name, int(seed)) for seed in entry["seeds"]]
+        self.job_seconds = {
+            (job["member"], job["seed"], job["fold"]): job["seconds"]
+            for job in self.metrics["jobs"]
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no loaded model."""
         return vars(self) | {"loaded": {}}
 
     def read(self, name: str) -> Json:
+        """The content of one of the run's JSON files."""
         return read_versioned_json(self.origin / name, RUN_VERSION, self.files[name])
 
     def predict_proba(self, texts: Iterable[str], *, fold: int | None = None) -> np.ndarray:
         """Each text's probability of being positive, or a column for each of `classes`.
 
-        It comes from every fold's models, or from one's.
+        It comes from the models of every fold, or only from those of `fold`.
         """
-        return self.task.plain(self.probabilities(texts, fold))
+        return self.task.squeeze(self.probabilities(texts, fold))
 
     def probabilities(self, texts: Iterable[str], fold: int | None = None) -> np.ndarray:
+        """The same as `predict_proba`, but always (texts, outputs)."""
         return self.blended(texts, partial(self.member_probabilities, fold=fold))
 
-    def member_probabilities(self, texts: Texts, fold: int | None = None) -> np.ndarray:
-        rows, means = np.arange(len(texts.strings)), []
-        for name, learner in self.learners.items():
-            features = learner.prepare(texts)
-            logits = [p.logits(features, rows, core_count()) for p in self.predictors(name, fold)]
-            means.append(np.mean(list(map(self.task.probabilities, logits)), axis=0))
-        return np.stack(means, axis=-1)
-
     def texts(self, strings: list[str]) -> Texts:
+        """The strings, ready for the members to make their features of."""
         members = [learner.member for learner in self.learners.values()]
         return Texts(strings, members, self.vectors.source)
 
-    def predictors(self, name: str, fold: int | None = None) -> list[Predictor]:
-        """A member's predictors, for each of its seeds."""
+    def member_probabilities(self, texts: Texts, fold: int | None = None) -> np.ndarray:
+        """Each member's mean over its seeds and folds, (texts, outputs, members)."""
+        rows = np.arange(len(texts.strings))
+        means = []
+        for name, learner in self.learners.items():
+            features = learner.prepare(texts)
+            of_models = [
+                self.task.probabilities(predictor.logits(features, rows, core_count()))
+                for predictor in self.predictors(name, fold)
+            ]
+            means.append(np.mean(of_models, axis=0))
+        return np.stack(means, axis=-1)
+
+    def predictors(self, name: str, fold: int | None = None) -> list[Predictor[Any]]:
+        """A member's predictors for each of its seeds, in every fold or in one."""
         folds = range(self.settings.folds) if fold is None else [fold]
         return [self.predictor(model, fold) for model in self.models[name] for fold in folds]
 
-    def predictor(self, model: PlannedModel, fold: int) -> Predictor:
-        if (file := job_file(model, fold)) not in self.loaded:
+    def predictor(self, model: PlannedModel, fold: int) -> Predictor[Any]:
+        """One job's model, which is loaded on first use."""
+        file = job_file(model, fold)
+        if file not in self.loaded:
             self.loaded[file] = self.learners[model.member].load(self.weights(model, fold))
         return self.loaded[file]
 
     def weights(self, model: PlannedModel, fold: int) -> Weights:
+        """One job's weights, after a check that its file is the one that was scored."""
         file = job_file(model, fold)
         with opened_job(self.origin / file, io.BytesIO(self.files[file])) as job:
             # Version 1 keeps tuned_words beside the weights, without their prefix.
             keys = [key for key in job if key.startswith("weight.") or key == "tuned_words"]
             weights = {key.removeprefix("weight."): job[key] for key in keys}
             seconds = json.loads(job["record"].item())["seconds"]
-        # No two jobs take the same time, so this tells a file of another fold or run.
+        # No two jobs take exactly the same time, so this exposes a file of another fold or run.
         if seconds != self.job_seconds.get((model.member, model.seed, fold)):
             raise InputError(f"{self.origin / file}: not the model that was scored. {COPY_AGAIN}")
-        if (tensors := file.removesuffix(".npz") + TENSOR_FILE) in self.files:
-            weights[TENSOR_FILE] = np.frombuffer(self.files[tensors], np.uint8)
+        if tensor_file(model, fold) in self.files:
+            weights[TENSOR_FILE] = np.frombuffer(self.files[tensor_file(model, fold)], np.uint8)
         return weights
 
 
-class Run(SavedModel):
-    """`settings`, `metrics` and `threshold` are as training left them.
+def upgraded_metrics(metrics: Json, settings: Settings) -> Metrics:
+    """metrics.json of any version, with today's keys. Version 1 knew one task and one metric."""
+    if "task" not in metrics:
+        metrics = metrics | {
+            "task": "binary",
+            "classes": ["0", settings.positive_label],
+            "metric": "f1",
+            "score": metrics["cross_fold_f1"],
+        }
+    return cast(Metrics, metrics)
 
-    It stays the run that was loaded. If it needs a file that has since changed, it raises.
+
+class Run(SavedModel):
+    """A finished run in its folder. `settings`, `metrics` and `threshold` are as it was trained.
+
+    It stays the run that was loaded: if it needs a file that has since changed, it raises.
     """
 
     remarks: Sequence[str] = ()  # What a reader of its scores should know.
@@ -209,55 +266,36 @@ class Run(SavedModel):
         self.folder = snapshot.folder
         super().__init__(snapshot, path, vectors)
 
+    def __repr__(self) -> str:
+        key = f"cross_fold_{self.task.metric}"
+        return f"Run({str(self.path)!r}, {key}={figure(self.metrics, key):.4f})"
+
     @property
     def path(self) -> Path:
         """The folder as it was named, for as long as that name leads there."""
         return self.origin if self.origin.resolve() == self.folder else self.folder
 
-    def __repr__(self) -> str:
-        key = f"cross_fold_{self.task.metric}"
-        return f"Run({str(self.path)!r}, {key}={self.metrics[key]:.4f})"
+    @property
+    def provenance(self) -> Provenance:
+        """What is known about the origin of its rows."""
+        return Provenance(self.record, self.settings)
 
     def holds(self, path: Path) -> bool:
+        """Whether `path` is one of the run's files."""
         return any(path.resolve().is_relative_to(self.folder / name) for name in RUN_ENTRIES)
 
-    def oof(self) -> pd.DataFrame:
-        """The out-of-fold table: qid, fold, and each output's target and probability."""
-        table = self.table("oof.csv")
-        if not self.was_scored(table):
-            raise InputError(
-                f"{self.path / 'oof.csv'}: its folds, labels or probabilities are not those that "
-                f"were scored. {COPY_AGAIN}"
-            )
-        return table
+    def summary(self) -> str:
+        """The lines that the `train` command ends with."""
+        return run_summary(self.path, self.metrics, self.settings)
 
-    def was_scored(self, table: pd.DataFrame) -> bool:
-        try:
-            folds = table["fold"].to_numpy(int)
-            parts = [table[self.task.columns(s)].to_numpy(float) for s in ("target", "probability")]
-            return len(table) == self.metrics["rows"]["train"] and all(
-                np.count_nonzero(own := folds == fold["fold"]) == fold["rows"]
-                and abs(average_precision(*(p[own] for p in parts)) - fold["average_precision"])
-                < 1e-9
-                for fold in self.metrics["folds"]
-            )
-        except (KeyError, ValueError):
-            return False
+    def analysis(self) -> Analysis:
+        """What training noted for the report."""
+        return cast(Analysis, self.read("analysis.json"))
 
-    def test_ids(self) -> list[str]:
-        return self.table("test.csv")["qid"].tolist() if self.metrics["rows"]["test"] else []
+    def table(self, name: str) -> "pd.DataFrame":
+        """One of the run's CSV files."""
+        import pandas as pd  # It is slow to load, and predicting does without it.
 
-    def answers(self, table: pd.DataFrame | None = None) -> Predictions:
-        """Every training row, decided as the other folds chose, as it is in the score.
-
-        Pass `oof()`, in any order of rows, where it has been read already.
-        """
-        table, task = self.oof() if table is None else table, self.task
-        targets, chances = (table[task.columns(s)].to_numpy() for s in ("target", "probability"))
-        by_fold = np.array([as_thresholds(fold["threshold"]) for fold in self.metrics["folds"]])
-        return Predictions(targets, chances, task.decide(chances, by_fold[table["fold"]]))
-
-    def table(self, name: str) -> pd.DataFrame:
         content = io.BytesIO(self.files[name])
         # Python's own `float` reads back exactly what was written; older pandas does not.
         exact = dict.fromkeys(self.task.columns("probability"), float)
@@ -267,8 +305,54 @@ class Run(SavedModel):
             path = self.path / name
             raise InputError(f"{path}: cannot be read ({error}). Copy the run again.") from None
 
-    def summary(self) -> str:
-        return run_summary(self.path, self.metrics, self.settings)
+    def oof(self) -> "pd.DataFrame":
+        """The out-of-fold table: qid, fold, and each output's target and probability."""
+        table = self.table("oof.csv")
+        if not self.was_scored(table):
+            raise InputError(
+                f"{self.path / 'oof.csv'}: its folds, labels or probabilities are not those that "
+                f"were scored. {COPY_AGAIN}"
+            )
+        return table
+
+    def was_scored(self, table: "pd.DataFrame") -> bool:
+        """Whether each fold of the table has the size and the score that metrics.json states."""
+        task = self.task
+        try:
+            folds = table["fold"].to_numpy(int)
+            targets = table[task.columns("target")].to_numpy(float)
+            probabilities = table[task.columns("probability")].to_numpy(float)
+            for stated in self.metrics["folds"]:
+                own = folds == stated["fold"]
+                if np.count_nonzero(own) != stated["rows"]:
+                    return False
+                score = task.ranking_score(targets[own], probabilities[own])
+                if not abs(score - figure(stated, task.ranking_name)) < 1e-9:
+                    return False
+            return len(table) == self.metrics["rows"]["train"]
+        except (KeyError, ValueError):
+            return False
+
+    def test_ids(self) -> list[str]:
+        """The ids of the test rows, if there were any."""
+        return self.table("test.csv")["qid"].tolist() if self.metrics["rows"]["test"] else []
+
+    def answers(self, table: "pd.DataFrame | None" = None) -> Predictions:
+        """Every training row, decided by the other folds' thresholds, as it is in the score.
+
+        Pass `oof()`, with its rows in any order, where it has been read already.
+        """
+        if table is None:
+            table = self.oof()
+        targets = table[self.task.columns("target")].to_numpy()
+        probabilities = table[self.task.columns("probability")].to_numpy()
+        by_fold = np.array([as_thresholds(fold["threshold"]) for fold in self.metrics["folds"]])
+        return self.task.apply(targets, probabilities, by_fold[table["fold"]])
+
+    def tuned_answers(self, table: "pd.DataFrame | None" = None) -> Predictions:
+        """The same rows, decided by the run's own thresholds, as `predict` would decide them."""
+        targets, probabilities, _ = self.answers(table)
+        return self.task.apply(targets, probabilities, self.decision)
 
 
 def load_run(path: Path | str, vectors: Sequence[Path | str] = ()) -> Run:
@@ -277,43 +361,54 @@ def load_run(path: Path | str, vectors: Sequence[Path | str] = ()) -> Run:
 
 
 def as_run(run: Run | Path | str) -> Run:
+    """The run itself, or the one in that folder."""
     return run if isinstance(run, Run) else load_run(run)
 
 
-NAME_THEM = "Name the table that it was trained on, or its folder, with --input PATH."
+class TrainingRows(NamedTuple):
+    """A run's training rows, read again from their table, since a run keeps no copy of them."""
+
+    tables: InputTables
+    questions: Questions
+    row_numbers: np.ndarray  # Where each is in the training table.
+
+
+def read_training_rows(run: Run, ids: list[str], source: Path | None) -> TrainingRows:
+    """The rows with oof.csv's `ids`, from `source` or else from where the run found them."""
+    with log_only_to():  # Training has said all that there is to say about these files.
+        tables = InputTables(source or recorded_input(run), run.settings)
+        train, _ = tables.labelled(tables.train, run.task)
+    row_of_id = {qid: row for row, qid in enumerate(train.ids)}
+    wrong = [qid for qid in ids if qid not in row_of_id]
+    if not wrong:  # The texts of the worst mistakes are the only ones that the run can compare.
+        kept = run.analysis()["mistakes"]
+        wrong = [one["qid"] for one in kept if train.texts[row_of_id[one["qid"]]] != one["text"]]
+    if wrong:
+        raise InputError(
+            f"{tables.train.path}: the row {brief_repr(wrong[0])} of {run.path} is missing, or "
+            f"has another text. {NAME_THE_INPUT}"
+        )
+    row_numbers = np.array([row_of_id[qid] for qid in ids])
+    return TrainingRows(tables, train.take(row_numbers), row_numbers)
 
 
 def recorded_input(run: Run) -> Path:
-    inputs = {entry["role"]: entry for entry in run.record.get("inputs", [])[::-1]}
-    if "train" not in inputs:
-        raise InputError(f"{run.path}: does not record where its texts are. {NAME_THEM}")
-    path = Path(inputs["train"]["path"])
-    if not path.is_file() or file_digest(path) != inputs["train"]["sha256"]:
-        raise InputError(f"{run.path}: {path} has moved or changed since training. {NAME_THEM}")
-    return path.parent if "test" in inputs else path
+    """The table or the folder that the run was trained on, if it is still there unchanged."""
+    inputs = run.record.get("inputs", [])
+    train = next((one for one in inputs if one["role"] == "train"), None)
+    if train is None:
+        raise InputError(f"{run.path}: does not record where its texts are. {NAME_THE_INPUT}")
+    path = Path(train["path"])
+    if not path.is_file() or file_digest(path) != train["sha256"]:
+        cause = f"{path} has moved or changed since training"
+        raise InputError(f"{run.path}: {cause}. {NAME_THE_INPUT}")
+    return path.parent if any(one["role"] == "test" for one in inputs) else path
 
 
-def labelled_rows_of(
-    run: Run, ids: list[str], given: Path | None
-) -> tuple[InputTables, Questions, np.ndarray]:
-    """The run's tables, the rows with oof.csv's `ids`, and where each is in its table."""
-    with log_only_to():  # Training has said all there is to say about these files.
-        tables = InputTables(given or recorded_input(run), run.settings)
-        train = tables.labelled(tables.train, run.task)[0]
-    places = {key: at for at, key in enumerate(train.ids)}
-    kept = {row["qid"]: row["text"] for row in run.read("analysis.json")["mistakes"]}
-    wrong = [key for key in ids if key not in places]
-    if wrong := wrong or [key for key, text in kept.items() if train.texts[places[key]] != text]:
-        raise InputError(
-            f"{tables.train.path}: the row {brief_repr(wrong[0])} of {run.path} is missing, or "
-            f"has another text. {NAME_THEM}"
-        )
-    own = np.array([places[key] for key in ids])
-    return tables, train.take(own), own
-
-
-def texts_of_run(run: Run, given: Path | None) -> tuple[list[str], list[str]]:
+def texts_of_run(run: Run, source: Path | None) -> tuple[list[str], list[str]]:
     """The texts of the rows in oof.csv, and those of any test file beside them."""
-    tables, train, _ = labelled_rows_of(run, run.oof()["qid"].tolist(), given)
+    tables, train, _ = read_training_rows(run, run.oof()["qid"].tolist(), source)
+    if not tables.test:
+        return train.texts, []
     with log_only_to():
-        return train.texts, tables.unlabelled(tables.test).texts if tables.test else []
+        return train.texts, tables.unlabelled(tables.test).texts

@@ -1,99 +1,63 @@
-"""Teachers train first. Then each student's fold learns from the same fold of its teachers.
+"""Distillation: teachers train first, and give soft labels to texts that a student then learns.
 
-Any other fold has seen the student's held-out labels, and so has a fitted blend weight.
+A student's fold learns only from the same fold of its teachers, because every other fold has seen
+its held-out labels. So have the blend's fitted weights, and teachers are averaged by fixed ones.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
-from time import monotonic
 from typing import Protocol
 
 import numpy as np
 
-from quora_han.core.errors import InputError, RunError
-from quora_han.core.files import Json
+from quora_han.core.errors import InputError
 from quora_han.core.logs import log
 from quora_han.core.settings import Settings
 from quora_han.data.dataset import EXTRA_ROW, TEST_ROW, UNLABELLED_ROW, Dataset
-from quora_han.data.vector_sets import VectorSets
 from quora_han.models.catalog import learner_class
 from quora_han.tasks.task import Task
-from quora_han.training.folder import job_file, opened_job
+from quora_han.training.folder import RunFolder, job_file, opened_job
 from quora_han.training.jobs import share_with_workers
-from quora_han.training.plan import Budget, PlannedModel, by_member
+from quora_han.training.plan import PlannedModel, by_member
 from quora_han.training.prepare import Preparation
-from quora_han.training.stages import Training
-
-TEACHERS_SHARE = 0.7  # Of the time that is left.
 
 
-class Teacher(Protocol):
-    """One from outside the run."""
+class OutsideTeacher(Protocol):
+    """A teacher that is not a member of the run."""
 
-    digest: str
+    digest: str  # A resumed run knows it again by this.
 
-    def check(self, rows: Dataset, settings: Settings) -> None: ...
-    def lesson(self, texts: list[str], fold: int) -> np.ndarray: ...
+    def check(self, dataset: Dataset, settings: Settings) -> None:
+        """Refuse a student whose task, rows or folds are not the teacher's."""
 
-
-def fixed_mean(task: Task, probabilities: np.ndarray, weights: list[float]) -> np.ndarray:
-    """(rows, outputs, teachers) -> (rows, outputs), in log-odds."""
-    return task.probabilities(np.average(task.logits(probabilities), axis=-1, weights=weights))
+    def soft_labels(self, texts: list[str], fold: int) -> np.ndarray:
+        """The probabilities, (texts, outputs), that the models of one fold give."""
 
 
-def teachers_by_student(settings: Settings) -> dict[str, list[str]]:
-    """A setting reaches every member, so one that names itself is left untaught."""
-    members = settings.named_members()
-    named = {name: [own for own in m.teacher if own != name] for name, m in members.items()}
-    used = {teacher for teachers in named.values() for teacher in teachers}
-    if unknown := used - members.keys():
-        raise InputError(
-            f"teacher names {min(unknown)!r}, but the members are {', '.join(members)}. Add it as "
-            "a member. For a finished run, pass --teacher RUN."
-        )
-    if idle := [name for name, m in members.items() if not m.in_blend and name not in used]:
-        raise InputError(f"{idle[0]} is nobody's teacher and has in_blend=false. Change either.")
-    return {name: teachers for name, teachers in named.items() if teachers}
+class Teaching:
+    """Who teaches whom in a run. With no teachers it has no waves, and changes nothing."""
 
-
-def teaching_waves(teachers_of: dict[str, list[str]]) -> list[set[str]]:
-    """The teachers, each in a wave after its own."""
-    teachers = {teacher for own in teachers_of.values() for teacher in own}
-    order, waves = TopologicalSorter({name: teachers_of.get(name, ()) for name in teachers}), []
-    try:
-        order.prepare()
-    except CycleError as error:
-        circle = " -> ".join(error.args[1])
-        raise InputError(f"The teachers form a circle: {circle}. Leave one untaught.") from None
-    while wave := order.get_ready():
-        waves.append(set(wave))
-        order.done(*wave)
-    return waves
-
-
-@dataclass
-class TaughtTraining(Training):
-    unlabelled: Callable[[Dataset], list[str]] = lambda rows: []
-    outside: Teacher | None = None  # It teaches every network.
-
-    def __post_init__(self) -> None:
-        self.teachers_of = teachers_by_student(self.settings)
-        self.waves, self.students = teaching_waves(self.teachers_of), set(self.teachers_of)
-        members = self.settings.named_members()
-        if self.outside:
-            self.students = {name for name, m in members.items() if learner_class(m).uses_gpu}
+    def __init__(self, settings: Settings, outside: OutsideTeacher | None = None) -> None:
+        self.outside = outside
+        self.teachers_of = teachers_by_student(settings)
+        self.waves = teaching_waves(self.teachers_of)
+        self.students = set(self.teachers_of)
+        self.texts: list[str] = []  # Those that the teachers label.
+        if outside:
+            members = settings.named_members()
+            self.students = {
+                name for name, member in members.items() if learner_class(member).can_be_student
+            }
             if not self.students:
                 raise InputError("--teacher teaches networks, and this run has none. Add one.")
-        self.read = partial(self.with_unlabelled, self.read)
 
-    def with_unlabelled(self, read: Callable) -> tuple[Dataset, VectorSets]:
-        rows, vector_sets = read()
-        tests = np.flatnonzero(rows.folds == TEST_ROW) if self.settings.teach_on_test else ()
-        self.lesson_texts = texts = [*self.unlabelled(rows), *(rows.texts[at] for at in tests)]
+    def with_unlabelled(self, dataset: Dataset, texts: list[str], settings: Settings) -> Dataset:
+        """The dataset with a row at its end for each text that the teachers are to label."""
+        if settings.teach_on_test:
+            test_rows = np.flatnonzero(dataset.folds == TEST_ROW)
+            texts = texts + [dataset.texts[row] for row in test_rows]
         if not (texts or self.students):
-            return rows, vector_sets
+            return dataset
         if not self.students:
             raise InputError(
                 "No member has a teacher, so nothing would learn from the unlabelled texts. Pass "
@@ -105,77 +69,123 @@ class TaughtTraining(Training):
                 "FILE, or --set teach_on_test=true to use those of test.csv."
             )
         if self.outside:
-            self.outside.check(rows, self.settings.with_shared(rows.chosen))
+            self.outside.check(dataset, settings)
+
         log.info("teaching: %s, on %d texts", ", ".join(sorted(self.students)), len(texts))
-        targets = np.pad(rows.targets, [(0, len(texts)), (0, 0)])
-        folds = np.pad(rows.folds, (0, len(texts)), constant_values=UNLABELLED_ROW)
-        return replace(rows, texts=rows.texts + texts, targets=targets, folds=folds), vector_sets
+        self.texts = texts
+        return replace(
+            dataset,
+            texts=dataset.texts + texts,
+            targets=np.pad(dataset.targets, [(0, len(texts)), (0, 0)]),
+            folds=np.pad(dataset.folds, (0, len(texts)), constant_values=UNLABELLED_ROW),
+        )
 
-    def record(self, prepared: Preparation) -> Json:
-        return super().record(prepared) | {"teacher": self.outside.digest if self.outside else ""}
+    def give_soft_labels(
+        self,
+        members: set[str],
+        finished: list[PlannedModel],
+        plan: list[PlannedModel],
+        prepared: Preparation,
+        folder: RunFolder,
+    ) -> None:
+        """Point the jobs of the students among `members` at labels of their own, fold by fold.
 
-    def cross_validate(self, prepared: Preparation, plan: list, resumed: bool) -> list:
-        trained: list[PlannedModel] = []
-        for wave in self.waves:
-            self.set_lessons(prepared, wave, plan, trained)
-            try:
-                trained += self.train_teachers(prepared, wave, plan, resumed)
-            except RunError as error:
-                log.warning("no teacher of %s finished. %s", ", ".join(sorted(wave)), error)
-            except InputError as error:
-                share = f"Teachers get {TEACHERS_SHARE:.0%} of the time"
-                raise InputError(f"{share}, and these figures are theirs. {error}") from None
-        blended = {member.name for member in prepared.members if member.in_blend}
-        self.set_lessons(prepared, blended.difference(*self.waves), plan, trained)
-        prepared.jobs = {name: job for name, job in prepared.jobs.items() if name in blended}
-        return super().cross_validate(prepared, plan, resumed)
-
-    def train_teachers(self, prepared: Preparation, wave: set, plan: list, resumed: bool) -> list:
-        """On workers of their own, which give back their memory and their GPUs."""
-        seconds = self.settings.time_budget
-        jobs = {name: job for name, job in prepared.jobs.items() if name in wave}
-        end = round(seconds - (1 - TEACHERS_SHARE) * (seconds - (monotonic() - self.started)))
-        budget = Budget(end, self.started, 0) if seconds else None
-        with self.scheduler(jobs, plan, resumed, budget) as scheduler:
-            return scheduler.run(lambda complete: None, self.show)
-
-    def set_lessons(self, prepared: Preparation, names: set, plan: list, trained: list) -> None:
-        """Each fold of a student reads rows of its own, in which the teachers have labelled."""
-        saved, models = self.folder.saved, by_member(plan)
-        for name in sorted(names & self.students):
-            own = models[name]
-            teachers = [m for m in trained if m.member in self.teachers_of.get(name, ())]
+        `finished` are the teachers' models so far. A student none of whose teachers finished fails.
+        """
+        for student in sorted(members & self.students):
+            models = by_member(plan)[student]
+            own_teachers = self.teachers_of.get(student, [])
+            teachers = [model for model in finished if model.member in own_teachers]
             if not (teachers or self.outside):
-                for model in own:
+                for model in models:
                     model.failure = "none of its teachers finished"
                 continue
-            stem = "outside" if self.outside else f"for-{name}"
-            prepared.jobs[name] = replace(prepared.jobs[name], rows=f"rows-{stem}-{{fold}}")
-            for fold in range(self.settings.folds):
-                place = self.folder.scratch / f"rows-{stem}-{fold}"
-                if not (place.exists() or all(fold in saved[model] for model in own)):
-                    rows, lesson = prepared.dataset, self.lesson(prepared, teachers, fold)
-                    # Only a student that teaches in turn need answer for those rows.
-                    mark = UNLABELLED_ROW if any(name in wave for wave in self.waves) else EXTRA_ROW
-                    folds = np.where(rows.folds == UNLABELLED_ROW, mark, rows.folds)
-                    share_with_workers((*with_lesson(rows, lesson, fold), folds), place)
 
-    def lesson(self, prepared: Preparation, teachers: list[PlannedModel], fold: int) -> np.ndarray:
+            # An outside teacher gives every student the same labels.
+            rows_name = "rows-outside-{fold}" if self.outside else f"rows-for-{student}-{{fold}}"
+            prepared.jobs[student] = replace(prepared.jobs[student], rows=rows_name)
+            teaches_too = any(student in wave for wave in self.waves)
+            for fold in range(prepared.settings.folds):
+                place = folder.scratch / rows_name.format(fold=fold)
+                is_done = all(fold in folder.saved[model] for model in models)
+                if not (place.exists() or is_done):
+                    labels = self.soft_labels(teachers, fold, prepared, folder)
+                    rows = student_rows(prepared.dataset, labels, fold, teaches_too)
+                    share_with_workers(rows, place)
+
+    def soft_labels(
+        self, teachers: list[PlannedModel], fold: int, prepared: Preparation, folder: RunFolder
+    ) -> np.ndarray:
+        """What one fold of the teachers says about the unlabelled texts, (texts, outputs)."""
         if self.outside:
-            return self.outside.lesson(self.lesson_texts, fold)
-        task, seeds = prepared.dataset.task, dict[str, list[np.ndarray]]()
-        for model in teachers:
-            with opened_job(self.folder.path / job_file(model, fold)) as job:
-                found = task.probabilities(job["unlabelled_logits"])
-            seeds.setdefault(model.member, []).append(found)
-        means = np.stack([np.mean(own, axis=0) for own in seeds.values()], axis=-1)
-        return fixed_mean(task, means, [prepared.learners[n].member.teaching_weight for n in seeds])
+            return self.outside.soft_labels(self.texts, fold)
+        task = prepared.dataset.task
+        means, weights = [], []
+        for name, seeds in by_member(teachers).items():
+            of_seeds = []
+            for model in seeds:
+                with opened_job(folder.path / job_file(model, fold)) as job:
+                    of_seeds.append(task.probabilities(job["unlabelled_logits"]))
+            means.append(np.mean(of_seeds, axis=0))
+            weights.append(prepared.learners[name].member.teaching_weight)
+        return mean_of_teachers(task, np.stack(means, axis=-1), weights)
 
 
-def with_lesson(rows: Dataset, lesson: np.ndarray, fold: int) -> tuple[np.ndarray, ...]:
-    """The targets and weights. A taught row weighs what the fold's own do on average."""
-    targets = rows.targets.astype(np.float32)
-    targets[rows.folds == UNLABELLED_ROW] = lesson
-    usual = rows.weights[rows.folds[: len(rows.weights)] != fold].mean()
-    weights = np.pad(rows.weights, (0, len(targets) - len(rows.weights)), constant_values=usual)
-    return targets, weights
+def teachers_by_student(settings: Settings) -> dict[str, list[str]]:
+    """The names of each student's teachers, after a check that all of them are members."""
+    members = settings.named_members()
+    teachers_of = {}
+    for name, member in members.items():
+        # A flat setting reaches every member, so a teacher may name itself. That is ignored.
+        if teachers := [teacher for teacher in member.teacher if teacher != name]:
+            teachers_of[name] = teachers
+
+    all_teachers = {teacher for teachers in teachers_of.values() for teacher in teachers}
+    if unknown := all_teachers - members.keys():
+        raise InputError(
+            f"teacher names {min(unknown)!r}, but the members are {', '.join(members)}. Add it as "
+            "a member. For a finished run, pass --teacher RUN."
+        )
+    for name, member in members.items():
+        if not member.in_blend and name not in all_teachers:
+            raise InputError(f"{name} is nobody's teacher and has in_blend=false. Change either.")
+    return teachers_of
+
+
+def teaching_waves(teachers_of: dict[str, list[str]]) -> list[set[str]]:
+    """The teachers in groups that can train together. Each comes after its own teachers."""
+    all_teachers = {teacher for teachers in teachers_of.values() for teacher in teachers}
+    order = TopologicalSorter({name: teachers_of.get(name, ()) for name in all_teachers})
+    try:
+        order.prepare()
+    except CycleError as error:
+        circle = " -> ".join(error.args[1])
+        raise InputError(f"The teachers form a circle: {circle}. Leave one untaught.") from None
+    waves = []
+    while wave := order.get_ready():
+        waves.append(set(wave))
+        order.done(*wave)
+    return waves
+
+
+def mean_of_teachers(task: Task, probabilities: np.ndarray, weights: list[float]) -> np.ndarray:
+    """(rows, outputs, teachers) -> (rows, outputs), by a weighted mean of the logits."""
+    return task.probabilities(np.average(task.logits(probabilities), axis=-1, weights=weights))
+
+
+def student_rows(
+    dataset: Dataset, soft_labels: np.ndarray, fold: int, teaches_too: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The targets, weights and folds that one fold of a student trains with."""
+    is_taught = dataset.folds == UNLABELLED_ROW
+    targets = dataset.targets.astype(np.float32)
+    targets[is_taught] = soft_labels
+
+    # A taught row weighs what the fold's own training rows do on average.
+    labelled = len(dataset.weights)
+    usual_weight = dataset.weights[dataset.folds[:labelled] != fold].mean()
+    weights = np.pad(dataset.weights, (0, len(targets) - labelled), constant_values=usual_weight)
+
+    # A job predicts the unlabelled rows, which is wasted unless the student teaches in its turn.
+    folds = dataset.folds if teaches_too else np.where(is_taught, EXTRA_ROW, dataset.folds)
+    return targets, weights, folds

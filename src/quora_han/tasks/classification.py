@@ -1,0 +1,293 @@
+"""What the three tasks with classes share: their metrics, their sigmoid and their mistakes."""
+
+from collections import Counter
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from quora_han.core.errors import brief_list
+from quora_han.core.logs import log
+from quora_han.tasks.labels import is_fraction, two_spellings
+from quora_han.tasks.metrics import (
+    Metric,
+    Predictions,
+    RowScorer,
+    auc_scorer,
+    average_precision,
+    mean_scorer,
+    ratio_scorer,
+)
+from quora_han.tasks.task import Cells, Task, Thresholds
+from quora_han.tasks.thresholds import expit, log_odds, target_rate
+
+# Test rows may be flagged this much more or less often, relatively, without a warning.
+TOLERATED_SHIFT = 0.25
+# Added to each class's rows, so that a class with a handful does not take over the blend.
+RARITY_SMOOTHING = 10
+
+
+class Classification(Task):
+    """A task whose targets and decisions are 0 or 1."""
+
+    metrics: ClassVar[dict[str, Metric]] = {
+        "f1": Metric("F1"),
+        "macro_f1": Metric("macro F1"),
+        "accuracy": Metric("accuracy"),
+        "auc": Metric("AUC", is_graded=True),
+        "log_loss": Metric(
+            "log loss", higher_is_better=False, is_graded=True, needs_calibration=True
+        ),
+    }
+    ranking_name = "average_precision"
+    has_false_positives = True
+    exclusive: ClassVar[bool] = True  # Each row has exactly one of the classes.
+
+    def scorer(self, predictions: Predictions, metric: str) -> RowScorer:
+        """Beside `metrics`, it knows precision and recall. Each is defined as in scikit-learn."""
+        targets, probabilities, decided = predictions
+        if metric == "auc":
+            return auc_scorer(targets, probabilities)
+        if metric == "accuracy":
+            return mean_scorer((targets == decided).all(axis=1))
+        if metric == "log_loss":
+            losses = self.row_losses(predictions)
+            return mean_scorer(losses.sum(axis=1) if self.exclusive else losses.mean(axis=1))
+        if metric == "macro_f1":
+            targets = self.by_class(targets).astype(float)
+            decided = self.by_class(decided).astype(float)
+            return ratio_scorer(targets * decided, (targets + decided) / 2, self.exclusive)
+
+        # The rest pool all outputs.
+        hits = (targets * decided).sum(axis=1, keepdims=True, dtype=float)
+        positives = targets.sum(axis=1, keepdims=True, dtype=float)
+        flagged = decided.sum(axis=1, keepdims=True, dtype=float)
+        totals = {"precision": flagged, "recall": positives, "f1": (positives + flagged) / 2}
+        return ratio_scorer(hits, totals[metric])
+
+    def ranking_score(self, targets: np.ndarray, probabilities: np.ndarray) -> float:
+        """Average precision, with all outputs pooled."""
+        return average_precision(targets, probabilities)
+
+    def reported_metrics(self) -> list[str]:
+        """A threshold that aims at a precision or a recall adds both."""
+        if target_rate(self.threshold):
+            return [self.metric, "precision", "recall"]
+        return [self.metric]
+
+    def review_decisions(self, out_of_fold: Predictions, test: np.ndarray) -> dict[str, float]:
+        """State the shares that are flagged, and warn of a shift or a missed target rate."""
+        oof_share = float(out_of_fold.decided.mean())
+        figures = {"oof_positive_share": oof_share}
+        if len(test):
+            figures["test_positive_share"] = float(test.mean())
+            warn_of_shift(oof_share, figures["test_positive_share"], len(test))
+        if aim := target_rate(self.threshold):
+            reached = self.score(out_of_fold, aim.name)
+            if reached < aim.least:
+                log.warning(
+                    f"threshold={self.threshold} is out of reach: the {aim.name} is {reached:.3f}"
+                )
+        return figures
+
+    def evaluation_figures(self, predictions: Predictions) -> dict[str, float]:
+        """Average precision is added where any row is positive."""
+        figures = super().evaluation_figures(predictions)
+        targets, probabilities, _ = predictions
+        if targets.any():
+            figures[self.ranking_name] = self.ranking_score(targets, probabilities)
+        return figures
+
+    def answer_names(self, decided: np.ndarray, separator: str = "|") -> list[str]:
+        """The names of each row's classes."""
+        names = np.array(self.classes, object)
+        return [separator.join(names[row]) for row in self.by_class(decided).astype(bool)]
+
+    def as_labels(self, chosen: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Answers in the form of scikit-learn's `y`. `chosen` has a column for each of `labels`."""
+        return labels[chosen.argmax(axis=1)]
+
+    def class_cells(
+        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str], number: int
+    ) -> Cells:
+        """The class's probability, or else a no or a yes in the sample's spelling."""
+        if self.is_graded:
+            return self.by_class(probabilities)[:, number].tolist()
+        spellings = np.array(two_spellings(("0", "1"), shown), object)
+        return spellings[self.by_class(decided)[:, number].astype(int)].tolist()
+
+    def review_sample(self, path: Path, first_cell: str, has_class_columns: bool) -> None:
+        """Warn if the sample holds probabilities, and the submission will hold decisions."""
+        if not self.is_graded and is_fraction(first_cell) and first_cell not in self.classes:
+            log.warning(
+                f"{path} holds probabilities, but with metric={self.metric} the submission holds "
+                "decisions. If the competition scores them, pass --set metric=auc or "
+                "metric=log_loss"
+            )
+
+    def worst_mistakes(
+        self, predictions: Predictions, candidates: np.ndarray, limit: int
+    ) -> list[tuple[int, int]]:
+        """Up to `limit` of the most confident false alarms, and then as many misses."""
+        targets, probabilities, decided = predictions
+        is_wrong = (decided != targets) & candidates[:, None]
+        order = np.argsort(probabilities[is_wrong], kind="stable")
+        places = np.argwhere(is_wrong)[order]
+        is_miss = targets[is_wrong][order] == 1
+        false_alarms = places[~is_miss][::-1][:limit].tolist()
+        misses = places[is_miss][:limit].tolist()
+        return [(row, output) for row, output in false_alarms + misses]
+
+
+class SigmoidOutputs(Classification):
+    """Each output is a yes or a no of its own, with its own threshold."""
+
+    link = "sigmoid"
+    has_positive_class = True
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """The sigmoid, in float64."""
+        return expit(logits.astype(float, copy=False))
+
+    def logits(self, probabilities: np.ndarray) -> np.ndarray:
+        """The log-odds."""
+        return log_odds(probabilities)
+
+    def loss(self, targets: np.ndarray, logits: np.ndarray, positive_weight: float) -> np.ndarray:
+        """Cross-entropy in which a positive counts `positive_weight` times."""
+        weights = 1 + (positive_weight - 1.0) * targets
+        return weights * np.logaddexp(0, logits) - positive_weight * targets * logits
+
+    def loss_gradient(
+        self, targets: np.ndarray, logits: np.ndarray, positive_weight: float
+    ) -> np.ndarray:
+        """With a `positive_weight` of 1, this is the probability less the target."""
+        weights = 1 + (positive_weight - 1.0) * targets
+        return weights * expit(logits) - positive_weight * targets
+
+    def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """Yes wherever the probability reaches the threshold."""
+        return probabilities >= thresholds
+
+    def evaluation_figures(self, predictions: Predictions) -> dict[str, float]:
+        """Precision and recall are added, since the thresholds trade one for the other."""
+        rates = {name: self.score(predictions, name) for name in ("precision", "recall")}
+        return rates | super().evaluation_figures(predictions)
+
+    def likely_label_errors(self, predictions: Predictions) -> np.ndarray:
+        """The rows with a confidently wrong yes, or a confidently wrong no."""
+        targets, probabilities, decided = predictions
+        wrong_yes = confidently_wrong(targets == 1, decided == 1, probabilities)
+        wrong_no = confidently_wrong(targets == 0, decided == 0, 1 - probabilities)
+        return wrong_yes | wrong_no
+
+
+class ClassScore(NamedTuple):
+    """One line of the report's table of classes."""
+
+    name: str
+    rows: int
+    precision: float
+    recall: float
+    f1: float
+    threshold: float | None
+
+
+class ManyOutputs(Classification):
+    """A task with an output for each class or label."""
+
+    report_template = "report_many_classes.html"
+
+    def describe_classes(self) -> str:
+        """Their number, and the first few."""
+        return f"{len(self.classes)} classes ({brief_list(self.classes, 5)})"
+
+    def initial_logits(self, targets: np.ndarray) -> np.ndarray:
+        """The base rates, which would take a network many steps to find."""
+        rates = (targets.sum(axis=0, keepdims=True) + 1) / (len(targets) + 2)
+        return self.logits(rates)[0]
+
+    def class_weights(self, targets: np.ndarray) -> np.ndarray:
+        """A metric that is a mean over the classes cares as much for a rare one."""
+        if self.metric not in ("macro_f1", "auc"):
+            return np.ones(1)
+        weights = 1 / (targets.sum(axis=0) + RARITY_SMOOTHING)
+        if self.exclusive:  # A softmax has one loss for the row, so the row takes its class's.
+            weights = (targets @ weights)[:, None]
+        return weights / weights.mean()
+
+    def predictions(self, decided: np.ndarray) -> np.ndarray:
+        """Each row's class, or its labels joined by `|`."""
+        return np.array(self.answer_names(decided), object)
+
+    def default_submission(
+        self, probabilities: np.ndarray, decided: np.ndarray
+    ) -> dict[str, Cells]:
+        """A graded metric gets a column of probabilities for each class."""
+        if self.is_graded:
+            return dict(zip(self.columns("probability"), probabilities.T.tolist(), strict=True))
+        return super().default_submission(probabilities, decided)
+
+    def review_sample(self, path: Path, first_cell: str, has_class_columns: bool) -> None:
+        """Also warn if the sample has no room for the probabilities that the metric judges."""
+        super().review_sample(path, first_cell, has_class_columns)
+        if self.is_graded and not has_class_columns:
+            log.warning(f"{path} has no column for each class, so the submission holds decisions")
+
+    def leading_output(self, probabilities: np.ndarray, decided: np.ndarray) -> int:
+        """The likeliest of the predicted classes, or of all if none is predicted."""
+        return int((decided + probabilities).argmax())
+
+    def class_scores(self, predictions: Predictions, thresholds: Thresholds) -> list[ClassScore]:
+        """Each class's precision, recall and F1, the worst first."""
+        targets, _, decided = predictions
+        scores = []
+        for output, name in enumerate(self.classes):
+            rows = int(targets[:, output].sum())
+            flagged = int(decided[:, output].sum())
+            hits = int((targets[:, output] * decided[:, output]).sum())
+            score = ClassScore(
+                name,
+                rows,
+                precision=hits / max(flagged, 1),
+                recall=hits / max(rows, 1),
+                f1=2 * hits / max(rows + flagged, 1),
+                threshold=float(thresholds[output]) if thresholds.size else None,
+            )
+            scores.append(score)
+        return sorted(scores, key=lambda score: score.f1)
+
+    def commonest_mix_ups(
+        self, predictions: Predictions, limit: int
+    ) -> list[tuple[tuple[str, str], int]]:
+        """Pairs of a label and a wrong prediction, each with the number of its rows."""
+        wrong = predictions.take((predictions.targets != predictions.decided).any(axis=1))
+        labelled = self.answer_names(wrong.targets, ", ")
+        predicted = self.answer_names(wrong.decided, ", ")
+        return Counter(zip(labelled, predicted, strict=True)).most_common(limit)
+
+
+def confidently_wrong(
+    is_true: np.ndarray, is_given: np.ndarray, confidence: np.ndarray
+) -> np.ndarray:
+    """The rows that were wrongly given an answer with at least its usual confidence, (rows,).
+
+    The usual confidence is the mean over the rows for which that answer was right. This is a
+    stricter form of confident learning (Northcutt et al. 2021).
+    """
+    is_right = is_given & is_true
+    right_rows = is_right.sum(axis=0)
+    mean = (confidence * is_right).sum(axis=0) / np.maximum(right_rows, 1)
+    usual = np.where(right_rows, mean, np.inf)
+    return (is_given & ~is_true & (confidence >= usual)).any(axis=1)
+
+
+def warn_of_shift(oof_share: float, test_share: float, test_rows: int) -> None:
+    """Warn if test rows are flagged far more or less often than chance would explain."""
+    standard_error = np.sqrt(oof_share * (1 - oof_share) / test_rows)
+    if abs(test_share - oof_share) > max(TOLERATED_SHIFT * oof_share, 3 * standard_error):
+        log.warning(
+            f"{test_share:.1%} of test rows are predicted positive, against {oof_share:.1%} of "
+            "out-of-fold rows. The test file may be unlike the training file, and the threshold "
+            "may not suit it"
+        )
