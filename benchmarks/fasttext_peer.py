@@ -16,7 +16,7 @@ from benchmarks.serving import probed
 from benchmarks.serving_probe import fasttext_words
 from benchmarks.timing import whole_process
 from quora_han.tasks.blend import cross_fit
-from quora_han.tasks.metrics import average_precision, score_of
+from quora_han.tasks.metrics import average_precision
 
 TRIED = [{"epoch": epoch, "wordNgrams": n} for epoch in (5, 15) for n in (1, 2)]
 # With ten threads or fewer, its training ends in NaN.
@@ -35,7 +35,7 @@ def scores(run: quora_han.Run, table: pd.DataFrame, settings: dict) -> tuple[flo
         labels, found = fitted(table[table.fold != fold], settings).predict(list(own.words), k=2)
         chances[own.index, 0, 0] = np.array(found)[np.array(labels) == "__label__1"]
     answers = cross_fit(run.task, targets, chances, table.fold.to_numpy(), [])[0]
-    return score_of(run.task, answers), average_precision(targets, answers.probabilities)
+    return run.task.score(answers), average_precision(targets, answers.probabilities)
 
 
 def show(name: str, f1: float, precision: float, kind: str, file: Path) -> None:

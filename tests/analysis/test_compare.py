@@ -4,10 +4,11 @@ from click.testing import CliRunner
 from conftest import tiny_settings
 
 import quora_han
+from quora_han.analysis.evaluation import score_interval
 from quora_han.cli.runs import compare
 from quora_han.core.sample import SAMPLE
 from quora_han.tasks.binary import Binary
-from quora_han.tasks.metrics import Predictions, score_interval, score_of
+from quora_han.tasks.metrics import Predictions
 from quora_han.training.blending import blend_runs
 
 
@@ -16,7 +17,7 @@ def answers_of(labels, decided):
 
 
 def f1_of(labels, decided):
-    return score_of(Binary(), answers_of(labels, decided))
+    return Binary().score(answers_of(labels, decided))
 
 
 def linear_run(out, **overrides):
@@ -43,7 +44,7 @@ def test_the_interval_matches_resampling_the_rows():
 
 
 def test_the_paired_decisions_are_those_of_cross_fold_f1(tiny_run):
-    assert score_of(Binary(), tiny_run.answers()) == tiny_run.metrics["cross_fold_f1"]
+    assert Binary().score(tiny_run.answers()) == tiny_run.metrics["cross_fold_f1"]
 
 
 def test_it_shows_only_the_settings_that_differ_and_a_verdict(baseline, tmp_path):

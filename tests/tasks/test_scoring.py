@@ -7,11 +7,12 @@ from sklearn import metrics
 
 from quora_han.core.settings import RunSettings
 from quora_han.data.dataset import Questions, dataset_of, split_rows
-from quora_han.tasks.binary import Binary, best_threshold, smooth_threshold
+from quora_han.tasks.binary import Binary
 from quora_han.tasks.blend import cross_fit, fit_blend
-from quora_han.tasks.metrics import Predictions, average_precision, score_of, scorer
+from quora_han.tasks.metrics import Predictions, average_precision
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.tasks.multilabel import Multilabel
+from quora_han.tasks.thresholds import best_threshold, smooth_threshold
 
 scores = st.sampled_from([0.0, 0.25, 0.5, 1.0]) | st.floats(0, 1)
 BINARY = Binary()
@@ -19,7 +20,7 @@ BINARY = Binary()
 
 def score_at(cut, labels, probabilities, metric="f1"):
     answers = Predictions(np.c_[labels], np.c_[probabilities], np.c_[probabilities >= cut])
-    return score_of(BINARY, answers, metric)
+    return BINARY.score(answers, metric)
 
 
 @pytest.mark.parametrize("metric", ["f1", "macro_f1", "accuracy"])
@@ -50,7 +51,7 @@ def test_every_metric_equals_scikit_learns_also_on_counted_rows(kind):
     cut, chances = np.full(task.outputs, 0.5), task.probabilities(logits)
     targets = task.decide(task.probabilities(logits + random.normal(size=logits.shape)), cut)
     answers = Predictions(targets.astype(np.int8), chances, task.decide(chances, cut))
-    truth, scored, said = map(task.plain, answers)
+    truth, scored, said = map(task.squeeze, answers)
     pooled = metrics.average_precision_score(targets, chances, average="micro")
     assert average_precision(targets, chances) == pytest.approx(pooled)
     weighted = {"sample_weight": counts}
@@ -68,7 +69,7 @@ def test_every_metric_equals_scikit_learns_also_on_counted_rows(kind):
         if task.exclusive
         else np.mean(losses),
     }
-    assert {name: scorer(task, answers, name)(counts) for name in expected} == pytest.approx(
+    assert {name: task.scorer(answers, name)(counts) for name in expected} == pytest.approx(
         expected
     )
 
@@ -89,7 +90,7 @@ def test_log_loss_calibrates_a_lone_member_and_other_metrics_leave_it(members):
     scores = []
     for task in (BINARY, Binary(metric="log_loss")):
         answers, _ = cross_fit(task, targets, probabilities, np.arange(len(targets)) % 3, [])
-        scores.append(score_of(task, answers, "log_loss"))
+        scores.append(task.score(answers, "log_loss"))
     assert scores[1] < 0.8 * scores[0] and fit_blend(BINARY, targets, probabilities).bias == 0
 
 

@@ -136,7 +136,7 @@ def test_with_log_loss_lower_wins_in_compare_and_tune(source, tmp_path):
     scores = quora_han.compare(weak, strong).scores.iloc[1]
     assert scores.verdict == "better" and scores.low < scores.difference < scores.high < 0
     if strong.task.exclusive:
-        targets, chances, _ = map(strong.task.plain, strong.answers())
+        targets, chances, _ = map(strong.task.squeeze, strong.answers())
         assert strong.metrics["score"] == pytest.approx(log_loss(targets, chances), abs=1e-4)
     summary = tune_settings(source, tmp_path / "study", weak.settings, 3)
     trials = pd.read_csv(tmp_path / "study/trials.csv").cross_fold_log_loss

@@ -16,7 +16,7 @@ from quora_han.core.files import folder_lock
 from quora_han.core.sample import SAMPLE
 from quora_han.models.neural import fit
 from quora_han.tasks.binary import best_threshold
-from quora_han.training.results import warn_of_shift
+from quora_han.tasks.classification import warn_of_shift
 
 TRAIN, TEST = (
     pd.read_csv(SAMPLE / f"{name}.csv", dtype={"qid": str}) for name in ("train", "test")

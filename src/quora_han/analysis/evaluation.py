@@ -49,7 +49,7 @@ def evaluate_file(
 
     chunks = list(sized_chunks(questions.texts, len))
     bar = progress_bar("evaluate", len(chunks), iterable=chunks, unit="chunk", delay=1)
-    probabilities = np.concatenate([run.probabilities(chunk) for chunk in bar])
+    probabilities = np.concatenate(list(map(run.probabilities, bar)))
     predictions = task.apply(questions.targets, probabilities, run.decision)
     evaluation = {
         "metric": task.metric,

@@ -181,7 +181,8 @@ def score_by_size(task: Task, sizes: np.ndarray, predictions: Predictions) -> li
     for high in np.unique(np.quantile(sizes, BAND_QUANTILES, method="lower")).tolist():
         own = predictions.take((low <= sizes) & (sizes <= high))
         name = f"{low}–{high}" if low < high else str(high)
-        bands.append(Band(name, len(own.targets), np.count_nonzero(own.targets), task.score(own)))
+        positives = int(np.count_nonzero(own.targets))
+        bands.append(Band(name, len(own.targets), positives, task.score(own)))
         low = high + 1
     return bands
 

@@ -1,6 +1,6 @@
-"""The commands that put a finished run to use.
+"""The commands that use finished runs: to predict, to export, and to look into them.
 
-The commands that look into runs, and search for better settings.
+Each imports its work only when it runs, so that `--help` stays quick.
 """
 
 import json
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 
 def run_or_model(path: Path, vectors: tuple[Path, ...]) -> "Scorer":
+    """Open a run's folder, or an exported model's file."""
     if not path.exists():
         raise InputError(f"{path}: not a run folder or a model's file, as nothing has that name.")
     if path.is_dir():

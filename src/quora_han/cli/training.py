@@ -1,6 +1,6 @@
-"""The commands that make stores and runs.
+"""The commands that make vector stores, runs and studies.
 
-The report that follows `train`, which may neither fail the run nor break its time budget.
+Each imports its work only when it runs, so that `--help` stays quick.
 """
 
 import math
@@ -31,7 +31,13 @@ from quora_han.core.process import process_start
 from quora_han.core.sample import SAMPLE, SAMPLE_NOTICE
 from quora_han.core.watchdog import Watchdog
 
-REPORT_SECONDS = 12.0  # Kept back from a time budget.
+# This much of a time budget is kept back for the report.
+REPORT_SECONDS = 12.0
+# The report is begun only if there is time for its charts.
+CHART_SECONDS = 6.0
+CHART_SECONDS_PER_ROW = 4e-6
+# It is abandoned this long before the deadline, so that the process can still end.
+EXIT_SECONDS = 4.0
 
 
 @command()
@@ -79,7 +85,8 @@ def train(
     **options: Any,
 ) -> None:
     """Cross-validate, choose the threshold and write the submission."""
-    folder, settings = chosen_input(input_dir, sample), chosen_settings(preset, config, pairs)
+    folder = chosen_input(input_dir, sample)
+    settings = chosen_settings(preset, config, pairs)
     if folder == SAMPLE:
         log.warning(SAMPLE_NOTICE)
     started = process_start()
@@ -99,6 +106,32 @@ def train(
         click.echo(SAMPLE_NOTICE)
 
 
+def report_if_possible(run: "quora_han.Run", started: float) -> Path | None:
+    """Write the report after training. It may neither fail the run nor break its time budget."""
+    deadline = started + (run.settings.time_budget or math.inf)
+    page = None
+    obstacle = "the time budget left no room for it"
+
+    def write() -> None:
+        nonlocal page, obstacle
+        try:
+            page = quora_han.write_report(run, deadline=deadline)
+        except Exception as error:
+            obstacle = f"it failed with {error!r}"
+
+    needed = CHART_SECONDS + CHART_SECONDS_PER_ROW * run.metrics["rows"]["train"]
+    if deadline == math.inf:
+        write()
+    elif time.monotonic() + needed <= deadline:
+        # A thread can be left behind, if the machine turns out to be too slow.
+        writer = threading.Thread(target=write, daemon=True)
+        writer.start()
+        writer.join(deadline - EXIT_SECONDS - time.monotonic())
+    if page is None:
+        log.warning("the run has no report: %s. `quora-han report %s` makes it", obstacle, run.path)
+    return page
+
+
 @command()
 @click.argument("runs", type=PATH, nargs=-1, required=True)
 @click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder to make.")
@@ -113,34 +146,6 @@ def blend(runs: tuple[Path, ...], out: Path, overwrite: bool) -> None:
     from quora_han.training.imported import runs_or_predictions
 
     click.echo(blend_runs(runs_or_predictions(runs), out, overwrite).summary())
-
-
-CHART_SECONDS, CHART_SECONDS_PER_ROW = 6.0, 4e-6
-EXIT_SECONDS = 4.0
-
-
-def report_if_possible(run: "quora_han.Run", started: float) -> Path | None:
-    deadline = started + (run.settings.time_budget or math.inf)
-    needed = CHART_SECONDS + CHART_SECONDS_PER_ROW * run.metrics["rows"]["train"]
-    outcomes: list[Path | str] = ["the time budget left no room for it"]
-
-    def write() -> None:
-        try:
-            from quora_han.analysis.report import write_report
-
-            outcomes.append(write_report(run, deadline=deadline))
-        except Exception as error:
-            outcomes.append(f"it failed with {error!r}")
-
-    if deadline == math.inf:
-        write()
-    elif time.monotonic() + needed <= deadline:  # On a slow machine it is abandoned.
-        (writer := threading.Thread(target=write, daemon=True)).start()
-        writer.join(deadline - EXIT_SECONDS - time.monotonic())
-    if isinstance(outcome := outcomes[-1], Path):
-        return outcome
-    log.warning("the run has no report: %s. `quora-han report %s` makes it", outcome, run.path)
-    return None
 
 
 @command()
@@ -173,7 +178,8 @@ def tune(
 
     A setting given with --set is not searched. The same command again resumes the study.
     """
-    folder, settings = chosen_input(input_dir, sample), chosen_settings(preset, config, pairs)
+    folder = chosen_input(input_dir, sample)
+    settings = chosen_settings(preset, config, pairs)
     if not find_spec("optuna"):
         raise RunError("tune needs Optuna. Install it with `pip install '.[tune]'`.")
     from quora_han.training.tuning import tune_settings

@@ -13,7 +13,7 @@ import numpy as np
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json, is_stream, user_output
 from quora_han.core.logs import progress_bar
-from quora_han.core.settings import RunSettings
+from quora_han.core.settings import RunSettings, Trait, setting_names
 from quora_han.data.columns import log_columns, with_columns_of_run
 from quora_han.data.questions import (
     TextRow,
@@ -28,7 +28,7 @@ from quora_han.models.features import Texts
 from quora_han.tasks.blend import Blend
 from quora_han.tasks.task import Cells, Task, Thresholds
 
-READING_SETTINGS = ("id_column", "text_column", "encoding", "header", "quoting")
+READING_SETTINGS = setting_names(Trait.READING)
 
 
 def as_thresholds(threshold: float | list[float] | None) -> Thresholds:
@@ -55,9 +55,9 @@ class Scorer(ABC):
     def member_probabilities(self, texts: Texts) -> np.ndarray:
         """Each member's mean over its models, (texts, outputs, members)."""
 
-    @abstractmethod
     def holds(self, path: Path) -> bool:
         """Whether writing to `path` would damage the model."""
+        return False
 
     @property
     def decision(self) -> Thresholds:
