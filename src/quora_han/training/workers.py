@@ -1,6 +1,11 @@
-"""Places to run jobs. Each worker takes one job at a time.
+"""Workers, and the dispatcher that keeps them busy.
 
-The one loop that hands jobs to workers, for training, tuning and the benchmarks.
+A worker runs one job at a time, on one GPU or one CPU core. It is a thread of this process, a
+process of its own, or a worker of a Dask cluster (see `cluster`). `local_workers` opens as many as
+suit this machine.
+
+The `Dispatcher` hands queued jobs to idle workers and collects the results. It knows nothing of
+plans or budgets, so training, tuning and the smoke test all use it.
 """
 
 import ctypes
@@ -20,9 +25,8 @@ from concurrent.futures import (
 )
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from quora_han.core.errors import RunError
 from quora_han.core.logs import log
@@ -36,12 +40,19 @@ from quora_han.core.process import (
 from quora_han.models.learner import Learner
 from quora_han.training.jobs import Job, JobResult, run_job
 
+# Each worker has one core, so its numerical libraries must not start threads for the others.
 SINGLE_THREADED = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-ENVIRONMENT_LOCK = threading.Lock()
-SHARE_DONE: list[ctypes.c_double] = []  # In a worker process: the cell that its parent reads.
+ENVIRONMENT_LOCK = threading.Lock()  # Two threads that train at once share `os.environ`.
+POLL_SECONDS = 0.25  # The longest that the dispatcher waits before its caller gets a turn.
+LONGEST_FAILURE = 600  # Characters kept of an unexpected exception's message.
+
+# Set in a worker process only: the shared memory from which its parent reads the job's progress.
+shared_progress: ctypes.c_double
 
 
 class Worker(Protocol):
+    """A place where one job runs at a time."""
+
     has_gpu: bool
 
     def submit(self, job: Job) -> Future[JobResult]:
@@ -52,62 +63,85 @@ class Worker(Protocol):
 
 
 class JobStopped(BaseException):
-    """Unwinds a job that nobody waits for, past any handler that would try it again."""
+    """Stops a job that nobody waits for.
+
+    It is no `Exception`, so a learner cannot take it for a failure and try the fit again.
+    """
 
 
 class ThreadWorker:
-    """Runs jobs in this process."""
+    """Runs jobs on a thread of this process. `device` names its GPU, or is empty for the CPU."""
 
     def __init__(self, scratch: Path, device: str) -> None:
-        self.scratch, self.has_gpu, self.executor = scratch, bool(device), ThreadPoolExecutor(1)
-        self.share_done, self.closed = 0.0, False
+        self.scratch = scratch
+        self.has_gpu = bool(device)
+        self.executor = ThreadPoolExecutor(1)
+        self.share_done = 0.0
+        self.closed = False
 
     def submit(self, job: Job) -> Future[JobResult]:
+        """Start the job on the thread."""
         self.share_done = 0.0
-        return self.executor.submit(run_job, job, self.scratch, self.hear)
+        return self.executor.submit(run_job, job, self.scratch, self.on_step)
 
-    def hear(self, share_done: float) -> None:
+    def on_step(self, share_done: float) -> None:
+        """Note the job's progress, or stop the job if the worker is closed."""
         if self.closed:
             raise JobStopped
         self.share_done = share_done
 
     def progress(self) -> float:
+        """The share of the current job that is done."""
         return self.share_done
 
     def close(self) -> None:
+        """Return at once. A thread cannot be killed, so its job stops after the next step."""
         self.closed = True
         self.executor.shutdown(wait=False)
 
 
 class ProcessWorker:
-    """Runs jobs in a process of its own, so that its death takes no other job with it."""
+    """Runs jobs in a process of its own, so that its death takes no other job with it.
+
+    The process sees only the GPU `device`, or none if that is empty. It calls `set_up` first.
+    """
 
     def __init__(self, scratch: Path, device: str, set_up: Callable[[], object]) -> None:
-        self.scratch, self.set_up = scratch, set_up
-        self.device, self.has_gpu = device, bool(device)
+        self.scratch = scratch
+        self.device = device
+        self.has_gpu = bool(device)
+        self.set_up = set_up
         self.share_done = multiprocessing.RawValue("d", 0.0)
         self.start()
 
     def start(self) -> None:
-        spawn = multiprocessing.get_context("spawn")
-        self.executor = ProcessPoolExecutor(1, spawn, start_worker, (self.share_done, self.set_up))
+        """Start the process. It is spawned, because TensorFlow does not survive a fork."""
+        self.executor = ProcessPoolExecutor(
+            max_workers=1,
+            mp_context=multiprocessing.get_context("spawn"),
+            initializer=set_up_worker_process,
+            initargs=(self.share_done, self.set_up),
+        )
         with inherited_by_child(SINGLE_THREADED | {"CUDA_VISIBLE_DEVICES": self.device}):
-            self.executor.submit(os.getpid)
+            self.executor.submit(os.getpid)  # The pool starts its process with its first task.
         self.processes = list(self.executor._processes.values())
 
     def submit(self, job: Job) -> Future[JobResult]:
+        """Start the job, in a new process if the last one has died."""
         self.share_done.value = 0.0
         try:
-            return self.executor.submit(run_in_worker, job, self.scratch)
+            return self.executor.submit(run_in_worker_process, job, self.scratch)
         except BrokenExecutor:
             self.close()
             self.start()
-            return self.executor.submit(run_in_worker, job, self.scratch)
+            return self.executor.submit(run_in_worker_process, job, self.scratch)
 
     def progress(self) -> float:
+        """The share of the current job that is done."""
         return self.share_done.value
 
     def close(self) -> None:
+        """Kill the process, and with it any job that it is running."""
         for process in self.processes:
             process.kill()
         self.executor.shutdown(cancel_futures=True)
@@ -115,7 +149,11 @@ class ProcessWorker:
 
 @contextmanager
 def inherited_by_child(variables: dict[str, str]) -> Iterator[None]:
-    """A child has these before its first import, and leaves Ctrl-C to its parent."""
+    """Give these environment variables to any process that starts inside the block.
+
+    The child has them before its first import, which is when libraries read them. It also starts
+    with SIGINT blocked, so that its parent alone deals with Ctrl-C.
+    """
     with ENVIRONMENT_LOCK:
         before = {name: os.environ[name] for name in variables if name in os.environ}
         os.environ.update(variables)
@@ -129,116 +167,178 @@ def inherited_by_child(variables: dict[str, str]) -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def start_worker(share_done: ctypes.c_double, set_up: Callable[[], object]) -> None:
-    def leave_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=leave_with_parent, daemon=True).start()
-    SHARE_DONE.append(share_done)
+def set_up_worker_process(share_done: ctypes.c_double, set_up: Callable[[], object]) -> None:
+    """The first thing that a worker process runs."""
+    global shared_progress
+    shared_progress = share_done
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     configure_process()
     set_up()
 
 
-def run_in_worker(job: Job, scratch: Path) -> JobResult:
-    return run_job(job, scratch, partial(setattr, SHARE_DONE[0], "value"))
+def exit_with_parent() -> None:
+    """Wait for the parent to end, then end too. A parent that is killed cannot close its worker."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def run_in_worker_process(job: Job, scratch: Path) -> JobResult:
+    """Run a job, and keep its progress where the parent can read it."""
+
+    def on_step(share_done: float) -> None:
+        shared_progress.value = share_done
+
+    return run_job(job, scratch, on_step)
+
+
+LocalWorker = ThreadWorker | ProcessWorker
 
 
 @contextmanager
 def local_workers(
-    scratch: Path, learners: Sequence[Learner], workers: int | None, set_up: Callable | None
+    scratch: Path,
+    learners: Sequence[Learner[Any]],
+    workers: int | None,
+    set_up: Callable[[], object] | None,
 ) -> Iterator[Sequence[Worker]]:
-    """`workers` of them, or as many as suit the machine, for a job by each of `learners`.
+    """Open `workers` workers, or with None as many as suit the machine, and close them afterwards.
 
-    A lone worker is a thread. So are all when there is no way to `set_up` a process.
+    `learners` has one entry for each job to come, and `scratch` holds those jobs' data. Each worker
+    process calls `set_up` as it starts. With `set_up=None` all the workers are threads, and a lone
+    worker always is one. If a GPU proves unusable, CPU workers are opened instead.
     """
-    on_gpu = [learner for learner in learners if learner.uses_gpu]
-    gpus = visible_gpus()[: None if set_up else 1] if on_gpu else []
-    for cards in (gpus, []):
-        devices = worker_devices(workers, cards, len(on_gpu), len(learners) - len(on_gpu))
-        with ExitStack() as stack:
-            opened: list[ThreadWorker | ProcessWorker] = []
-            for device in devices:
-                if set_up and len(devices) > 1:
-                    opened.append(ProcessWorker(scratch, device, set_up))
-                else:
-                    opened.append(ThreadWorker(scratch, device))
-                stack.callback(opened[-1].close)
-            checks = [w.executor.submit(on_gpu[0].gpu_fault) for w in opened if w.has_gpu]
-            if fault := max((str(c.exception() or c.result()) for c in checks), default=""):
-                driver = re.search(r"CUDA Version: [\d.]+", ask_driver())
-                fault += f" (the driver reports {driver[0]})" if driver else ""
+    gpu_learners = [learner for learner in learners if learner.uses_gpu]
+    cpu_jobs = len(learners) - len(gpu_learners)
+    usable_gpus = visible_gpus() if gpu_learners else []
+    if set_up is None:
+        usable_gpus = usable_gpus[:1]  # Only a process can be given a GPU of its own.
+
+    for gpus in (usable_gpus, []):  # The second try, without GPUs, cannot fail the check.
+        devices = worker_devices(workers, gpus, len(gpu_learners), cpu_jobs)
+        with opened_workers(scratch, devices, set_up) as opened:
+            if fault := find_gpu_fault(opened, gpu_learners):
                 log.warning("no GPU can be used, so the CPU cores do the work: %s", fault)
                 continue
-            where = f"{len(opened)} worker processes" if set_up and opened[1:] else "this process"
-            log.info("devices: %d cores, %d GPUs; jobs run in %s", core_count(), len(cards), where)
+            processes = sum(isinstance(worker, ProcessWorker) for worker in opened)
+            where = f"{processes} worker processes" if processes else "this process"
+            log.info("devices: %d cores, %d GPUs; jobs run in %s", core_count(), len(gpus), where)
             yield opened
             return
 
 
+@contextmanager
+def opened_workers(
+    scratch: Path, devices: Sequence[str], set_up: Callable[[], object] | None
+) -> Iterator[list[LocalWorker]]:
+    """Open a worker on each device, and close them all afterwards."""
+    with ExitStack() as stack:
+        opened: list[LocalWorker] = []
+        for device in devices:
+            if set_up and len(devices) > 1:
+                opened.append(ProcessWorker(scratch, device, set_up))
+            else:
+                opened.append(ThreadWorker(scratch, device))
+            stack.callback(opened[-1].close)
+        yield opened
+
+
+def find_gpu_fault(workers: Sequence[LocalWorker], gpu_learners: Sequence[Learner[Any]]) -> str:
+    """Have every GPU worker try its GPU. Returns why one of them cannot train, or "" if all can."""
+    checks = [
+        worker.executor.submit(gpu_learners[0].gpu_fault) for worker in workers if worker.has_gpu
+    ]
+    faults = [str(check.exception() or check.result()) for check in checks]
+    fault = max(faults, default="")  # Any message sorts after the empty one.
+    if fault and (cuda := re.search(r"CUDA Version: [\d.]+", ask_driver())):
+        fault += f" (the driver reports {cuda[0]})"
+    return fault
+
+
 @dataclass(eq=False)
 class QueuedJob:
-    """A job on its way. It ends with a result or a failure."""
+    """A job in the dispatcher's hands. When it has ended, it has a `result` or a `failure`."""
 
     job: Job
-    label: str
+    label: str  # Its name in the log.
     result: JobResult | None = None
     failure: str = ""
-    retried: bool = False
-    began: float = 0.0
+    retried: bool = False  # Whether it has already lost a worker.
+    began: float = 0.0  # On the scheduler's clock.
 
 
 @dataclass
 class Dispatcher:
+    """Hands the `waiting` jobs to idle workers, in order. A job whose worker dies runs once more.
+
+    `on_idle` is called for a worker that has no job to take, and may add to `waiting`.
+    `before_start` returns the job that is really sent, so that it can be given a deadline.
+    """
+
     workers: Sequence[Worker]
-    on_idle: Callable[[Worker], None] = lambda worker: None  # May add to `waiting`.
-    before_start: Callable[[QueuedJob], Job] = lambda ticket: ticket.job
+    on_idle: Callable[[Worker], None] = lambda worker: None
+    before_start: Callable[[QueuedJob], Job] = lambda queued: queued.job
     waiting: list[QueuedJob] = field(default_factory=list)
     running: dict[Future[JobResult], tuple[QueuedJob, Worker]] = field(default_factory=dict)
 
+    def rounds(self) -> Iterator[list[QueuedJob]]:
+        """Run until no job is left, and yield the jobs that have ended a few times a second.
+
+        An empty list is also yielded each time the workers have been given their jobs. That is the
+        moment for the caller's own slow work, since no worker is kept waiting by it.
+        """
+        while True:
+            self.start_jobs()
+            if not self.running:
+                return
+            yield []
+            finished = wait(self.running, POLL_SECONDS, FIRST_COMPLETED).done
+            collected = [self.collect(future) for future in finished]
+            yield [queued for queued in collected if queued is not None]
+
     def lane(self, job: Job) -> list[Worker]:
-        """The workers that may take `job`: GPUs or cores, unless there is only the other kind."""
+        """The workers that may take `job`: those of its kind, GPU or CPU, or all if none is."""
         suited = [worker for worker in self.workers if worker.has_gpu == job.learner.uses_gpu]
         return suited or list(self.workers)
 
-    def rounds(self) -> Iterator[list[QueuedJob]]:
-        """Keep the workers busy, and yield the tickets that have ended, a few times a second."""
-        while self.start_jobs():
-            yield []  # Slow work belongs here, while every worker has a job.
-            finished = wait(self.running, 0.25, FIRST_COMPLETED).done
-            yield [ticket for future in finished if (ticket := self.collect(future))]
-
-    def start_jobs(self) -> bool:
+    def start_jobs(self) -> None:
+        """Give each idle worker a job, if there is one for it."""
         for worker in self.workers:
-            if all(worker is not busy for _, busy in self.running.values()):
-                if not self.next_for(worker):
-                    self.on_idle(worker)
-                if ticket := self.next_for(worker):
-                    self.running[worker.submit(self.before_start(ticket))] = ticket, worker
-                    self.waiting.remove(ticket)
-        return bool(self.running)
+            if any(worker is busy for _, busy in self.running.values()):
+                continue
+            if not self.next_for(worker):
+                self.on_idle(worker)
+            if queued := self.next_for(worker):
+                future = worker.submit(self.before_start(queued))
+                self.running[future] = (queued, worker)
+                self.waiting.remove(queued)
 
     def next_for(self, worker: Worker) -> QueuedJob | None:
-        return next((ticket for ticket in self.waiting if worker in self.lane(ticket.job)), None)
+        """The first waiting job that `worker` may take."""
+        return next((queued for queued in self.waiting if worker in self.lane(queued.job)), None)
 
     def collect(self, future: Future[JobResult]) -> QueuedJob | None:
-        (ticket, _), error = self.running.pop(future), future.exception()
-        if isinstance(error, BrokenExecutor) and not ticket.retried:
-            log.warning("%s: its worker died; running it again", ticket.label)
-            ticket.retried = True
-            self.waiting.insert(0, ticket)
+        """Return a finished job with its result or failure, or None if it is to run again."""
+        queued, _ = self.running.pop(future)
+        error = future.exception()
+        if isinstance(error, BrokenExecutor) and not queued.retried:
+            log.warning("%s: its worker died; running it again", queued.label)
+            queued.retried = True
+            self.waiting.insert(0, queued)
             return None
         if error:
-            ticket.failure = describe_failure(error)
-            return ticket
-        ticket.result = future.result()
-        for note in ticket.result.notes:
-            log.warning("%s: %s", ticket.label, note)
-        return ticket
+            queued.failure = describe_failure(error)
+            return queued
+        queued.result = future.result()
+        for note in queued.result.notes:
+            log.warning("%s: %s", queued.label, note)
+        return queued
 
 
 def describe_failure(error: BaseException) -> str:
+    """Why a job failed, for the log and the plan."""
     if isinstance(error, BrokenExecutor):
         return "its worker died twice. If memory ran out, lower --workers or batch_size."
-    return str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"[:600]
+    if isinstance(error, RunError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"[:LONGEST_FAILURE]
