@@ -1,8 +1,8 @@
-"""Running the `kaggle` client, whose exit code alone does not say whether it succeeded.
+"""Calling Kaggle through its own command-line client, with retries and deadlines.
 
-It runs as a subprocess, because importing it already tries to log in.
-
-Retries, back-off and deadlines, which the client lacks for most calls.
+The client runs as a subprocess, because importing it already tries to log in. Its exit code alone
+does not say whether it succeeded, so callers also `require` the text that it prints on success.
+It has no retries or timeouts for most calls, and this module adds them.
 """
 
 import json
@@ -17,20 +17,26 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from time import monotonic, sleep
-from typing import TypeVar
+from typing import IO, NamedTuple, TypedDict, TypeVar
 
 from quora_han.core.errors import RunError
-from quora_han.core.files import Json
 from quora_han.core.logs import log, printable
 from quora_han.kaggle.recipe import PLACEHOLDER_OWNER
 
-SILENCE_LIMIT_SECONDS = 600.0  # The client's own API calls have no timeout.
-LEAKS_CREDENTIALS = {"VERBOSE", "VERBOSE_OUTPUT"}  # They make it print the Authorization header.
+LAUNCHER = Path(__file__).with_name("launcher.py")
+# These environment variables make the client print its Authorization header.
+LEAKS_CREDENTIALS = {"VERBOSE", "VERBOSE_OUTPUT"}
+SILENCE_LIMIT_SECONDS = 600.0  # A client that prints nothing for this long is killed.
+LONGEST_REASON = 1000  # Characters kept of Kaggle's reason for a refusal.
+RETRIES = 5
+FIRST_PAUSE_SECONDS = 2.0  # Each pause between tries is twice the last, up to the longest.
+LONGEST_PAUSE_SECONDS = 60.0
 LOG_IN = (
     "Kaggle credentials are missing or were refused. Run `kaggle auth login`, or make a token at "
     "https://www.kaggle.com/settings/api and save it as ~/.kaggle/access_token."
 )
-LAUNCHER = Path(__file__).with_name("launcher.py")
+
+Result = TypeVar("Result")
 
 
 class KaggleError(RunError):
@@ -38,7 +44,8 @@ class KaggleError(RunError):
 
     def __init__(self, message: str, status: int | None, reason: str = "") -> None:
         super().__init__(message)
-        self.status, self.reason = status, reason
+        self.status = status
+        self.reason = reason  # In Kaggle's own words, if it gave any.
 
     @property
     def outcome_unknown(self) -> bool:
@@ -46,87 +53,130 @@ class KaggleError(RunError):
         return self.status is None or self.status >= 500
 
 
+class Refusal(TypedDict, total=False):
+    """What the launcher saw of Kaggle's last answer. It is empty unless that was a refusal."""
+
+    status: int
+    reason: str
+
+
+class ClientOutput(NamedTuple):
+    """What one run of the client left behind."""
+
+    exit_code: int
+    stdout: str
+    stderr: str
+    refusal: Refusal
+
+
 def run_client(*arguments: str | Path, if_forbidden: str = "", show_progress: bool = False) -> str:
-    """Run one command and return its stdout, in which the caller must find the success text."""
+    """Run `kaggle ARGUMENTS` and return its stdout, in which the caller must find the success text.
+
+    `if_forbidden` is the advice to give on HTTP 403. `show_progress` passes the client's progress
+    bar on to a terminal.
+    """
     words = [str(argument) for argument in arguments]
     action = f"`kaggle {words[0]} {words[1]}`"
+    output = launch(words, action, echo=show_progress and sys.stderr.isatty())
+    if "User cancelled operation" in output.stdout:  # The client catches Ctrl-C, and exits 0.
+        raise KeyboardInterrupt
+    if output.exit_code:
+        raise explain_failure(action, output, if_forbidden)
+    return output.stdout
+
+
+def launch(words: list[str], action: str, echo: bool) -> ClientOutput:
+    """Run the client to its end, through the launcher. `action` names the call in an error."""
     environment = {key: value for key, value in os.environ.items() if key not in LEAKS_CREDENTIALS}
+    # -P keeps the modules beside the launcher from hiding any that the client imports.
+    python = [sys.executable, "-P", "-X", "utf8"]
     with (
-        tempfile.TemporaryFile() as out,
-        tempfile.TemporaryFile() as err,
-        tempfile.NamedTemporaryFile() as record,
+        tempfile.TemporaryFile() as stdout,
+        tempfile.TemporaryFile() as stderr,
+        tempfile.NamedTemporaryFile() as refusal,
     ):
-        # -P keeps a local folder named kaggle from standing in for the client.
         process = subprocess.Popen(
-            [sys.executable, "-P", "-X", "utf8", str(LAUNCHER), record.name, "--no-warn", *words],
+            [*python, str(LAUNCHER), refusal.name, "--no-warn", *words],
             stdin=subprocess.DEVNULL,
-            stdout=out,
-            stderr=err,
+            stdout=stdout,
+            stderr=stderr,
             env=environment,
         )
         try:
-            wait_while_active(process, err.fileno(), action, show_progress and sys.stderr.isatty())
+            wait_while_active(process, stderr, action, echo)
         finally:
             process.kill()
             process.wait()
-        stdout, stderr = (
-            bytes_after(file.fileno(), 0).decode(errors="replace") for file in (out, err)
+        return ClientOutput(
+            process.returncode,
+            read_from(stdout, 0).decode(errors="replace"),
+            read_from(stderr, 0).decode(errors="replace"),
+            json.loads(refusal.read() or "{}"),
         )
-        refusal = json.loads(record.read() or "{}")
-    if "User cancelled operation" in stdout:
-        raise KeyboardInterrupt
-    if process.returncode:
-        raise explain_failure(action, refusal, stdout, stderr, if_forbidden)
-    return stdout
 
 
-def bytes_after(descriptor: int, offset: int) -> bytes:
-    return os.pread(descriptor, os.fstat(descriptor).st_size - offset, offset)
+def wait_while_active(
+    process: subprocess.Popen[bytes], stderr: IO[bytes], action: str, echo: bool
+) -> None:
+    """Wait for the client, unless it falls silent.
 
-
-def wait_while_active(process: subprocess.Popen, stderr: int, action: str, echo: bool) -> None:
-    """Wait for the client. A transfer may take hours, but its progress bar keeps moving."""
-    seen, last_heard = 0, time.monotonic()
+    A transfer may take hours, so there is no limit on the whole. Its progress bar keeps moving.
+    """
+    bytes_seen = 0
+    last_heard = time.monotonic()
     while process.poll() is None:
         with suppress(subprocess.TimeoutExpired):
             process.wait(0.5)
-        if news := bytes_after(stderr, seen):
-            seen, last_heard = seen + len(news), time.monotonic()
+        if news := read_from(stderr, bytes_seen):
+            bytes_seen += len(news)
+            last_heard = time.monotonic()
             if echo:
                 print(news.decode(errors="replace"), end="", file=sys.stderr, flush=True)
         elif time.monotonic() - last_heard > SILENCE_LIMIT_SECONDS:
             raise KaggleError(
                 f"{action} got no answer for {SILENCE_LIMIT_SECONDS:.0f} s. Check the connection.",
-                None,
+                status=None,
             )
 
 
-def explain_failure(
-    action: str, refusal: Json, stdout: str, stderr: str, if_forbidden: str
-) -> KaggleError:
-    status = 401 if "Authentication required" in stdout else refusal.get("status")
-    reason = last_lines(refusal["reason"][:1000], 5) if refusal.get("reason") else ""
-    said = f' Kaggle says: "{reason}"' if reason else ""
+def read_from(file: IO[bytes], offset: int) -> bytes:
+    """The file's bytes from `offset` on, without moving the position at which the client writes."""
+    size = os.fstat(file.fileno()).st_size
+    return os.pread(file.fileno(), size - offset, offset)
+
+
+def explain_failure(action: str, output: ClientOutput, if_forbidden: str) -> KaggleError:
+    """The error for a client that has failed, with Kaggle's reason and a remedy if we know one."""
+    status = output.refusal.get("status")
+    if "Authentication required" in output.stdout:  # Without credentials, no request is sent.
+        status = 401
+    reason = output.refusal.get("reason", "")
+    quote = ""
+    if reason:
+        reason = last_lines(reason[:LONGEST_REASON], 5)
+        quote = f' Kaggle says: "{reason}"'
+
     if status == 401:
-        message = LOG_IN + said
+        message = LOG_IN + quote
     elif status == 403:
-        message = f"Kaggle refused {action} (HTTP 403).{said} {if_forbidden}".rstrip()
+        message = f"Kaggle refused {action} (HTTP 403).{quote} {if_forbidden}".rstrip()
     elif status == 429:
-        message = f"Kaggle is rate-limiting {action} (HTTP 429).{said} Try again in a few minutes."
+        message = f"Kaggle is rate-limiting {action} (HTTP 429).{quote} Try again in a few minutes."
     elif reason:
-        message = f"{action} failed (HTTP {status}).{said}"
+        message = f"{action} failed (HTTP {status}).{quote}"
     else:
-        message = f"{action} failed: {last_lines(stderr or stdout, 3)}"
+        message = f"{action} failed: {last_lines(output.stderr or output.stdout, 3)}"
     return KaggleError(message, status, reason)
 
 
 def last_lines(text: str, count: int) -> str:
+    """The last `count` lines of `text` that are not blank, made safe to print."""
     lines = [line for line in text.splitlines() if line.strip()]
     return printable("\n".join(lines[-count:])) or "(no message)"
 
 
 def require(pattern: str, stdout: str, failure: str) -> re.Match[str]:
-    """The client reports several failures only in its text, and exits 0."""
+    """Find `pattern` in the client's output, or raise a RunError that starts with `failure`."""
     found = re.search(pattern, stdout, re.MULTILINE)
     if not found:
         raise RunError(f"{failure} The client said: {last_lines(stdout, 1)}")
@@ -144,26 +194,26 @@ def resolve_owner(known: str) -> str:
     )[1]
 
 
-Result = TypeVar("Result")
-
-RETRIES = 5
-LONGEST_PAUSE_SECONDS = 60.0
-
-
 def pauses() -> Iterator[float]:
-    pause = 2.0
+    """The seconds to sleep between one try and the next, without end."""
+    pause = FIRST_PAUSE_SECONDS
     while True:
         yield pause
         pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
 
 def with_retries(call: Callable[[], Result], *, safe_to_repeat: bool = True) -> Result:
-    """Retry a 429. Retry a lost answer too, unless doing the thing twice would matter."""
+    """Call `call`, and again after a rate limit.
+
+    After a lost answer or a server error, Kaggle may have acted. So that is tried again only if
+    the call is `safe_to_repeat`.
+    """
     for pause in islice(pauses(), RETRIES):
         try:
             return call()
         except KaggleError as error:
-            if not (error.status == 429 or (safe_to_repeat and error.outcome_unknown)):
+            may_retry = error.status == 429 or (safe_to_repeat and error.outcome_unknown)
+            if not may_retry:
                 raise
             cause = f"HTTP {error.status}" if error.status else "no answer"
             log.warning("A call to Kaggle failed (%s). Trying again in %.0f s.", cause, pause)
@@ -173,23 +223,28 @@ def with_retries(call: Callable[[], Result], *, safe_to_repeat: bool = True) -> 
 
 def wait_for(
     subject: str,
-    look: Callable[[], tuple[str, Result | None]],
+    poll: Callable[[], tuple[str, Result | None]],
     timeout: float,
-    patience: Mapping[str, float] | None = None,
+    state_timeouts: Mapping[str, float] | None = None,
 ) -> Result:
-    """Call `look`, which gives a state and perhaps a result, until there is a result.
+    """Call `poll` until it has a result, and log each change in the state of `subject`.
 
-    `patience` has shorter timeouts for some states.
+    `poll` returns the state's name, and the result or None. `state_timeouts` gives up sooner than
+    `timeout` in some states. Both count seconds from this call.
     """
-    began, delays, last_state = monotonic(), pauses(), None
+    state_timeouts = state_timeouts or {}
+    began = monotonic()
+    delays = pauses()
+    last_state = None
     while True:
-        state, result = with_retries(look)
+        state, result = with_retries(poll)
         if state != last_state:
             log.info("%s: %s", subject, state)
+            last_state = state
         if result is not None:
             return result
-        limit = min(timeout, (patience or {}).get(state, timeout))
-        last_state, seconds_left = state, began + limit - monotonic()
+        limit = min(timeout, state_timeouts.get(state, timeout))
+        seconds_left = began + limit - monotonic()
         if seconds_left <= 0:
             raise RunError(f"{subject} is still {state} after {limit:.0f} s.")
         sleep(min(next(delays), seconds_left))

@@ -1,6 +1,10 @@
-"""Vector stores and encoders as private Kaggle datasets.
+"""Moving data between this machine and Kaggle.
 
-Fetching the competition's files.
+Vector stores and encoders go up as private datasets, which a kernel can attach. The project's
+ledger notes what each upload held, so unchanged files are not sent twice, and an interrupted
+command goes back to waiting for the version that it sent.
+
+A competition's files come down as one zip, which is unpacked into the input folder.
 """
 
 import hashlib
@@ -9,7 +13,7 @@ import shutil
 import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from quora_han.core.errors import InputError, RunError
 from quora_han.core.files import folder_lock, remove_all, write_json, write_text
@@ -23,104 +27,145 @@ from quora_han.kaggle.recipe import Competition, slugify
 from quora_han.models.transformer import encoder_files, encoder_slug, find_encoder
 
 UPLOAD_STAGING = Path(".cache/kaggle")
+UPLOAD_KEY = "upload of "  # In the ledger, before a dataset's owner/slug.
 VECTORS_PREFIX = "quora-han-vectors-"
-DEAD_STATES = {"failed", "deleted"}
+LONGEST_SLUG = 50  # Kaggle's limit for a dataset.
+NOT_LISTED = "not listed"  # Our name for the state of a version that Kaggle does not show.
+FAILED_STATES = {"failed", "deleted"}
+
+QUORA_FILES = ("train.csv", "test.csv", "embeddings.zip")
+# This file names the competition whose files an input folder holds. Without it, they are Quora's.
+COMPETITION_MARKER = ".competition"
 
 
-class Status(NamedTuple):
+# Uploading a dataset.
+
+
+class Upload(NamedTuple):
+    """Files that are to become a dataset."""
+
+    slug: str
+    files: list[Path]
+    fingerprint: str  # It changes when the files do.
+    version_note: str
+    licence: str = "other"
+
+
+class UploadRecord(TypedDict):
+    """The ledger's entry for a dataset: the fingerprint last sent, and the version that it made."""
+
+    content: str
+    version: int
+
+
+class DatasetStatus(NamedTuple):
+    """What Kaggle says of a dataset's current version."""
+
     state: str
     version: int
 
 
-ABSENT = Status("not listed", 0)
-
-
-class Upload(NamedTuple):
-    slug: str
-    files: list[Path]
-    content: str  # It changes when the files do.
-    about: str
-    licence: str = "other"
+ABSENT = DatasetStatus(NOT_LISTED, 0)
 
 
 def store_upload(store: VectorStore) -> Upload:
+    """The upload of a vector store's own files."""
+    slug = f"{VECTORS_PREFIX}{slugify(store.name)}"
+    tokens_digest = hashlib.sha256(store.tokens_json).hexdigest()
     return Upload(
-        slugify(f"{VECTORS_PREFIX}{slugify(store.name)}"[:50]),
-        [store.path / name for name in STORE_FILES],
-        f"{store.manifest.get('checksum')} {hashlib.sha256(store.tokens_json).hexdigest()}",
-        f"{store.name} vectors",
-        "PDDL" if store.name == "glove" else "other",
+        slug=slugify(slug[:LONGEST_SLUG]),  # Again, since the cut may leave a dash at the end.
+        files=[store.path / name for name in STORE_FILES],
+        fingerprint=f"{store.manifest.get('checksum')} {tokens_digest}",
+        version_note=f"{store.name} vectors",
+        licence="PDDL" if store.name == "glove" else "other",
     )
 
 
 def encoder_upload(name: str, revision: str) -> Upload:
+    """The upload of the files that a pretrained encoder is loaded from."""
     encoder = find_encoder(name, revision)
-    files = encoder_files(encoder.folder)
-    return Upload(encoder_slug(name), files, encoder.revision, f"encoder at {encoder.revision}")
+    return Upload(
+        slug=encoder_slug(name),
+        files=encoder_files(encoder.folder),
+        fingerprint=encoder.revision,
+        version_note=f"encoder at {encoder.revision}",
+    )
 
 
 def upload_dataset(upload: Upload, owner: str, timeout: float) -> str:
-    """Make `upload` the ready, current version of its dataset. Returns owner/slug."""
-    dataset, content = f"{owner}/{upload.slug}", upload.content
-    key = f"upload of {dataset}"
-    before, last = with_retries(lambda: dataset_status(dataset)), recall(key)
-    if (
-        last
-        and last["content"] == content
-        and before != ABSENT
-        and before.state not in DEAD_STATES
-        and before.version <= last["version"]  # Less, while Kaggle still lists the previous one.
-    ):
+    """Make `upload` the current version of its dataset, and wait until it is ready.
+
+    Returns the dataset's name, as owner/slug.
+    """
+    dataset = f"{owner}/{upload.slug}"
+    key = UPLOAD_KEY + dataset
+    before = with_retries(lambda: dataset_status(dataset))
+    last: UploadRecord | None = recall(key)
+    if last and last["content"] == upload.fingerprint and is_still_current(last, before):
         log.info("%s is unchanged since it was uploaded as %s.", upload.files[0].parent, dataset)
-        expected = last["version"]
+        version = last["version"]
     else:
         send_files(upload, dataset, exists=before != ABSENT)
-        expected = before.version + 1
-        record(key, {"content": content, "version": expected})
+        version = before.version + 1
+        record(key, UploadRecord(content=upload.fingerprint, version=version))
 
-    def look() -> tuple[str, Status | None]:
-        now = dataset_status(dataset)
-        if now.state in DEAD_STATES and now != before:
-            return now.state, now
-        if now.version < expected:  # A `ready` here would be the previous version's.
-            return "not listed", None
-        return now.state, now if now.state == "ready" else None
-
-    try:
-        outcome = wait_for(f"{dataset}, version {expected}", look, timeout)
-    except RunError as error:
-        raise RunError(f"{error}\nRun the command again to keep waiting.") from None
-    if outcome.state != "ready":
+    state = wait_for_processing(dataset, version, before, timeout)
+    if state != "ready":
         record(key, None)
         raise RunError(
-            f"Kaggle reports {dataset} as {outcome.state}. Look for the reason at "
+            f"Kaggle reports {dataset} as {state}. Look for the reason at "
             f"https://www.kaggle.com/datasets/{dataset}, then run the command again."
         )
     return dataset
 
 
-def uploaded_datasets() -> list[str]:
-    """Those that this project has uploaded."""
-    uploads = (
-        key for key, value in read_ledger().items() if key.startswith("upload of ") and value
-    )
-    return [key.removeprefix("upload of ") for key in uploads]
+def is_still_current(last: UploadRecord, status: DatasetStatus) -> bool:
+    """Whether Kaggle still has the last upload, and nothing has been sent over it."""
+    if status == ABSENT or status.state in FAILED_STATES:
+        return False
+    return status.version <= last["version"]  # It is less while Kaggle lists the previous one.
 
 
-def dataset_status(dataset: str) -> Status:
+def wait_for_processing(dataset: str, version: int, before: DatasetStatus, timeout: float) -> str:
+    """Wait until `version` is ready or has failed, and return its state.
+
+    For a while after an upload, Kaggle goes on reporting the status from `before` it.
+    """
+
+    def poll() -> tuple[str, str | None]:
+        status = dataset_status(dataset)
+        if status.state in FAILED_STATES and status != before:
+            return status.state, status.state
+        if status.version < version:
+            return NOT_LISTED, None
+        if status.state == "ready":
+            return status.state, status.state
+        return status.state, None
+
     try:
-        said = run_client("datasets", "status", dataset, "--format", "json")
+        return wait_for(f"{dataset}, version {version}", poll, timeout)
+    except RunError as error:
+        raise RunError(f"{error}\nRun the command again to keep waiting.") from None
+
+
+def dataset_status(dataset: str) -> DatasetStatus:
+    """Ask Kaggle about a dataset. One that it does not show is `ABSENT`."""
+    try:
+        stdout = run_client("datasets", "status", dataset, "--format", "json")
     except KaggleError as error:
         if error.status in (403, 404):  # Kaggle does not tell an unknown dataset from a hidden one.
             return ABSENT
         raise
-    status = json.loads(require(r"^\{.*\}$", said, "Kaggle gave no status.")[0])
-    return Status(status["status"], status["current_version_number"] or 0)
+    status = json.loads(require(r"^\{.*\}$", stdout, "Kaggle gave no status.")[0])
+    return DatasetStatus(status["status"], status["current_version_number"] or 0)
 
 
 def send_files(upload: Upload, dataset: str, *, exists: bool) -> None:
+    """Create the dataset, or add a version to it if it `exists`."""
     owner, slug = dataset.split("/")
-    # Links in a folder of our own leave the files untouched, and send nothing else.
+    command = ["version", "-m", upload.version_note] if exists else ["create"]
+    # The client sends a whole folder, and wants its metadata there. A folder of links leaves the
+    # user's own folder untouched, and sends none of its other files.
     staging = UPLOAD_STAGING / slug
     with folder_lock(staging):
         remove_all([path for path in staging.iterdir() if path.is_symlink()])
@@ -131,64 +176,81 @@ def send_files(upload: Upload, dataset: str, *, exists: bool) -> None:
             {"id": dataset, "title": slug, "licenses": [{"name": upload.licence}]},
         )
         log.info("Uploading %s to %s", upload.files[0].parent, dataset)
-        command = ["version", "-m", upload.about] if exists else ["create"]
-        said = run_client(
-            *("datasets", *command, "-p", str(staging)),
-            if_forbidden=f"Check that you are logged in as {owner}.",
-            show_progress=True,
+        advice = f"Check that you are logged in as {owner}."
+        stdout = run_client(
+            "datasets", *command, "-p", staging, if_forbidden=advice, show_progress=True
         )
-    require(r"Dataset (version )?is being created", said, "The upload failed.")
+    require(r"Dataset (version )?is being created", stdout, "The upload failed.")
 
 
-QUORA_FILES = ("train.csv", "test.csv", "embeddings.zip")
-MARKER = ".competition"  # Whose files the folder holds. Without it, they count as Quora's.
+def uploaded_datasets() -> list[str]:
+    """The owner/slug of each dataset that this project has uploaded, in order of first upload."""
+    return [
+        key.removeprefix(UPLOAD_KEY)
+        for key, entry in read_ledger().items()
+        if key.startswith(UPLOAD_KEY) and entry
+    ]
+
+
+# Downloading a competition's files.
 
 
 def download_competition(folder: Path, competition: Competition, *, force: bool = False) -> None:
     """Download and unpack into `folder`. Files already there are replaced only by `force`."""
-    slug, marker = competition.slug, folder / MARKER
-    needed = QUORA_FILES if competition.is_quora else (MARKER,)
-    holder = marker.read_text(encoding="utf-8").strip() if marker.is_file() else QUORA
-    train = None if force else find_table(folder, "train")
-    if train and holder != slug:
-        raise InputError(
-            f"{train} did not come from a download of {slug}. Choose another folder with --input, "
-            "or replace the files with --force."
-        )
-    if train and all((folder / n).is_file() for n in needed):
+    if not force and is_downloaded(folder, competition):
         log.info("%s already holds the competition's files. --force fetches them again.", folder)
         return
     with folder_lock(folder):
-        # A fixed name lets the client resume a broken transfer.
-        staging = folder / ".download"
-        log.info("Downloading %s%s", slug, " (about 6 GiB)" * competition.is_quora)
-        command = ("competitions", "download", slug, "-p", str(staging))
-        advice = competition.accept_the_rules
-        with_retries(lambda: run_client(*command, if_forbidden=advice, show_progress=True))
+        staging = folder / ".download"  # A fixed name lets the client resume a broken transfer.
+        unpacked = staging / "unpacked"
+        archive = fetch_archive(competition, staging)
         try:
-            unpacked = unpack(staging / f"{slug}.zip", staging / "unpacked")
+            names = unpack(archive, unpacked)
         except RunError:
             shutil.rmtree(staging, ignore_errors=True)  # Or the client would keep the bad copy.
             raise
-        for name in unpacked:
-            target = folder / name
-            if target.exists() and not force:
-                log.warning("Kept the existing %s. --force replaces it.", target)
-                continue
-            target.parent.mkdir(parents=True, exist_ok=True)
-            (staging / "unpacked" / name).replace(target)
+        move_files(names, unpacked, folder, force)
         shutil.rmtree(staging)
         if competition.is_quora:
-            marker.unlink(missing_ok=True)
+            (folder / COMPETITION_MARKER).unlink(missing_ok=True)
         else:
-            write_text(marker, slug)
+            write_text(folder / COMPETITION_MARKER, competition.slug)
+
     expected = QUORA_FILES if competition.is_quora else ("train", "test")
-    if missing := [name for name in expected if not any(n.startswith(name) for n in unpacked)]:
+    missing = [start for start in expected if not any(name.startswith(start) for name in names)]
+    if missing:
         log.warning("Kaggle's archive holds no %s.", " or ".join(missing))
 
 
+def is_downloaded(folder: Path, competition: Competition) -> bool:
+    """Whether `folder` has the competition's files. If it has another's, that is an InputError."""
+    train = find_table(folder, "train")
+    if not train:
+        return False
+    marker = folder / COMPETITION_MARKER
+    slug = marker.read_text(encoding="utf-8").strip() if marker.is_file() else QUORA
+    if slug != competition.slug:
+        raise InputError(
+            f"{train} did not come from a download of {competition.slug}. Choose another folder "
+            "with --input, or replace the files with --force."
+        )
+    if competition.is_quora:
+        return all((folder / name).is_file() for name in QUORA_FILES)
+    return True  # The marker is written last, so the download was whole.
+
+
+def fetch_archive(competition: Competition, folder: Path) -> Path:
+    """Download the competition's zip into `folder`, and return its path."""
+    size = " (about 6 GiB)" if competition.is_quora else ""
+    log.info("Downloading %s%s", competition.slug, size)
+    command = ("competitions", "download", competition.slug, "-p", str(folder))
+    advice = competition.accept_the_rules
+    with_retries(lambda: run_client(*command, if_forbidden=advice, show_progress=True))
+    return folder / f"{competition.slug}.zip"
+
+
 def unpack(path: Path, folder: Path) -> list[str]:
-    """Extract every file, and return their names."""
+    """Extract every file of a zip into `folder`, and return their names, each once."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = [member.filename for member in archive.infolist() if not member.is_dir()]
@@ -205,3 +267,14 @@ def unpack(path: Path, folder: Path) -> list[str]:
             f"The download is not a whole zip archive ({error}). Run the command again."
         ) from None
     return list(dict.fromkeys(names))
+
+
+def move_files(names: list[str], source: Path, folder: Path, force: bool) -> None:
+    """Move the named files from `source` into `folder`, over existing ones only by `force`."""
+    for name in names:
+        target = folder / name
+        if target.exists() and not force:
+            log.warning("Kept the existing %s. --force replaces it.", target)
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        (source / name).replace(target)

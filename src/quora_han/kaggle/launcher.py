@@ -1,6 +1,10 @@
-"""A program that runs the `kaggle` client, and writes the last refusal that it met to a file.
+"""A program that runs the `kaggle` client, and notes why Kaggle refused its last request.
 
-The client prints neither a reason that is nested in the body, nor the status beside a reason.
+    python launcher.py REFUSAL_FILE ARGUMENTS...
+
+The client prints neither a reason that is nested in the answer's body, nor the HTTP status beside
+a reason. So this watches the client's requests, and writes both to REFUSAL_FILE as JSON. The file
+holds {} if the last request succeeded or got no answer.
 """
 
 import json
@@ -8,28 +12,42 @@ import runpy
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import requests
 
+FIRST_ERROR_STATUS = 400
 
-def refusal_in(response: requests.Response) -> dict[str, object]:
-    status, reason = response.status_code, ""
+
+def refusal_in(response: requests.Response) -> dict[str, int | str]:
+    """The status and the reason of a refusal, or {} for any other answer.
+
+    The reason may be in {"error": {"message": ...}}, {"message": ...} or {"error": ...}. An answer
+    with HTTP 200 is a refusal too if its body has an error's "code".
+    """
+    status = response.status_code
+    reason = ""
     if "json" in response.headers.get("Content-Type", ""):
-        with suppress(ValueError, AttributeError, TypeError):
+        with suppress(ValueError, AttributeError, TypeError):  # The body may be any JSON, or none.
             body = response.json()
-            detail = body["error"] if isinstance(body.get("error"), dict) else body
-            reason = detail.get("message") or body.get("message") or body.get("error") or ""
-            status = status if status >= 400 else max(status, body.get("code", 0))
-    return {"status": status, "reason": str(reason)} if status >= 400 else {}
+            error = body.get("error")
+            nested_message = error.get("message") if isinstance(error, dict) else None
+            reason = nested_message or body.get("message") or error or ""
+            if status < FIRST_ERROR_STATUS:
+                status = max(status, body.get("code", 0))
+    if status < FIRST_ERROR_STATUS:
+        return {}
+    return {"status": status, "reason": str(reason)}
 
 
-def main(record: Path) -> None:
+def main(refusal_file: Path) -> None:
+    """Run the client on the arguments in `sys.argv`."""
     send = requests.Session.send
 
-    def send_and_record(*arguments, **options):  # type: ignore[no-untyped-def]
-        record.write_text("{}")
+    def send_and_record(*arguments: Any, **options: Any) -> requests.Response:
+        refusal_file.write_text("{}")  # If no answer comes, an earlier refusal is not the cause.
         response = send(*arguments, **options)
-        record.write_text(json.dumps(refusal_in(response)))
+        refusal_file.write_text(json.dumps(refusal_in(response)))
         return response
 
     requests.Session.send = send_and_record

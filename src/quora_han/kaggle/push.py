@@ -1,6 +1,8 @@
-"""Following a kernel version to its end and fetching what it made.
+"""Running the kernel on Kaggle: pushing a new version, and following it to its output.
 
-Starting a new kernel version on Kaggle.
+`push_project` bundles the kernel, uploads what it must attach, and starts a version.
+`follow_version` waits for a version to end, then downloads and checks its output. The project's
+ledger remembers each push, so a later command can follow a version without starting another.
 """
 
 import json
@@ -11,6 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from quora_han.core.errors import InputError, RunError
 from quora_han.core.files import folder_lock
@@ -32,6 +35,7 @@ from quora_han.kaggle.client import (
 )
 from quora_han.kaggle.datasets import (
     VECTORS_PREFIX,
+    Upload,
     encoder_upload,
     store_upload,
     upload_dataset,
@@ -51,14 +55,20 @@ from quora_han.kaggle.recipe import KernelName, Recipe
 from quora_han.models.transformer import encoder_slug
 
 FINAL_STATES = {"COMPLETE", "ERROR", "CANCEL_ACKNOWLEDGED"}
-NOT_STARTED = "not started"
-START_SECONDS = 900  # A version that has no run by then never will.
-LOG_TAIL_LINES = 30
+NOT_STARTED = "not started"  # Our name for the state of a version that is not even queued.
+START_SECONDS = 900  # A version that is still not started after this long is given up.
+LOG_TAIL_LINES = 30  # How much of a failed version's log is shown.
 CHECK_THE_OWNER = "Check that this version exists, and that you are logged in as its owner."
+VECTORS_NEEDED = (
+    "This kernel needs word vectors, and no store has been uploaded. Make one with `quora-han "
+    "embed glove` and push with --vectors STORE, or do without them: --preset tfidf."
+)
 
 
 @dataclass(frozen=True)
 class Version:
+    """One version of a kernel on Kaggle. As text it is owner/slug/number."""
+
     owner: str
     slug: str
     number: int
@@ -69,25 +79,159 @@ class Version:
 
     @property
     def kernel(self) -> str:
+        """The kernel's name, as owner/slug."""
         return f"{self.owner}/{self.slug}"
 
     @property
     def output(self) -> Path:
-        """This folder exists only once the version has finished and its submission is checked."""
+        """The local folder for its output, which exists only once its submission is checked."""
         return KAGGLE_RUNS / self.owner / f"{self.slug}-v{self.number}"
 
     @property
     def resume_command(self) -> str:
+        """The command that follows this version again."""
         return f"quora-han kaggle push --resume --version {self.number}"
 
 
+class Ending(NamedTuple):
+    """How a version ended: one of `FINAL_STATES`, and Kaggle's reason if it gave one."""
+
+    state: str
+    reason: str
+
+
+# Pushing a new version.
+
+
+def push_project(
+    name: KernelName, recipe: Recipe, store_folders: Sequence[Path], *, smoke: bool, timeout: float
+) -> Version:
+    """Bundle the project, make sure that Kaggle has its stores and encoders, and push.
+
+    The project's own bundle gets the recipe and its usual datasets. `smoke`, and the choice of
+    `store_folders`, hold for this version alone.
+    """
+    stores, encoders = uploads_for(recipe, store_folders)
+    name = replace(name, owner=resolve_owner(name.owner))
+    if needs_attached_vectors(recipe) and not stores and not usual_vectors(recipe):
+        raise InputError(VECTORS_NEEDED)
+
+    # Bundling comes first, so that a fault in the source shows before a long upload.
+    bundled_datasets = usual_datasets(recipe)
+    write_bundle(Path(), name, recipe, bundled_datasets)
+    remember_competition(recipe.competition)
+    log.info("Bundled %s: %s%s", name.ref, recipe, ", as a smoke test" if smoke else "")
+
+    if stores and recipe.competition.is_quora:
+        log.warning(
+            "The contest allows no second data source, so a version with attached vectors may not "
+            "be eligible for a score. Push without --vectors for the version that you submit."
+        )
+    datasets = [] if stores else usual_vectors(recipe)
+    datasets += [upload_dataset(upload, name.owner, timeout) for upload in (*stores, *encoders)]
+    if datasets:
+        log.info("Attaching %s", ", ".join(datasets))
+    if usual_datasets(recipe) != bundled_datasets:  # An upload has just become a usual dataset.
+        write_bundle(Path(), name, recipe, usual_datasets(recipe))
+    return push_version(name, replace(recipe, smoke=smoke), datasets)
+
+
+def uploads_for(recipe: Recipe, store_folders: Sequence[Path]) -> tuple[list[Upload], list[Upload]]:
+    """The uploads of the stores, and of the recipe's encoders. No two may share a dataset."""
+    stores = [store_upload(open_store(folder)) for folder in store_folders]
+    if len({store.slug for store in stores}) < len(stores):
+        raise InputError("Two of the stores hold vectors of the same name. Attach one of them.")
+    encoders = [encoder_upload(name, revision) for name, revision in recipe.encoders()]
+    if len({encoder.slug for encoder in encoders}) < len(encoders):
+        raise InputError("Two encoders have one name. Save one in a folder under another.")
+    return stores, encoders
+
+
+def needs_attached_vectors(recipe: Recipe) -> bool:
+    """Whether the kernel needs word vectors that its competition does not bring."""
+    return recipe.uses_vectors() and not recipe.competition.is_quora
+
+
+def usual_datasets(recipe: Recipe) -> list[str]:
+    """The earlier uploads that a kernel attaches without being asked: its vectors and encoders."""
+    wanted = {encoder_slug(name) for name, _ in recipe.encoders()}
+    encoders = {}  # By slug, so that an encoder that two owners uploaded is attached once.
+    if wanted:
+        for dataset in uploaded_datasets():
+            slug = dataset.partition("/")[2]
+            if slug in wanted:
+                encoders[slug] = dataset
+    return [*usual_vectors(recipe), *encoders.values()]
+
+
+def usual_vectors(recipe: Recipe) -> list[str]:
+    """At most one store, if the kernel needs one: the uploaded GloVe, or else the last upload."""
+    if not needs_attached_vectors(recipe):
+        return []
+    stores = [dataset for dataset in uploaded_datasets() if f"/{VECTORS_PREFIX}" in dataset]
+    glove = [dataset for dataset in stores if dataset.endswith("-vectors-glove")]
+    candidates = glove or stores
+    return [candidates[-1]] if candidates else []
+
+
+def push_version(name: KernelName, recipe: Recipe, datasets: Sequence[str]) -> Version:
+    """Start a new version with `datasets` attached, and note it in the ledger."""
+    page = f"https://www.kaggle.com/code/{name.ref}"
+    try:
+        stdout = send_kernel(name, recipe, datasets)
+    except KaggleError as error:
+        if not error.outcome_unknown:
+            raise
+        raise RunError(
+            f"{error}\nKaggle may have started the version all the same. If {page} shows a "
+            "new one, follow it with `quora-han kaggle push --resume --version N`."
+        ) from None
+    pushed = require(r"Kernel version (\d+) successfully pushed", stdout, "The push failed.")
+    version = Version(name.owner, name.slug, int(pushed[1]), recipe.competition.slug)
+    record("last push", asdict(version))
+    record(f"push of {version}", version.competition)
+
+    # Kaggle starts the version even if it cannot attach one of its sources.
+    if rejected := re.search(r"not valid (dataset|competition) sources.*: (.*)", stdout):
+        kind, sources = rejected.groups()
+        if kind == "competition":
+            remedy = recipe.competition.accept_the_rules
+        else:
+            remedy = "Upload it, then push again."
+        raise RunError(
+            f"Kaggle started {version} without the {kind} {sources}, which it calls "
+            f"not valid. Cancel that run at {page} to save GPU time. {remedy}"
+        )
+    log.info("Pushed %s. Watch it at %s", version, page)
+    return version
+
+
+def send_kernel(name: KernelName, recipe: Recipe, datasets: Sequence[str]) -> str:
+    """Have the client push the kernel, and return what it printed."""
+    advice = f"Check that you are logged in as {name.owner}. {recipe.competition.accept_the_rules}"
+    # A private copy keeps smoke settings and attached datasets out of the project's own files.
+    with tempfile.TemporaryDirectory() as staging:
+        write_bundle(Path(staging), name, recipe, datasets)
+        return with_retries(
+            lambda: run_client("kernels", "push", "-p", staging, if_forbidden=advice),
+            safe_to_repeat=False,  # A second version would spend GPU time too.
+        )
+
+
+# Following a version to its output.
+
+
 def known_version(number: int | None, competition: str | None = None) -> Version:
-    """The version last pushed from this folder, or another of the same kernel."""
+    """The version last pushed from this folder, or version `number` of the same kernel.
+
+    A `competition` is refused if the ledger shows that the version ran on another.
+    """
     if last := recall("last push"):
         version = replace(Version(**last), number=number or last["number"])
     elif number:
-        name, usual = last_name(), remembered_competition().slug
-        version = Version(resolve_owner(name.owner), name.slug, number, usual)
+        name = last_name()
+        usual_competition = remembered_competition().slug
+        version = Version(resolve_owner(name.owner), name.slug, number, usual_competition)
     else:
         raise InputError(
             "Nothing has been pushed from this folder. Run `quora-han kaggle push` first, name "
@@ -106,24 +250,23 @@ def follow_version(version: Version, input_dir: Path, timeout: float) -> Path:
     """Wait for `version`, then download and check its output. Returns its submission.csv."""
     hint = f"To follow {version} again without pushing another, run: {version.resume_command}"
     try:
-        state, reason = wait_for(
-            str(version), lambda: look_at(version), timeout, {NOT_STARTED: START_SECONDS}
+        ending = wait_for(
+            str(version), lambda: poll_version(version), timeout, {NOT_STARTED: START_SECONDS}
         )
     except RunError as error:
         raise RunError(f"{error}\n{hint}") from None
     except KeyboardInterrupt:
         log.warning("The kernel keeps running on Kaggle. %s", hint)
         raise
+
     with folder_lock(version.output.parent):
-        # Whatever does not pass the check stays under this name, with its log.
+        # Output that fails the check keeps this name, so it can be read but never submitted.
         unchecked = version.output.with_name(f"{version.output.name}-unchecked")
         shutil.rmtree(unchecked, ignore_errors=True)
-        if state != "COMPLETE":
-            with suppress(KaggleError):
-                download_output(version, unchecked, "--file-pattern", "^$")  # The log alone.
-            raise RunError(
-                f"{version} ended as {state}. {reason}\n{end_of_log(version, unchecked)}"
-            )
+        if ending.state != "COMPLETE":
+            download_log(version, unchecked)
+            log_tail = end_of_log(version, unchecked)
+            raise RunError(f"{version} ended as {ending.state}. {ending.reason}\n{log_tail}")
         try:
             download_output(version, unchecked)
         except KaggleError as error:
@@ -131,63 +274,48 @@ def follow_version(version: Version, input_dir: Path, timeout: float) -> Path:
         check_output(version, unchecked, input_dir)
         shutil.rmtree(version.output, ignore_errors=True)
         unchecked.rename(version.output)
-    if (smoke := version.output / SMOKE_MARKER).is_file():
-        log.info("%s", smoke.read_text(encoding="utf-8").rstrip())
+
+    smoke_report = version.output / SMOKE_MARKER
+    if smoke_report.is_file():
+        log.info("%s", smoke_report.read_text(encoding="utf-8").rstrip())
     return version.output / "submission.csv"
 
 
-def look_at(version: Version) -> tuple[str, tuple[str, str] | None]:
-    """Just after a push, Kaggle may know of no run yet, or call the version a new script."""
+def poll_version(version: Version) -> tuple[str, Ending | None]:
+    """A version's state and, once that is final, how it ended.
+
+    Just after a push, Kaggle may know of no run yet, or call the version a new script.
+    """
     try:
-        said = run_client("kernels", "status", str(version), if_forbidden=CHECK_THE_OWNER)
+        stdout = run_client("kernels", "status", str(version), if_forbidden=CHECK_THE_OWNER)
     except KaggleError as error:
         if error.status != 404:
             raise
         return NOT_STARTED, None
-    state = require(r'has status "(?:\w+\.)?(\w+)"', said, "Kaggle gave no status.")[1]
+    state = require(r'has status "(?:\w+\.)?(\w+)"', stdout, "Kaggle gave no status.")[1]
     if state == "NEW_SCRIPT":
         return NOT_STARTED, None
-    reason = re.search(r'Failure message: "(.*)"', said, re.DOTALL)
-    ending = state, last_lines(reason[1], 5) if reason else ""
-    return state.lower(), ending if state in FINAL_STATES else None
+    if state not in FINAL_STATES:
+        return state.lower(), None
+    failure = re.search(r'Failure message: "(.*)"', stdout, re.DOTALL)
+    reason = last_lines(failure[1], 5) if failure else ""
+    return state.lower(), Ending(state, reason)
 
 
 def download_output(version: Version, folder: Path, *options: str) -> None:
+    """Download a version's files and its log into `folder`. `options` go to the client."""
     command = ("kernels", "output", str(version), "-p", str(folder), "-o", *options)
     with_retries(lambda: run_client(*command, if_forbidden=CHECK_THE_OWNER))
 
 
-def check_output(version: Version, folder: Path, input_dir: Path) -> None:
-    submission = folder / "submission.csv"
-    if not submission.is_file():
-        raise RunError(
-            f"{version} finished, but its output holds no submission.csv.\n"
-            + end_of_log(version, folder)
-        )
-    stem = "test" if version.competition == QUORA else "sample_submission"
-    test_file = find_table(input_dir, stem)
-    try:
-        if version.competition == QUORA:
-            ids = read_ids(test_file, RunSettings()) if test_file else None
-            rows = check_submission(submission, ids)
-        elif test_file:
-            sample = open_table(test_file, ["id"], RunSettings())
-            header, columns = filled_columns((sample.names, read_columns(sample)))
-            rows = check_against_sample(submission, header, columns[0])
-        else:
-            rows = check_against_sample(submission, None, None)
-    except (InputError, RunError) as error:
-        if not test_file:
-            raise
-        raise RunError(
-            f"{error}\nIf {test_file} is not the competition's file, name the folder that holds "
-            f"it: {version.resume_command} --input DIR"
-        ) from None
-    against = f"one for each id in {test_file}" if test_file else f"no {stem}.csv in {input_dir}"
-    log.info("The submission is valid: %d rows (%s)", rows, against)
+def download_log(version: Version, folder: Path) -> None:
+    """Download a version's log alone, if Kaggle will give it."""
+    with suppress(KaggleError):
+        download_output(version, folder, "--file-pattern", "^$")  # The pattern matches no file.
 
 
 def end_of_log(version: Version, folder: Path) -> str:
+    """The last lines of the log in `folder`, or where to read it if it is not there."""
     path = folder / f"{version.slug}.log"
     if not path.is_file():
         return f"Its log is at https://www.kaggle.com/code/{version.kernel}"
@@ -197,89 +325,36 @@ def end_of_log(version: Version, folder: Path) -> str:
     return f"The end of {path}:\n{last_lines(text, LOG_TAIL_LINES)}"
 
 
-VECTORS_NEEDED = (
-    "This kernel needs word vectors, and no store has been uploaded. Make one with `quora-han "
-    "embed glove` and push with --vectors STORE, or do without them: --preset tfidf."
-)
-
-
-def push_project(
-    name: KernelName, recipe: Recipe, store_folders: Sequence[Path], *, smoke: bool, timeout: float
-) -> Version:
-    """Bundle the project, make sure that Kaggle has its stores and encoders, and push."""
-    stores = [store_upload(open_store(folder)) for folder in store_folders]
-    if len({store.slug for store in stores}) < len(stores):
-        raise InputError("Two of the stores hold vectors of the same name. Attach one of them.")
-    encoders = [encoder_upload(*encoder) for encoder in recipe.encoders()]
-    if len({encoder.slug for encoder in encoders}) < len(encoders):
-        raise InputError("Two encoders have one name. Save one in a folder under another.")
-    pushed_recipe = replace(recipe, smoke=smoke)
-    name = replace(name, owner=resolve_owner(name.owner))
-    usual = usual_datasets(recipe)
-    if lacks_vectors(recipe) and not (stores or usual_vectors(recipe)):
-        raise InputError(VECTORS_NEEDED)
-    write_bundle(Path(), name, recipe, usual)
-    remember_competition(recipe.competition)
-    log.info("Bundled %s: %s%s", name.ref, recipe, ", as a smoke test" * smoke)
-    if stores and recipe.competition.is_quora:
-        log.warning(
-            "The contest allows no second data source, so a version with attached vectors may not "
-            "be eligible for a score. Push without --vectors for the version that you submit."
-        )
-    datasets = [] if stores else usual_vectors(recipe)
-    datasets += [upload_dataset(upload, name.owner, timeout) for upload in (*stores, *encoders)]
-    if datasets:
-        log.info("Attaching %s", ", ".join(datasets))
-    if (now := usual_datasets(recipe)) != usual:
-        write_bundle(Path(), name, recipe, now)
-    return push_version(name, pushed_recipe, datasets)
-
-
-def lacks_vectors(recipe: Recipe) -> bool:
-    return recipe.uses_vectors() and not recipe.competition.is_quora
-
-
-def usual_datasets(recipe: Recipe) -> list[str]:
-    slugs = {encoder_slug(name) for name, _ in recipe.encoders()}
-    uploads = uploaded_datasets() if slugs else []
-    encoders = {slug: name for name in uploads if (slug := name.partition("/")[2]) in slugs}
-    return [*usual_vectors(recipe), *encoders.values()]
-
-
-def usual_vectors(recipe: Recipe) -> list[str]:
-    """Where the competition brings no vectors: the uploaded GloVe, or else the last upload."""
-    uploads = uploaded_datasets() if lacks_vectors(recipe) else []
-    uploads = [name for name in uploads if f"/{VECTORS_PREFIX}" in name]
-    return [name for name in uploads if name.endswith("-vectors-glove")][-1:] or uploads[-1:]
-
-
-def push_version(name: KernelName, recipe: Recipe, datasets: Sequence[str]) -> Version:
-    page, rules = f"https://www.kaggle.com/code/{name.ref}", recipe.competition.accept_the_rules
-    forbidden = f"Check that you are logged in as {name.owner}. {rules}"
-    # A private copy keeps smoke settings and attached datasets out of the project's own files.
-    with tempfile.TemporaryDirectory() as staging:
-        write_bundle(Path(staging), name, recipe, datasets)
-        try:
-            said = with_retries(
-                lambda: run_client("kernels", "push", "-p", staging, if_forbidden=forbidden),
-                safe_to_repeat=False,
-            )
-        except KaggleError as error:
-            if not error.outcome_unknown:
-                raise
-            raise RunError(
-                f"{error}\nKaggle may have started the version all the same. If {page} shows a "
-                "new one, follow it with `quora-han kaggle push --resume --version N`."
-            ) from None
-    pushed = require(r"Kernel version (\d+) successfully pushed", said, "The push failed.")
-    version = Version(name.owner, name.slug, int(pushed[1]), recipe.competition.slug)
-    record("last push", asdict(version))
-    record(f"push of {version}", version.competition)
-    if rejected := re.search(r"not valid (dataset|competition) sources.*: (.*)", said):
-        remedy = rules if rejected[1] == "competition" else "Upload it, then push again."
+def check_output(version: Version, folder: Path, input_dir: Path) -> None:
+    """Check the submission in `folder`, against the competition's ids if `input_dir` has them."""
+    submission = folder / "submission.csv"
+    if not submission.is_file():
         raise RunError(
-            f"Kaggle started {version} without the {rejected[1]} {rejected[2]}, which it calls "
-            f"not valid. Cancel that run at {page} to save GPU time. {remedy}"
+            f"{version} finished, but its output holds no submission.csv.\n"
+            + end_of_log(version, folder)
         )
-    log.info("Pushed %s. Watch it at %s", version, page)
-    return version
+    stem = "test" if version.competition == QUORA else "sample_submission"
+    ids_file = find_table(input_dir, stem)
+    try:
+        rows = count_valid_rows(submission, version.competition, ids_file)
+    except (InputError, RunError) as error:
+        if not ids_file:
+            raise
+        raise RunError(
+            f"{error}\nIf {ids_file} is not the competition's file, name the folder that holds "
+            f"it: {version.resume_command} --input DIR"
+        ) from None
+    against = f"one for each id in {ids_file}" if ids_file else f"no {stem}.csv in {input_dir}"
+    log.info("The submission is valid: %d rows (%s)", rows, against)
+
+
+def count_valid_rows(submission: Path, competition: str, ids_file: Path | None) -> int:
+    """Check a submission, and count its rows. `ids_file` is Quora's test file, or else a sample."""
+    if competition == QUORA:
+        ids = read_ids(ids_file, RunSettings()) if ids_file else None
+        return check_submission(submission, ids)
+    if not ids_file:
+        return check_against_sample(submission, None, None)
+    sample = open_table(ids_file, ["id"], RunSettings())
+    header, columns = filled_columns((sample.names, read_columns(sample)))
+    return check_against_sample(submission, header, columns[0])

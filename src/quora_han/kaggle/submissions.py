@@ -1,4 +1,10 @@
-"""Spending one of the day's submissions, at most once for each version or file."""
+"""Submitting a kernel version or a run's file, and waiting for its score.
+
+A competition allows only a few submissions a day, so running the command again must never spend
+a second one by accident. The project's ledger holds each submission's reference. Before a request
+is sent, it holds `UNANSWERED` instead. A command that finds that mark cannot know whether Kaggle
+counted the request, so it searches the user's submissions for the entry's tag before it sends one.
+"""
 
 import hashlib
 import json
@@ -17,21 +23,42 @@ from quora_han.kaggle.push import Version
 from quora_han.kaggle.recipe import Competition
 
 UNANSWERED = "sent, no answer"
+FINAL_STATES = {"COMPLETE", "ERROR"}
 
 
 @dataclass(frozen=True)
 class Entry:
-    """What is submitted."""
+    """Something to submit: a kernel version's output, or a file."""
 
     competition: Competition
-    name: str  # It tags the submission, so that it can be found again.
-    folder: Path
-    options: tuple[str, ...]  # For the client.
-    by_hand: str  # The same on the website.
+    name: str  # The same version or file always has the same name.
+    folder: Path  # It is locked, so that two commands cannot both submit.
+    options: tuple[str, ...]  # What tells the client which version or file it is.
+    by_hand: str  # How to submit it on the website.
+
+    @property
+    def tag(self) -> str:
+        """The start of the submission's description, by which it can be found again."""
+        return f"[{self.name}]"
+
+    @property
+    def ledger_key(self) -> str:
+        """Where the ledger keeps the submission's reference."""
+        return f"submission of {self.name}"
 
 
 def version_entry(version: Version) -> Entry:
-    check_submittable(version)
+    """The entry for a kernel version, which must be a full run whose output has been checked."""
+    if not (version.output / "submission.csv").is_file():
+        raise InputError(
+            f"{version} has no checked output here, so it is not submitted. If it has not failed, "
+            f"fetch its output with: {version.resume_command}"
+        )
+    if (version.output / SMOKE_MARKER).exists():
+        raise InputError(
+            f"{version} is a smoke test, trained on a few thousand rows, so it is not submitted. "
+            "Run `quora-han kaggle push` without --smoke first."
+        )
     options = ("-f", "submission.csv", "-k", version.kernel, "-v", str(version.number))
     by_hand = (
         f"open https://www.kaggle.com/code/{version.kernel}, choose version {version.number}, "
@@ -41,6 +68,7 @@ def version_entry(version: Version) -> Entry:
 
 
 def file_entry(run: Path, competition: Competition) -> Entry:
+    """The entry for a finished run's submission.csv, named after the file's content."""
     path = run / "submission.csv"
     if competition.is_quora:
         raise InputError(
@@ -52,7 +80,8 @@ def file_entry(run: Path, competition: Competition) -> Entry:
             f"{run}: not a finished run with a submission.csv. Train on a folder with a test.csv."
         )
     check_against_sample(path, None, None)
-    name = f"{competition.slug} file {hashlib.sha256(path.read_bytes()).hexdigest()[:12]}"
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    name = f"{competition.slug} file {digest[:12]}"
     by_hand = (
         f"upload {path} at https://www.kaggle.com/competitions/{competition.slug}/submissions. If "
         "the contest takes only kernels, use `quora-han kaggle push --from-run RUN`."
@@ -61,97 +90,91 @@ def file_entry(run: Path, competition: Competition) -> Entry:
 
 
 def submit_entry(entry: Entry, message: str, timeout: float, *, again: bool = False) -> str:
-    """Submit `entry`, unless that was done before, and return its scores as text."""
-    key = f"submission of {entry.name}"
+    """Submit `entry`, and return its scores as text. Only `again` submits it a second time."""
     with folder_lock(entry.folder):
-        ref = None if again else recall(key)
-        if ref == UNANSWERED:
-            ref = find_submission(entry)
+        ref = None if again else earlier_submission(entry)
         if ref:
             log.info(
                 "%s is already submitted, as %s. --again submits it once more.", entry.name, ref
             )
         else:
-            ref = send(entry, message, key)
-        record(key, ref)
+            ref = send(entry, message)
+        record(entry.ledger_key, ref)
+    return wait_for_scores(ref, timeout)
+
+
+def earlier_submission(entry: Entry) -> str | None:
+    """The reference of the entry's last submission, if it has had one."""
+    ref: str | None = recall(entry.ledger_key)
+    if ref != UNANSWERED:
+        return ref
+    command = ("competitions", "submissions", entry.competition.slug, "--format", "json")
+    stdout = with_retries(lambda: run_client(*command))
+    if stdout.strip() == "No submissions found":
+        return None
+    listing = require(r"(?s)^\[.*\]", stdout, "Your submissions could not be listed.")[0]
+    refs = [row["ref"] for row in json.loads(listing) if entry.tag in row.get("description", "")]
+    return str(max(refs, key=int)) if refs else None
+
+
+def send(entry: Entry, message: str) -> str:
+    """Make one try at submitting, and return the submission's reference."""
+    record(entry.ledger_key, UNANSWERED)  # Before the call, so that a kill leaves the mark too.
+    command = ("competitions", "submit", entry.competition.slug, *entry.options)
     try:
-        result = wait_for(f"Submission {ref}", lambda: look_at_submission(ref), timeout)
+        stdout = run_client(*command, f"--message={entry.tag} {message}".strip())
+    except KaggleError as error:
+        if error.outcome_unknown:
+            raise RunError(
+                f"{error}\nKaggle may have counted the submission. Run the command again: it looks "
+                "through your submissions before it sends another."
+            ) from None
+        record(entry.ledger_key, None)
+        raise RunError(f"{error}\n{advice_after_refusal(error, entry)}") from None
+    if allowance := re.search(r"\d+ submissions remaining today", stdout):
+        log.info("%s", allowance[0])
+    return require(r"Submission ref: (\d+)", stdout, "Kaggle did not take the submission.")[1]
+
+
+def advice_after_refusal(error: KaggleError, entry: Entry) -> str:
+    """What the user can do about a submission that Kaggle has refused."""
+    advice = ["Nothing was submitted."]
+    may_be_the_rules = not error.reason or "rules" in error.reason.lower()
+    if error.status == 403 and may_be_the_rules:
+        advice.append(entry.competition.accept_the_rules)
+    if error.status not in (401, 429):  # The messages for these two hold their own remedies.
+        advice.append(f"The website may take what the API refuses: {entry.by_hand}")
+    return " ".join(advice)
+
+
+def wait_for_scores(ref: str, timeout: float) -> str:
+    """Wait until Kaggle has scored a submission, and return a line for each leaderboard."""
+    try:
+        fields = wait_for(f"Submission {ref}", lambda: poll_submission(ref), timeout)
     except RunError as error:
         raise RunError(
             f"{error}\nThe submission itself went through. Run the command again, without "
             "--again, to wait for its score."
         ) from None
-    if result["Status"] != "COMPLETE":
-        raise RunError(f"Kaggle could not score submission {ref}: {result.get('Error', '')}")
-    return "\n".join(
-        f"{board} score: {result.get(f'{board} Score') or 'not published'}"
-        for board in ("Public", "Private")
-    )
+    if fields["Status"] != "COMPLETE":
+        raise RunError(f"Kaggle could not score submission {ref}: {fields.get('Error', '')}")
+    lines = []
+    for board in ("Public", "Private"):
+        score = fields.get(f"{board} Score") or "not published"
+        lines.append(f"{board} score: {score}")
+    return "\n".join(lines)
 
 
-def check_submittable(version: Version) -> None:
-    if not (version.output / "submission.csv").is_file():
-        raise InputError(
-            f"{version} has no checked output here, so it is not submitted. If it has not failed, "
-            f"fetch its output with: {version.resume_command}"
-        )
-    if (version.output / SMOKE_MARKER).exists():
-        raise InputError(
-            f"{version} is a smoke test, trained on a few thousand rows, so it is not submitted. "
-            "Run `quora-han kaggle push` without --smoke first."
-        )
-
-
-def send(entry: Entry, message: str, key: str) -> str:
-    record(key, UNANSWERED)  # Before the call, so that a kill leaves the same trace.
+def poll_submission(ref: str) -> tuple[str, dict[str, str] | None]:
+    """A submission's state and, once that is final, the client's "Name: value" lines as a dict."""
     try:
-        said = run_client(
-            *("competitions", "submit", entry.competition.slug, *entry.options),
-            f"--message={tag(entry)} {message}".strip(),
-        )
-    except KaggleError as error:
-        if not error.outcome_unknown:
-            record(key, None)
-            raise RunError(f"{error}\n{after_refusal(error, entry)}") from None
-        raise RunError(
-            f"{error}\nKaggle may have counted the submission. Run the command again: it looks "
-            "through your submissions before it sends another."
-        ) from None
-    if allowance := re.search(r"\d+ submissions remaining today", said):
-        log.info("%s", allowance[0])
-    return require(r"Submission ref: (\d+)", said, "Kaggle did not take the submission.")[1]
-
-
-def after_refusal(error: KaggleError, entry: Entry) -> str:
-    advice = ["Nothing was submitted."]
-    if error.status == 403 and "rules" in (error.reason.lower() or "rules"):
-        advice.append(entry.competition.accept_the_rules)
-    if error.status not in (401, 429):
-        advice.append(f"The website may take what the API refuses: {entry.by_hand}")
-    return " ".join(advice)
-
-
-def tag(entry: Entry) -> str:
-    return f"[{entry.name}]"
-
-
-def find_submission(entry: Entry) -> str | None:
-    command = ("competitions", "submissions", entry.competition.slug, "--format", "json")
-    said = with_retries(lambda: run_client(*command))
-    if said.strip() == "No submissions found":
-        return None
-    listing = require(r"(?s)^\[.*\]", said, "Your submissions could not be listed.")[0]
-    refs = [row["ref"] for row in json.loads(listing) if tag(entry) in row.get("description", "")]
-    return str(max(refs, key=int)) if refs else None
-
-
-def look_at_submission(ref: str) -> tuple[str, dict[str, str] | None]:
-    try:
-        said = run_client("competitions", "submission", ref)
+        stdout = run_client("competitions", "submission", ref)
     except KaggleError as error:
         if error.status != 404:
             raise
         return "pending", None  # A new submission takes a moment to appear.
-    state = require(r"^Status: +(\w+)", said, "Kaggle gave no status.")[1]
-    fields = dict(re.findall(r"^(\w[\w ]*): *(.*)$", printable(said), re.MULTILINE))
-    return state.lower(), fields if state in ("COMPLETE", "ERROR") else None
+    state = require(r"^Status: +(\w+)", stdout, "Kaggle gave no status.")[1]
+    if state not in FINAL_STATES:
+        return state.lower(), None
+    fields = re.findall(r"^(\w[\w ]*): *(.*)$", printable(stdout), re.MULTILINE)
+    return state.lower(), dict(fields)
