@@ -1,10 +1,15 @@
-"""The real scheduler on a fake clock, with workers whose jobs cost what they are told to."""
+"""The real scheduler on a fake clock, with workers whose jobs cost what they are told to.
+
+A simulated job is worked out in full when it is submitted, by the real `StepBudget`. Its result is
+held back until the clock reaches its end, and the clock moves when the dispatcher waits.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 from quora_han.models.learner import FitResult, StepBudget
@@ -12,84 +17,53 @@ from quora_han.training.jobs import Cost, Job, JobResult
 from quora_han.training.plan import Budget, PlannedModel
 from quora_han.training.scheduler import Scheduler
 
+FOLDS = 5
+
+
+class RunningJob(NamedTuple):
+    """When a job will end, and what it will then give or raise."""
+
+    end: float
+    outcome: JobResult | Exception
+
 
 @dataclass(eq=False)
 class SimulatedWorker:
-    world: "World"
+    """A worker that leaves its jobs to the simulation."""
+
+    simulation: "Simulation"
     has_gpu: bool
-    training_seconds: float = 0.0  # In real jobs. Probes do not count.
+    training_seconds: float = 0.0  # Spent on jobs other than probes.
 
     def submit(self, job: Job) -> Future[JobResult]:
-        return self.world.begin(job, self)
+        """Start the job."""
+        return self.simulation.start(job, self)
 
     def progress(self) -> float:
+        """Always 0, since nothing shows it."""
         return 0.0
 
 
 @dataclass
-class World:
-    """Time, the workers that spend it, and a ledger in memory."""
+class Simulation:
+    """A clock, the workers that spend its time, and a stand-in for the run folder."""
 
-    cost_of: Callable[[Job], Cost]
-    cards: tuple[bool, ...] = (False, False)
+    cost_of: Callable[[Job], Cost]  # At the machine's normal speed.
+    has_gpu: tuple[bool, ...] = (False, False)  # One for each worker.
     now: float = 0.0
     probe_seconds: float = 2.0
-    interim_seconds: float = 0.0  # For which the parent is busy with each interim submission.
-    slowdown: Callable[[float], float] = lambda now: 1.0
-    fault: Callable[[Job], Exception | None] = lambda job: None
-    submitted: list[tuple[Job, SimulatedWorker]] = field(default_factory=list)
-    results: dict[tuple[str, int], JobResult] = field(default_factory=dict)
-    saved: defaultdict[PlannedModel, set[int]] = field(default_factory=lambda: defaultdict(set))
-    published: list[int] = field(default_factory=list)
+    interim_seconds: float = 0.0  # How long the parent takes over each interim submission.
+    slowdown: Callable[[float], float] = lambda now: 1.0  # Multiplies the cost of work done then.
+    fault: Callable[[Job], Exception | None] = lambda job: None  # What a job raises, if anything.
 
     def __post_init__(self) -> None:
-        self.workers = [SimulatedWorker(self, has_gpu) for has_gpu in self.cards]
-        self.pending: dict[Future, tuple[float, JobResult | Exception]] = {}
-
-    def begin(self, job: Job, worker: SimulatedWorker) -> Future[JobResult]:
-        """Each step takes what the machine's speed at that moment makes it."""
-        self.submitted.append((job, worker))
-        cost, future, at = self.cost_of(job), Future[JobResult](), self.now
-        planned, step = max(1, round(cost.steps * job.share)), cost.train_seconds / cost.steps
-        step_budget = StepBudget(
-            planned, job.train_seconds, cost.steps * job.may_grow, clock=lambda: at
-        )
-        step_budget.begin()
-        going = not job.probe
-        while going:
-            at += step * self.slowdown(at)
-            going = step_budget.advance()
-        steps = step_budget.done
-        speed = (at - self.now) / (steps * step) if steps else self.slowdown(at)
-        other = cost.other_seconds * self.slowdown(at)
-        measured = Cost(cost.steps, cost.train_seconds * speed, other)
-        result = JobResult(
-            measured, FitResult({}), planned, steps, usage={"seconds": at - self.now}
-        )
-        end = at + (self.probe_seconds if job.probe else other)
-        worker.training_seconds += 0 if job.probe else end - self.now
-        self.pending[future] = end, self.fault(job) or result
-        return future
-
-    def wait(self, futures: Collection[Future], timeout: float, _when: str) -> SimpleNamespace:
-        first = min(self.pending[future][0] for future in futures)
-        self.now = max(self.now, min(first, self.now + timeout))
-        done = [future for future in futures if self.pending[future][0] <= self.now]
-        for future in done:
-            outcome = self.pending.pop(future)[1]
-            (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
-        return SimpleNamespace(done=done)
-
-    def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None:
-        self.results[model.label, fold] = result
-        self.saved[model].add(fold)
-
-    def save_plan(self, models: list[PlannedModel]) -> None:
-        pass
-
-    def publish(self, complete: list[PlannedModel]) -> None:
-        self.published.append(len(complete))
-        self.now += self.interim_seconds
+        self.workers = [SimulatedWorker(self, has_gpu) for has_gpu in self.has_gpu]
+        self.running: dict[Future[JobResult], RunningJob] = {}
+        self.saved: defaultdict[PlannedModel, set[int]] = defaultdict(set)
+        # What has happened, for tests to read.
+        self.submitted: list[tuple[Job, SimulatedWorker]] = []
+        self.results: dict[tuple[str, int], JobResult] = {}  # By the model's label and the fold.
+        self.published: list[int] = []  # How many models each interim submission had.
 
     def run(
         self,
@@ -98,8 +72,72 @@ class World:
         budget: Budget | None,
         follow_plan: bool = False,
     ) -> list[PlannedModel]:
+        """Have the scheduler run the plan, and return the complete models."""
         scheduler = Scheduler(
-            models, jobs, 5, self.workers, self, budget, follow_plan, lambda: self.now
+            models, jobs, FOLDS, self.workers, self, budget, follow_plan, clock=lambda: self.now
         )
         with mock.patch("quora_han.training.workers.wait", self.wait):
-            return scheduler.run(self.publish, lambda _: None)
+            return scheduler.run(self.publish, lambda scheduler: None)
+
+    def start(self, job: Job, worker: SimulatedWorker) -> Future[JobResult]:
+        """Work out a job that starts now, and return a future that `wait` will complete."""
+        self.submitted.append((job, worker))
+        end, result = self.work_out(job)
+        if not job.probe:
+            worker.training_seconds += end - self.now
+        future: Future[JobResult] = Future()
+        self.running[future] = RunningJob(end, self.fault(job) or result)
+        return future
+
+    def work_out(self, job: Job) -> tuple[float, JobResult]:
+        """A job's end and its result. Each step takes as long as the machine's speed makes it."""
+        cost = self.cost_of(job)
+        step_seconds = cost.train_seconds / cost.steps
+        planned = max(1, round(cost.steps * job.share))
+        most = cost.steps if job.may_grow else 0
+        time = self.now
+        step_budget = StepBudget(planned, job.train_seconds, most, clock=lambda: time)
+        step_budget.begin()
+        if job.probe:
+            mean_slowdown = self.slowdown(time)
+        else:
+            time += step_seconds * self.slowdown(time)
+            while step_budget.advance():
+                time += step_seconds * self.slowdown(time)
+            mean_slowdown = (time - self.now) / (step_budget.done * step_seconds)
+
+        other_seconds = cost.other_seconds * self.slowdown(time)
+        measured = Cost(cost.steps, cost.train_seconds * mean_slowdown, other_seconds)
+        result = JobResult(
+            measured, FitResult({}), planned, step_budget.done, usage={"seconds": time - self.now}
+        )
+        end = time + (self.probe_seconds if job.probe else other_seconds)
+        return end, result
+
+    def wait(
+        self, futures: Collection[Future[JobResult]], timeout: float, return_when: str
+    ) -> SimpleNamespace:
+        """Stands in for `concurrent.futures.wait`: moves the clock to the next end or timeout."""
+        first_end = min(self.running[future].end for future in futures)
+        self.now = max(self.now, min(first_end, self.now + timeout))
+        done = [future for future in futures if self.running[future].end <= self.now]
+        for future in done:
+            outcome = self.running.pop(future).outcome
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
+        return SimpleNamespace(done=done)
+
+    def save_job(self, model: PlannedModel, fold: int, result: JobResult) -> None:
+        """Keep a finished fold in memory."""
+        self.results[model.label, fold] = result
+        self.saved[model].add(fold)
+
+    def save_plan(self, models: list[PlannedModel]) -> None:
+        """Do nothing, since the caller has the plan."""
+
+    def publish(self, complete: list[PlannedModel]) -> None:
+        """Spend the time of an interim submission."""
+        self.published.append(len(complete))
+        self.now += self.interim_seconds

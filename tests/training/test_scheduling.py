@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 from conftest import tiny_member
 
-from benchmarks.contest import BUSY_FLOOR, CARD_SPEEDS, simulate
-from benchmarks.simulation import World
+from benchmarks.contest import BUSY_FLOOR, GPU_SPEEDS, simulate
+from benchmarks.simulation import Simulation
 from quora_han.core.errors import InputError, RunError
 from quora_han.models.learner import StepBudget
 from quora_han.models.linear import LinearLearner
@@ -21,6 +21,7 @@ from quora_han.training.plan import Budget, PlannedModel, describe_cuts, fit_pla
 
 
 def models_of(**seeds):
+    """The uncut plan for members of these names, with so many seeds each."""
     return models_in_rounds([replace(tiny_member(seeds=n), name=name) for name, n in seeds.items()])
 
 
@@ -29,13 +30,14 @@ def job_of(name):
     return Job(kind(tiny_member(), Binary()), name, 0)
 
 
-def world_of(seconds=20.0, **options):
-    return World(lambda job: Cost(1000, seconds, 1.0), **options)
+def simulated_machine(seconds=20.0, **options):
+    """Two CPU workers, on which a job's 1,000 steps take `seconds`, and the rest takes one more."""
+    return Simulation(lambda job: Cost(1000, seconds, 1.0), **options)
 
 
-def run(world, models, budget=None, **options):
+def run(machine, models, budget=None, **options):
     jobs = {model.member: job_of(model.member) for model in models}
-    return world.run(models, jobs, Budget(budget, 0, 0) if budget else None, **options)
+    return machine.run(models, jobs, Budget(budget, 0, 0) if budget else None, **options)
 
 
 def test_every_member_gets_its_first_seed_before_any_gets_a_second():
@@ -61,86 +63,103 @@ def test_the_plan_cuts_seeds_then_members_then_steps(end, cuts):
 
 
 @pytest.mark.parametrize("budget", [30, 60, 90, 110, 180, 400, 1000])
-@pytest.mark.parametrize("later_cost", [1, 0.5, 3])
-def test_a_budget_is_kept_and_used_even_if_the_machine_changes_speed(budget, later_cost):
-    world = world_of(slowdown=lambda now: later_cost if now > budget / 3 else 1)
-    complete = run(world, models_of(a=20, b=20), budget)
-    assert (0.7 if later_cost >= 1 else 0.55) * budget <= world.now <= budget - 2
-    assert complete and all(len(world.saved[model]) == 5 for model in complete)
+@pytest.mark.parametrize("later_slowdown", [1, 0.5, 3])
+def test_a_budget_is_kept_and_used_even_if_the_machine_changes_speed(budget, later_slowdown):
+    machine = simulated_machine(slowdown=lambda now: later_slowdown if now > budget / 3 else 1)
+    complete = run(machine, models_of(a=20, b=20), budget)
+    assert (0.7 if later_slowdown >= 1 else 0.55) * budget <= machine.now <= budget - 2
+    assert complete and all(len(machine.saved[model]) == 5 for model in complete)
 
 
 @pytest.mark.parametrize("seconds", [5, 20, 60, 200, 2000])
-@pytest.mark.parametrize("later_cost", [10, 1000])
-def test_a_machine_that_crawls_gives_sound_models_or_a_clear_failure_in_time(seconds, later_cost):
-    world = world_of(seconds, slowdown=lambda now: later_cost if now > 200 else 1)
+@pytest.mark.parametrize("later_slowdown", [10, 1000])
+def test_a_machine_that_crawls_gives_sound_models_or_a_clear_failure_in_time(
+    seconds, later_slowdown
+):
+    machine = simulated_machine(seconds, slowdown=lambda now: later_slowdown if now > 200 else 1)
     try:
-        assert run(world, models_of(a=50), 400)
+        assert run(machine, models_of(a=50), 400)
     except RunError as error:
         assert seconds > 60 and "No model finished" in str(error)
-    assert world.now <= 396
-    assert all(r.steps_taken >= max(25, r.steps_planned / 10) for r in world.results.values())
+    assert machine.now <= 396
+    assert all(r.steps_taken >= max(25, r.steps_planned / 10) for r in machine.results.values())
+
+
+def test_a_budget_counts_from_its_own_start_whatever_the_clock_reads():
+    def shares(started, now):
+        models = models_of(a=9)
+        simulated_machine(now=now).run(models, {"a": job_of("a")}, Budget(400, started, 0))
+        return [model.share for model in models]
+
+    assert shares(started=5000, now=5000) == shares(started=0, now=0)
+    assert sum(shares(started=5000, now=5200)) < sum(shares(started=5000, now=5000)) < 9
 
 
 def test_a_fold_with_too_few_steps_never_counts_even_in_the_only_model():
-    world = World(lambda job: Cost(1000, 100, 0), slowdown=lambda now: 100 if now > 150 else 1)
+    machine = Simulation(
+        lambda job: Cost(1000, 100, 0), slowdown=lambda now: 100 if now > 150 else 1
+    )
     with pytest.raises(RunError, match=r"No model finished.*took only \d+ steps"):
-        run(world, models_of(a=1), 400)
+        run(machine, models_of(a=1), 400)
 
 
 def test_a_hopeless_budget_names_one_that_works():
-    world = world_of(500)
+    machine = simulated_machine(500)
     with pytest.raises(InputError, match="Nothing useful fits") as refusal:
-        run(world, models_of(a=1), 20)
-    assert all(job.probe for job, _ in world.submitted)
+        run(machine, models_of(a=1), 20)
+    assert all(job.probe for job, _ in machine.submitted)
     named = int(str(refusal.value).split("time_budget=")[2].split(".")[0])
-    assert run(world_of(500), models_of(a=1), named)
+    assert run(simulated_machine(500), models_of(a=1), named)
 
 
 def test_a_resumed_run_follows_its_plan():
-    world, models = world_of(), [PlannedModel("a", 0, share=0.5), PlannedModel("a", 1, share=0)]
-    world.saved[models[0]].add(2)
-    run(world, models, 10_000, follow_plan=True)
-    assert [(job.fold, job.share) for job, _ in world.submitted] == [(f, 0.5) for f in (0, 1, 3, 4)]
+    machine = simulated_machine()
+    models = [PlannedModel("a", 0, share=0.5), PlannedModel("a", 1, share=0)]
+    machine.saved[models[0]].add(2)
+    run(machine, models, 10_000, follow_plan=True)
+    assert [(job.fold, job.share) for job, _ in machine.submitted] == [
+        (f, 0.5) for f in (0, 1, 3, 4)
+    ]
 
 
 @pytest.mark.parametrize("budget", [None, 1000])
 def test_a_failing_member_is_dropped_and_the_others_succeed(budget):
-    world = world_of(fault=lambda job: RunError("NaN") if job.features == "b" else None)
+    machine = simulated_machine(fault=lambda job: RunError("NaN") if job.features == "b" else None)
     models = models_of(a=1, b=1, c=1)
-    assert [model.member for model in run(world, models, budget)] == ["a", "c"]
-    assert "NaN" in models[1].failure and world.published[0] == 1
+    assert [model.member for model in run(machine, models, budget)] == ["a", "c"]
+    assert "NaN" in models[1].failure and machine.published[0] == 1
 
 
 def test_a_dead_workers_job_runs_again_once():
     deaths = [BrokenExecutor()]
-    world = world_of(fault=lambda job: deaths.pop() if deaths else None)
-    assert run(world, models_of(a=1)) and len(world.submitted) == 6
+    machine = simulated_machine(fault=lambda job: deaths.pop() if deaths else None)
+    assert run(machine, models_of(a=1)) and len(machine.submitted) == 6
 
-    world = world_of(fault=lambda job: BrokenExecutor() if job.fold == 0 else None)
+    machine = simulated_machine(fault=lambda job: BrokenExecutor() if job.fold == 0 else None)
     with pytest.raises(RunError, match="died twice"):
-        run(world, models_of(a=1))
-    assert [job.fold for job, _ in world.submitted].count(0) == 2
+        run(machine, models_of(a=1))
+    assert [job.fold for job, _ in machine.submitted].count(0) == 2
 
 
-@pytest.mark.parametrize("gloom", [1.2, 1.5, 2])
-def test_a_shortened_model_takes_more_steps_when_the_probe_was_too_slow(gloom):
-    world = world_of(100, slowdown=lambda now: gloom if now < 2 else 1)
-    [model] = run(world, models_of(a=1), 90)
+@pytest.mark.parametrize("probe_slowdown", [1.2, 1.5, 2])
+def test_a_shortened_model_takes_more_steps_when_the_probe_was_too_slow(probe_slowdown):
+    machine = simulated_machine(100, slowdown=lambda now: probe_slowdown if now < 2 else 1)
+    [model] = run(machine, models_of(a=1), 90)
     end = Budget(90, 0, 0).end
-    assert 0.9 * end <= world.now <= end + 0.1
-    assert min(result.steps_taken for result in world.results.values()) > 1100 * model.share
+    assert 0.9 * end <= machine.now <= end + 0.1
+    assert min(result.steps_taken for result in machine.results.values()) > 1100 * model.share
 
 
 @pytest.mark.parametrize("budget", [None, 1000])
-def test_cpu_learners_run_beside_the_cards(budget):
-    world = world_of(cards=(True, True, False))
-    assert len(run(world, models_of(a=1, linear=1, b=1), budget)) == 3
-    assert all(worker.has_gpu == (job.features != "linear") for job, worker in world.submitted)
-    assert world.now < 21 * 5 + 5  # The networks' ten jobs on two GPUs, and nothing more.
+def test_cpu_learners_run_beside_the_gpus(budget):
+    machine = simulated_machine(has_gpu=(True, True, False))
+    assert len(run(machine, models_of(a=1, linear=1, b=1), budget)) == 3
+    assert all(worker.has_gpu == (job.features != "linear") for job, worker in machine.submitted)
+    assert machine.now < 21 * 5 + 5  # The networks' ten jobs on two GPUs, and nothing more.
 
 
-@pytest.mark.parametrize("speed", CARD_SPEEDS)
-def test_the_simulated_contest_trains_every_member_and_keeps_the_cards_busy(speed):
+@pytest.mark.parametrize("speed", GPU_SPEEDS)
+def test_the_simulated_contest_trains_every_member_and_keeps_the_gpus_busy(speed):
     contest = simulate(speed)
     assert list(contest.seeds) == contest.members
     assert contest.busy >= BUSY_FLOOR and contest.seconds < contest.budget
@@ -148,9 +167,12 @@ def test_the_simulated_contest_trains_every_member_and_keeps_the_cards_busy(spee
 
 @pytest.mark.parametrize(("allowed", "steps"), [(math.inf, 100), (101, 100), (40, 40), (-5, 2)])
 def test_a_deadline_shortens_the_steps_and_the_schedule_with_them(allowed, steps):
-    clock, member = SimpleNamespace(now=0), tiny_member(schedule="one_cycle", learning_rate=1)
-    (step_budget := StepBudget(100, allowed, clock=lambda: clock.now)).begin()
-    rates, going = [], True
+    member = tiny_member(schedule="one_cycle", learning_rate=1)
+    clock = SimpleNamespace(now=0)
+    step_budget = StepBudget(100, allowed, clock=lambda: clock.now)
+    step_budget.begin()
+    rates = []
+    going = True
     while going:
         rates.append(learning_rate_at(member, step_budget.progress()))
         clock.now += 1
@@ -162,9 +184,10 @@ def test_a_deadline_shortens_the_steps_and_the_schedule_with_them(allowed, steps
 @pytest.mark.parametrize("budget", [None, 10**6])
 def test_planning_and_publishing_grow_no_faster_than_the_seeds(monkeypatch, budget):
     def models_read(seeds):
-        world, saves = World(lambda job: Cost(1, 0.1, 0.1)), []
-        monkeypatch.setattr(world, "save_plan", lambda models: saves.append(len(models)))
-        assert len(run(world, models_of(a=seeds), budget)) == seeds
-        return sum(saves) + sum(world.published)
+        machine = Simulation(lambda job: Cost(1, 0.1, 0.1))
+        saves = []
+        monkeypatch.setattr(machine, "save_plan", lambda models: saves.append(len(models)))
+        assert len(run(machine, models_of(a=seeds), budget)) == seeds
+        return sum(saves) + sum(machine.published)
 
     assert models_read(1000) < 25 * models_read(100)

@@ -32,31 +32,23 @@ def test_device_assignment(monkeypatch, workers, gpus, machine, jobs, expected):
     assert worker_devices(workers, gpus, *jobs) == expected
 
 
-def test_cards_come_from_the_environment_or_else_the_driver(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", stand_in_driver(tmp_path, cards=2))
+def test_gpus_come_from_the_environment_or_else_the_driver(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", stand_in_driver(tmp_path, 2))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert visible_gpus() == ["0", "1"]
-    for value, cards in (("3", ["3"]), ("", []), ("-1", [])):
+    for value, gpus in (("3", ["3"]), ("", []), ("-1", [])):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
-        assert visible_gpus() == cards
+        assert visible_gpus() == gpus
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cards", [1, 3])
-def test_a_card_that_tensorflow_cannot_use_draws_a_warning_and_the_cores_take_over(
-    tmp_path, monkeypatch, cards
+@pytest.mark.parametrize("gpus", [1, 3])
+def test_a_gpu_that_tensorflow_cannot_use_draws_a_warning_and_the_cores_take_over(
+    tmp_path, monkeypatch, gpus
 ):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    arguments = [
-        "train",
-        "--sample",
-        *TINY_ARGUMENTS,
-        "--set=folds=4",
-        "--no-report",
-        "--out",
-        tmp_path / "run",
-    ]
-    done = run_command(*arguments, PATH=stand_in_driver(tmp_path, cards))
+    arguments = ["train", "--sample", "--no-report", *TINY_ARGUMENTS, "--set=folds=4"]
+    done = run_command(*arguments, "--out", tmp_path / "run", PATH=stand_in_driver(tmp_path, gpus))
     assert done.returncode == 0, done.stderr
     assert re.search(r"warning: no GPU can be used.*TensorFlow 2.*CUDA Version: 13\.0", done.stderr)
     assert f"0 GPUs; jobs run in {min(core_count(), 4)} worker processes" in done.stderr
