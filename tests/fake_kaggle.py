@@ -1,4 +1,8 @@
-"""Kaggle's API on loopback, for the real client. It is a proxy that forwards nothing."""
+"""Kaggle's API on loopback, for the real client, and stand-ins for Kaggle's machines.
+
+The client is told to call http://localhost through a proxy. The fake is that proxy: it answers
+every request itself, and forwards none.
+"""
 
 import io
 import json
@@ -15,6 +19,7 @@ from urllib.parse import urlsplit
 
 COMPETITION = "quora-insincere-questions-classification"
 SUBMISSION = b"qid,prediction\na,0\nb,1\n"
+FIRST_SUBMISSION_REF = 1000
 DROP = object()  # As a scripted reply: do the work, then close the connection without answering.
 
 # As sitecustomize.py, this makes the installed package fail to import.
@@ -50,7 +55,8 @@ def run_without_package(arguments, folder, mounts, python=sys.executable, **envi
 
 def stand_in_driver(folder, cards):
     """A PATH whose nvidia-smi lists GPUs that are not there."""
-    listing, program = "; ".join(f"echo {card}" for card in range(cards)), folder / "nvidia-smi"
+    listing = "; ".join(f"echo {index}" for index in range(cards))
+    program = folder / "nvidia-smi"
     program.write_text(
         f'#!/bin/sh\nif [ $# = 0 ]; then echo "CUDA Version: 13.0"; else {listing}; fi\n'
     )
@@ -59,6 +65,7 @@ def stand_in_driver(folder, cards):
 
 
 def zipped(files):
+    """The bytes of a zip that holds `files`, a dict of contents by name."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in files.items():
@@ -67,6 +74,7 @@ def zipped(files):
 
 
 def write_files(folder, files):
+    """Make `folder` and write `files` in it, a dict of bytes by name."""
     folder.mkdir(parents=True)
     for name, content in files.items():
         (folder / name).write_bytes(content)
@@ -74,18 +82,26 @@ def write_files(folder, files):
 
 @dataclass
 class Redirect:
+    """A reply that sends the client to `url`."""
+
     url: str
 
 
 @dataclass
 class Session:
+    """The run of one kernel version."""
+
     status: str = "COMPLETE"
-    files: dict = field(default_factory=lambda: {"submission.csv": SUBMISSION})
+    files: dict[str, bytes] = field(default_factory=lambda: {"submission.csv": SUBMISSION})
     log: str = "training\n"
 
 
 class FakeKaggle:
-    """`script[method]` holds replies to give first: an HTTP status, a JSON body, or DROP."""
+    """One account on Kaggle, with one kernel.
+
+    `script[method]` holds replies to give before the usual ones: an HTTP status, a JSON body, DROP,
+    or None for the usual one. `requests[method]` holds every request that has come.
+    """
 
     def __init__(self, folder: Path):
         self.folder = folder
@@ -95,17 +111,21 @@ class FakeKaggle:
             "embeddings.zip": zipped({"glove.txt": "Why 0.5\n"}),
         }
         self.archive = None  # Bytes to serve in place of a zip of `competition_files`.
-        self.executes_kernels = False
+        self.executes_kernels = False  # If not, each pushed version gets `next_session`.
         self.next_session = Session()
         self.script = defaultdict(list)
         self.requests = defaultdict(list)
-        self.blobs, self.blob_names, self.datasets = {}, {}, defaultdict(list)
-        self.sessions, self.submissions = [], []
+        self.blobs = {}  # The bytes at each URL path, for uploads and downloads alike.
+        self.blob_names = {}  # An upload's file name, by its path.
+        self.datasets = defaultdict(list)  # By owner/slug: the files of each version.
+        self.sessions = []  # One for each kernel version.
+        self.submissions = []
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.server.kaggle = self
         threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):
+        """Stop the server."""
         self.server.shutdown()
         self.server.server_close()
 
@@ -125,14 +145,17 @@ class FakeKaggle:
         }
 
     def answer(self, method, request):
+        """Note a request, and return the next scripted reply or else the usual one."""
         self.requests[method].append(request)
         scripted = self.script[method].pop(0) if self.script[method] else None
-        if scripted is None or scripted is DROP:
-            reply = getattr(self, method)(request)
-            return scripted or reply
+        if scripted is None:
+            return getattr(self, method)(request)
+        if scripted is DROP:
+            getattr(self, method)(request)
         return scripted
 
     def offer(self, name, content):
+        """Keep `content` at a new URL, and return that."""
         path = f"/blobs/{len(self.blobs)}/{name}"
         self.blobs[path] = content
         return f"http://localhost{path}"
@@ -140,7 +163,8 @@ class FakeKaggle:
     def execute(self, request):
         """Run the pushed text on the competition's files and the uploaded ones."""
         machine = self.folder / f"machine-{len(self.sessions)}"
-        mounts, working = machine / "input", machine / "working"
+        mounts = machine / "input"
+        working = machine / "working"
         for competition in request.get("competitionDataSources", []):
             write_files(mounts / "competitions" / competition, self.competition_files)
         for dataset in request.get("datasetDataSources", []):
@@ -155,14 +179,16 @@ class FakeKaggle:
         return Session("ERROR" if done.returncode else "COMPLETE", files, done.stdout)
 
     def session(self, request):
+        """The run of the version that a request names."""
         return self.sessions[int(request["versionLabel"].removeprefix("v")) - 1]
 
     def dataset(self, request):
-        return self.datasets[
-            f"{request['ownerSlug']}/{request.get('datasetSlug') or request['slug']}"
-        ]
+        """The versions of the dataset that a request names."""
+        slug = request.get("datasetSlug") or request["slug"]
+        return self.datasets[f"{request['ownerSlug']}/{slug}"]
 
     def add_dataset_version(self, request, files):
+        """Make a new version from uploaded files."""
         uploaded = {self.blob_names[file["token"]]: self.blobs[file["token"]] for file in files}
         self.dataset(request).append(uploaded)
         return {"status": "ok", "ref": "ref", "url": "http://localhost/dataset"}
@@ -201,7 +227,8 @@ class FakeKaggle:
         return {"status": status, "failureMessage": "It crashed" if status == "ERROR" else ""}
 
     def ListKernelSessionOutput(self, request):
-        session, start = self.session(request), int(request.get("pageToken") or 0)
+        session = self.session(request)
+        start = int(request.get("pageToken") or 0)
         end = start + 3  # Small pages, so that any real run spans several.
         page = list(session.files.items())[start:end]
         records = [{"stream_name": "stderr", "data": line} for line in session.log.splitlines(True)]
@@ -223,7 +250,7 @@ class FakeKaggle:
         return self.add_submission(self.blob_names[request["blobFileTokens"]], request)
 
     def add_submission(self, name, request):
-        ref = 1000 + len(self.submissions)
+        ref = FIRST_SUBMISSION_REF + len(self.submissions)
         self.submissions.append(
             {
                 "ref": ref,
@@ -244,10 +271,12 @@ class FakeKaggle:
         return {"submissions": self.submissions}
 
     def GetSubmission(self, request):
-        return self.submissions[int(request["ref"]) - 1000]
+        return self.submissions[int(request["ref"]) - FIRST_SUBMISSION_REF]
 
 
 class Handler(BaseHTTPRequestHandler):
+    """A POST calls the API method that ends its path. GET and PUT move blobs."""
+
     def read_body(self):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 

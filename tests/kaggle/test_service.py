@@ -1,4 +1,7 @@
-"""The `kaggle` commands, driving the real client against the loopback fake."""
+"""The `kaggle` commands, driving the real client against the loopback fake.
+
+The `kaggle` fixture forks the client from a warm process. Tests without it start the client anew.
+"""
 
 import base64
 import json
@@ -8,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from importlib.resources import files
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +20,7 @@ from unittest import mock
 import pytest
 from conftest import write_task
 from fake_kaggle import COMPETITION, DROP, SUBMISSION, FakeKaggle, Session, write_files, zipped
+from warm_client import WarmClient
 
 from quora_han.cli.main import main
 from quora_han.core.errors import RunError
@@ -23,7 +28,6 @@ from quora_han.data.vector_files import VectorFile
 from quora_han.data.vector_sets import locate_vector_file
 from quora_han.data.vector_store import STORE_FILES, build_store
 from quora_han.kaggle import client
-from quora_han.kaggle import client as polling
 
 slow = pytest.mark.slow
 OUTPUT = Path("runs/kaggle/dummy/quora-han-v1")
@@ -37,8 +41,8 @@ RUNNING = {"status": "RUNNING"}
 def pauses(monkeypatch):
     """Time passes only by sleeping, and sleeping takes none."""
     slept = []
-    monkeypatch.setattr(polling, "sleep", slept.append)
-    monkeypatch.setattr(polling, "monotonic", lambda: sum(slept))
+    monkeypatch.setattr(client, "sleep", slept.append)
+    monkeypatch.setattr(client, "monotonic", lambda: sum(slept))
     return slept
 
 
@@ -51,15 +55,23 @@ def fake(tmp_path, monkeypatch):
     service.close()
 
 
+@pytest.fixture(scope="session")
+def warm_client():
+    with closing(WarmClient()) as warm:
+        yield warm
+
+
 @pytest.fixture
-def kaggle(fake, capsys):
+def kaggle(fake, capsys, warm_client):
     """Runs `quora-han kaggle ...` with nothing in the environment but the way to the fake."""
+    warm_subprocess = SimpleNamespace(Popen=warm_client.popen, DEVNULL=subprocess.DEVNULL)
 
     def run(*arguments, code=0, **changes):
         environment = {k: v for k, v in (fake.client_environment() | changes).items() if v}
         capsys.readouterr()
         with (
             mock.patch.dict(os.environ, environment, clear=True),
+            mock.patch.object(client, "subprocess", warm_subprocess),
             mock.patch.object(sys, "argv", ["quora-han", "kaggle", *arguments]),
             pytest.raises(SystemExit) as exited,
         ):
@@ -303,6 +315,15 @@ def test_push_sends_the_bundle_and_follows_its_own_version(fake, kaggle):
     assert key not in result.out + result.err + written
 
 
+def test_a_client_that_is_started_anew_passes_on_kaggles_reason(fake):
+    fake.script["ListSubmissions"] = [{"error": {"code": 400, "message": "Closed for good"}}]
+    with (
+        mock.patch.dict(os.environ, fake.client_environment(), clear=True),
+        pytest.raises(client.KaggleError, match=r"HTTP 400.*Closed for good"),
+    ):
+        client.run_client("competitions", "submissions", COMPETITION)
+
+
 def test_the_client_is_never_asked_to_print_its_authorization_header(fake):
     environment = fake.client_environment() | {"VERBOSE": "1", "VERBOSE_OUTPUT": "1"}
     with mock.patch.dict(os.environ, environment, clear=True):
@@ -368,7 +389,7 @@ def test_a_version_that_never_starts_is_given_up_long_before_the_timeout(fake, k
 
 @slow
 def test_a_lasting_rate_limit_ends_with_advice(fake, kaggle, monkeypatch):
-    monkeypatch.setattr(polling, "RETRIES", 1)
+    monkeypatch.setattr(client, "RETRIES", 1)
     fake.script["SaveKernel"] = [429, 429]
     assert "Try again in a few minutes" in kaggle(*PUSH, code=1).err
 
@@ -527,7 +548,7 @@ def test_a_scoring_error_is_shown_and_again_submits_anew(fake, kaggle, finished)
 
 def test_polling_backs_off_and_stops_at_its_deadline(pauses):
     with pytest.raises(RunError, match="The kernel is still queued after 200 s"):
-        polling.wait_for("The kernel", lambda: ("queued", None), 200)
+        client.wait_for("The kernel", lambda: ("queued", None), 200)
     assert pauses == [2, 4, 8, 16, 32, 60, 60, 18]
 
 
