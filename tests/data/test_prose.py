@@ -1,3 +1,5 @@
+"""The `prose` rules: where sentences start, and how markup, links and emoji are read."""
+
 import numpy as np
 import pytest
 
@@ -7,10 +9,11 @@ from quora_han.data.corpus import build_corpus
 from quora_han.data.text_rules import TextRules, split_sentences
 from quora_han.data.vector_lookup import other_spellings
 
-PROSE = TextRules(True, True, 40, 12, prose=True)
+PROSE = TextRules(punctuation=True, normalize=True, max_words=40, max_sentences=12, prose=True)
 
 
 def spelled(text, rules=PROSE):
+    """The text's tokens, with spaces between them and a bar between sentences."""
     return " | ".join(" ".join(t.text for t in part) for part in split_sentences(text, rules))
 
 
@@ -41,7 +44,8 @@ def spelled(text, rules=PROSE):
     ],
 )
 def test_sentences_start_at_the_bars(marked):
-    text, starts = marked.replace("|", ""), [0]
+    text = marked.replace("|", "")
+    starts = [0]
     for part in marked.split("|")[:-1]:
         starts.append(starts[-1] + len(part))
     assert [sentence[0].start for sentence in split_sentences(text, PROSE)] == starts
@@ -65,7 +69,7 @@ def test_tokens(text, expected):
 
 
 def test_a_long_sentence_goes_on_as_a_new_one():
-    rules = TextRules(False, False, 2, 9, prose=True)
+    rules = TextRules(punctuation=False, normalize=False, max_words=2, max_sentences=9, prose=True)
     assert spelled("It was a long day. Yes", rules) == "It was | a long | day | Yes"
 
 
@@ -83,9 +87,8 @@ def test_tokens_point_at_what_was_typed_through_every_edit():
 def test_stand_ins_for_words_without_vectors():
     assert "1" not in other_spellings(",", prose=True)
     assert other_spellings("2,500", prose=True) == ("1000",)
-    assert [other_spellings(x, True)[0] for x in ("http://t.co", "@ann", "a@b.org", "👩‍🎨")] == [
-        *("http", "@", "email", "👩")
-    ]
+    stand_ins = {"http://t.co": "http", "@ann": "@", "a@b.org": "email", "👩‍🎨": "👩"}
+    assert {word: other_spellings(word, prose=True)[0] for word in stand_ins} == stand_ins
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -1,3 +1,5 @@
+"""Tokens and sentences, and that a corpus holds the same ones as each text read alone."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -17,18 +19,25 @@ RICH = TextRules(punctuation=True, normalize=True, max_words=40, max_sentences=1
 
 
 def spelled(text, rules):
+    """The text's tokens, with spaces between them and a bar between sentences."""
     return " | ".join(
         " ".join(t.text for t in sentence) for sentence in split_sentences(text, rules)
     )
 
 
 def documents_of(corpus):
+    """The corpus as nested lists: documents of sentences of words."""
     words = [corpus.vocabulary[token] for token in corpus.tokens]
     sentences = [
         list(part) for part in np.split(np.array(words, object), corpus.sentence_offsets[1:-1])
     ]
     offsets = corpus.document_offsets
     return [sentences[offsets[row] : offsets[row + 1]] for row in range(len(corpus))]
+
+
+def token_count(documents):
+    """The number of words in such nested lists."""
+    return sum(len(sentence) for document in documents for sentence in document)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +71,7 @@ def test_rich_rules(text, expected):
     assert spelled(text, RICH) == expected
 
 
+# Random characters seldom trigger a rule, so texts are also made from pieces that do.
 pieces = st.sampled_from(
     ["a", "Mr", "n't", "’s", "1", ".", "?", " ", " ", "\n", "\0", "-", '"', "[math]", "[/math]"]
 ) | st.sampled_from(
@@ -92,21 +102,28 @@ any_rules = st.builds(TextRules, st.booleans(), st.booleans(), *limits, prose=st
 def test_the_corpus_holds_each_texts_own_sentences_within_the_limits(texts, rules):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(corpus_module, "BLOCK_DOCUMENTS", 3)
-        patch.setattr(corpus_module, "CACHED_DOCUMENTS", 2)
+        patch.setattr(corpus_module, "LOOKUP_DOCUMENTS", 2)
         corpus = build_corpus(texts, rules)
     whole = [[[t.text for t in sentence] for sentence in split_sentences(x, rules)] for x in texts]
     cut = [[s[: rules.max_words] for s in document[: rules.max_sentences]] for document in whole]
     assert documents_of(corpus) == [document or [[""]] for document in cut]
-    count = [sum(len(s) for document in version for s in document) for version in (whole, cut)]
-    assert corpus.cut_tokens == count[0] - count[1]
+    assert corpus.cut_tokens == token_count(whole) - token_count(cut)
     alone = [documents_of(LoneText([text], [], dict).corpus(rules))[0] for text in texts]
     assert alone == documents_of(corpus)
 
 
+def test_the_layout_of_a_corpus():
+    corpus = build_corpus(["Why not? Go", "Go"], PLAIN)
+    assert corpus.vocabulary == ["", "Why", "not", "Go"]
+    assert corpus.tokens.tolist() == [1, 2, 3, 3]
+    assert corpus.sentence_offsets.tolist() == [0, 2, 3, 4]
+    assert corpus.document_offsets.tolist() == [0, 2, 3]
+
+
 @pytest.mark.parametrize("bits", [1, 17])
 def test_words_that_start_alike_or_share_a_slot_stay_apart(monkeypatch, bits):
-    monkeypatch.setattr(corpus_module, "RECENT_BITS", bits)
-    monkeypatch.setattr(corpus_module, "CACHED_DOCUMENTS", 2)
+    monkeypatch.setattr(corpus_module, "SLOT_BITS", bits)
+    monkeypatch.setattr(corpus_module, "LOOKUP_DOCUMENTS", 2)
     words = [letter * size + end for letter in "aé" for size in range(1, 20) for end in ("", "b")]
     random = np.random.default_rng(0)
     documents = random.choice(words, (200, 5)).tolist()
@@ -132,8 +149,9 @@ def test_prose_tokens_keep_their_order_and_plain_words_their_spelling(text):
     tokens = [token for sentence in split_sentences(text, rules) for token in sentence]
     places = [0, *(place for token in tokens for place in (token.start, token.end)), len(text)]
     assert places == sorted(places)
-    for token in tokens if "&" not in text else ():
-        assert not token.text.isalnum() or text[token.start : token.end] == token.text
+    if "&" not in text:  # An entity changes a word's spelling.
+        for token in tokens:
+            assert not token.text.isalnum() or text[token.start : token.end] == token.text
 
 
 @pytest.mark.parametrize("prose", [False, True])
@@ -149,9 +167,11 @@ def test_a_huge_question_is_cut_and_leaves_its_neighbours_alone(unit, prose):
 
 def test_auto_limits_follow_most_texts_and_not_one_outlier():
     def limits(texts):
-        return shape_of(texts, TextRules.of(load_settings("standard")), 1, 1)[3:]
+        shape = shape_of(texts, TextRules.of(load_settings("standard")), rows=1, outputs=1)
+        return shape.max_words, shape.max_sentences
 
-    short, long = ["Why is it so?"] * 500, ("word " * 70 + ". ") * 30
+    short = ["Why is it so?"] * 500
+    long = ("word " * 70 + ". ") * 30
     assert limits(short) == limits([*short, long]) == (40, 12)
     assert limits(short + [long] * 100) == (80, 48)
     assert limits(["word " * 5000 + "a. " * 1000] * 3) == (640, 192)

@@ -1,23 +1,28 @@
-"""The text rules: edits of a whole text, and then the tokens of each whitespace-free chunk.
+"""How a text becomes sentences of tokens.
 
-A chunk's tokens never depend on its neighbours. So a corpus needs those rules only once for each
-distinct chunk, and everything else is array work.
+There are two steps. First, editors rewrite the whole text: the rules of plug-ins, and then those
+of `prose.py`. Second, the text is cut at whitespace into chunks, and each chunk into tokens: the
+chunk `isn't.` gives `is`, `n't` and `.`.
 
-Applies the text rules of plug-ins, once for each distinct chunk.
-
-One text's tokens with their places as typed, for a reader or a lone prediction.
+A chunk's tokens never depend on its neighbours. So `corpus.py` takes the second step only once
+for each distinct chunk. `split_sentences` takes both steps for one text, and also tells where
+each token was typed.
 """
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache
 from typing import NamedTuple
 from unicodedata import category, normalize
 
 from quora_han.core.plugins import AddedPart
 from quora_han.core.settings import ADDED_PARTS, MemberSettings
 from quora_han.data.prose import (
+    DOCUMENT_BREAK,
+    FILLER,
+    STOPS,
+    Editor,
     Edits,
     ends_glued_sentence,
     entities,
@@ -26,36 +31,143 @@ from quora_han.data.prose import (
     sentence_ends,
 )
 
-SHORTEST_AUTO, LONGEST_AUTO = (40, 12), (640, 192)  # max_words and max_sentences.
+# The range within which `auto` chooses the settings max_words and max_sentences.
+FEWEST_AUTO_WORDS = 40
+MOST_AUTO_WORDS = 640
+FEWEST_AUTO_SENTENCES = 12
+MOST_AUTO_SENTENCES = 192
+
+# Quora writes a formula as `[math]x^2[/math]`. With `normalize`, it reads as one word.
+MATH_OPEN = "[math]"
+MATH_CLOSE = "[/math]"
+MATH_WORD = "formula"
+
+# What `normalize` does to marks. Each stays one character, so that tokens keep their places.
+PLAIN_MARKS = str.maketrans(
+    {
+        **dict.fromkeys("‘’´`", "'"),
+        **dict.fromkeys("“”„", '"'),
+        **dict.fromkeys("–—", "-"),
+        "？": "?",
+        "！": "!",
+        "。": ".",
+    }
+)
+EMOJI_STYLE = "\ufe0f"  # An invisible request to draw the character before it in colour.
+
+# Without `prose`, a full stop after one of these ends no sentence.
+ABBREVIATIONS = frozenset(
+    {"mr", "mrs", "ms", "dr", "prof", "st", "jr", "sr", "vs", "etc", "rs", "approx", "inc", "eg"}
+)
+
+# `\w` leaves out combining marks, which would cut Hindi words and decomposed accents apart.
+COMBINING_MARKS = "".join(c for c in map(chr, range(0x300, 0x2000)) if category(c).startswith("M"))
+# A run of letters and digits, in any script. `[^\W_]` is `\w` without the underscore.
+LETTERS = rf"[^\W_](?:[^\W_]|[{COMBINING_MARKS}])*+"
+# One token of a chunk: a word, a run of stops or any other mark.
+TOKEN = rf"""
+    (?P<word>  # Runs may be joined by an apostrophe, or inside a number: O'Brien, 10,000.50.
+        {LETTERS} (?: (?: ['’] | (?<=\d)[.,](?=\d) ) {LETTERS} )*+
+    )
+  | (?P<stop> [{STOPS}]++ )
+  | [^\x00-\x1f\x7f-\x9f\u200b-\u200f\ufe0f\ufeff]  # Control and zero-width characters are dropped.
+"""
+TOKEN_PATTERN = re.compile(TOKEN, re.VERBOSE)
+
+# A host with a common ending, such as `example.org` or `news.bbc.co.uk`.
+DOMAIN = r"""
+    (?<![\w.@-]) [\w-]++ (?:\.[\w-]+){0,4}
+    \.(?:com|org|net|edu|gov|io|ly|co|uk)\b
+    (?:\.\w\w\b)?  # A country, as in `.com.au`.
+"""
+# `https://a.org/b?c=1`, `www.a.org` or `t.co/xyz`.
+LINK = rf"""
+    (?: (?i: (?:https?|ftp):// | www\.(?=\w) ) | {DOMAIN}(?=/\w) )
+    # The rest is visible ASCII other than quotation marks and angle brackets. Marks at its end
+    # belong to the sentence.
+    (?: [!#-;=?-~]* [\w/=] )?
+"""
+EMAIL = r"(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)+"  # `ann.lee@example.org`.
+HANDLE = r"(?<!\w)@\w++(?:\.[a-z]\w*+)*"  # `@ann` or `@ann.lee`, but only `@ann` of `@ann.Then`.
+# An arrow, symbol or picture, with its modifiers: colour, skin tone, or the tags of a region.
+PICTURE = r"""
+    [\u2190-\u2bff\U0001f000-\U0001faff]
+    [\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*+
+"""
+EMOJI = rf"""
+    [\U0001f1e6-\U0001f1ff]{{2}}       # A flag, which is spelt with two regional letters.
+  | [#*\d]\ufe0f?\u20e3                # A keycap.
+  | {PICTURE} (?:\u200d{PICTURE})*+    # Joined pictures: a woman and a palette are an artist.
+"""
+# One token of a chunk under `prose`, which keeps more things whole.
+PROSE_TOKEN_PATTERN = re.compile(
+    rf"""
+    (?P<address> {LINK} | {EMAIL} | {HANDLE} | {DOMAIN} )
+  | (?P<emoji> {EMOJI} )
+  | (?P<sentence_mark> \x03 )
+  | {TOKEN}
+    """,
+    re.VERBOSE,
+)
+# The host of a link: `a.org` in `https://www.a.org/b`. Other addresses do not match.
+LINK_HOST = re.compile(
+    r"""
+    (?: \w+:// | (?= www\. | [^/]+/ ) )  # A link has a scheme, or `www.`, or a path.
+    (?:www\.)?
+    (?P<host> [^/?#]* )
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+# The ending of a contraction or a possessive: `n't` in `isn't`, or `'s` in `Trump's`.
+CONTRACTION = re.compile(r"(?<=\w)(?:n't|'(?:s|m|d|re|ve|ll))$", re.IGNORECASE)
+# A character of a script that puts no spaces between words.
+UNSPACED_SCRIPT = re.compile(
+    "["
+    "\u0e00-\u0eff"  # Thai and Lao.
+    "\u1000-\u109f"  # Burmese.
+    "\u1780-\u17ff"  # Khmer.
+    "\u3040-\u30ff"  # Japanese kana.
+    "\u3400-\u9fff"  # Chinese characters.
+    "]"
+)
+CHUNK = re.compile(r"[^\s\0]+")  # All that lies between spaces, within one document.
 
 
 @dataclass(frozen=True)
 class TextRules:
-    punctuation: bool
-    normalize: bool
-    max_words: int
-    max_sentences: int
+    """The settings that decide a text's tokens. Members with equal rules share one corpus."""
+
+    punctuation: bool  # Whether marks are tokens too.
+    normalize: bool  # Whether formulas, curly quotes and odd forms of letters are made plain.
+    max_words: int  # In a sentence.
+    max_sentences: int  # In a text.
     added: tuple[AddedPart, ...] = ()  # The rules of plug-ins.
-    prose: bool = False
+    prose: bool = False  # Whether the rules of `prose.py` apply.
 
     @classmethod
     def of(cls, member: MemberSettings) -> "TextRules":
-        added = tuple(ADDED_PARTS["text_rules"][name].of(member) for name in member.text_rules)
-        asked = zip((member.max_words, member.max_sentences), LONGEST_AUTO, strict=True)
-        words, sentences = (limit if isinstance(limit, int) else most for limit, most in asked)
-        return cls(member.punctuation, member.normalize, words, sentences, added, member.prose)
+        """A member's rules. A limit that is still `auto` takes its largest value."""
+        words = member.max_words
+        sentences = member.max_sentences
+        return cls(
+            punctuation=member.punctuation,
+            normalize=member.normalize,
+            max_words=words if isinstance(words, int) else MOST_AUTO_WORDS,
+            max_sentences=sentences if isinstance(sentences, int) else MOST_AUTO_SENTENCES,
+            added=tuple(ADDED_PARTS["text_rules"][name].of(member) for name in member.text_rules),
+            prose=member.prose,
+        )
 
-    def editors(self, sentences: bool = True) -> list[Callable[[str], Edits]]:
-        own = [own_editor(self.added)] if self.added else []
-        return own + [entities, markup, *[list_items, sentence_ends] * sentences] * self.prose
-
-
-def edited(text: str, editor: Callable[[str], Edits]) -> str:
-    parts, done = list[str](), 0
-    for start, end, new in editor(text):
-        parts += text[done:start], new
-        done = end
-    return "".join([*parts, text[done:]])
+    def editors(self, sentences: bool = True) -> list[Editor]:
+        """The editors to apply, in order. Without `sentences`, lists and stops are left alone."""
+        editors: list[Editor] = []
+        if self.added:
+            editors.append(plugin_editor(self.added))
+        if self.prose:
+            editors += [entities, markup]
+            if sentences:
+                editors += [list_items, sentence_ends]
+        return editors
 
 
 class Token(NamedTuple):
@@ -67,154 +179,214 @@ class Token(NamedTuple):
     closes: bool
 
 
-# `\w` leaves out combining marks, which would cut Hindi words and decomposed accents apart.
-COMBINING_MARKS = "".join(c for c in map(chr, range(0x300, 0x2000)) if category(c)[0] == "M")
-WORD_PATTERN = rf"[^\W_](?:[^\W_]|[{COMBINING_MARKS}])*+"
-TOKEN_PATTERN = re.compile(
-    rf"(?P<word>{WORD_PATTERN}(?:(?:['’]|(?<=\d)[.,](?=\d)){WORD_PATTERN})*+)"
-    r"|(?P<stop>[.?!…。？！।؟]++)"
-    r"|[^\x00-\x1f\x7f-\x9f\u200b-\u200f\ufe0f\ufeff]"
-)
-EMOJI = r"[\u2190-\u2bff\U0001f000-\U0001faff][\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*+"
-DOMAIN = r"(?<![\w.@-])[\w-]++(?:\.[\w-]+){0,4}\.(?:com|org|net|edu|gov|io|ly|co|uk)\b(?:\.\w\w\b)?"
-PROSE_PATTERN = re.compile(  # Marks at the end of a link belong to the sentence.
-    rf"(?P<whole>(?:(?i:(?:https?|ftp)://|www\.(?=\w))|{DOMAIN}(?=/\w))(?:[!#-;=?-~]*[\w/=])?"
-    rf"|(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)+|(?<!\w)@\w++(?:\.[a-z]\w*+)*|{DOMAIN})"
-    rf"|(?P<emoji>[🇦-🇿]{{2}}|[#*\d]\ufe0f?\u20e3|{EMOJI}(?:\u200d{EMOJI})*+)"
-    rf"|(?P<end>\x03)|{TOKEN_PATTERN.pattern}"
-)
-LINK_HOST = re.compile(r"(?i)(?:\w+://|(?=www\.|[^/]+/))(?:www\.)?([^/?#]*)")
-# Chinese, Japanese, Thai, Lao, Burmese and Khmer put no spaces between words.
-UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
-CONTRACTION = re.compile(r"(?i)(?<=\w)(?:n't|'(?:s|m|d|re|ve|ll))$")
-# Each stays one character, so that tokens keep their places in the text as typed.
-PLAIN_MARKS = str.maketrans("‘’´`“”„–—？！。", "''''\"\"\"--?!.")
-ABBREVIATIONS = frozenset(
-    ("mr", "mrs", "ms", "dr", "prof", "st", "jr", "sr", "vs", "etc", "rs", "approx", "inc", "eg")
-)
-MATH_OPEN, MATH_CLOSE, MATH_WORD = "[math]", "[/math]", "formula"
+# Step one: edits of the whole text.
 
 
 def mask_math(text: str) -> str:
     """Put one word in place of each [math] span, padded so that nothing else moves."""
-    parts, done = [], 0
-    while (start := text.find(MATH_OPEN, done)) >= 0 and (end := text.find(MATH_CLOSE, start)) >= 0:
-        end += len(MATH_CLOSE)
+    parts = []
+    done = 0
+    while True:
+        start = text.find(MATH_OPEN, done)
+        close = text.find(MATH_CLOSE, start)
+        if start < 0 or close < 0:
+            break
+        end = close + len(MATH_CLOSE)
         parts += [text[done:start], f" {MATH_WORD}".ljust(end - start)]
         done = end
     return "".join(parts) + text[done:]
 
 
+def plugin_editor(rules: Sequence[AddedPart]) -> Editor:
+    """An editor that passes each chunk through the plug-ins' rules, once per distinct chunk."""
+
+    @cache
+    def rewritten(chunk: str) -> str:
+        for rule in rules:
+            chunk = rule(chunk)
+        return chunk
+
+    def editor(text: str) -> Edits:
+        for chunk in CHUNK.finditer(text):
+            new = rewritten(chunk[0])
+            if new != chunk[0]:
+                yield chunk.start(), chunk.end(), new.replace(DOCUMENT_BREAK, FILLER)
+
+    return editor
+
+
+def edited(text: str, editor: Editor) -> str:
+    """The text after the editor's edits."""
+    parts = []
+    done = 0
+    for start, end, new in editor(text):
+        parts.append(text[done:start])
+        parts.append(new)
+        done = end
+    parts.append(text[done:])
+    return "".join(parts)
+
+
+# Step two: the tokens of one chunk.
+
+
 def split_chunk(chunk: str, rules: TextRules) -> list[Token]:
-    """Tokenise a chunk. A dropped mark that ends a sentence stays, as a token without text."""
+    """A chunk's tokens. One without text is no word: it only tells whether a sentence ends."""
     if rules.normalize:
         chunk = chunk.translate(PLAIN_MARKS)
-    if rules.prose:
-        return [t for match in PROSE_PATTERN.finditer(chunk) for t in prose_tokens(match, rules)]
-    found = list(TOKEN_PATTERN.finditer(chunk))
-    last_word = max((index for index, match in enumerate(found) if match["word"]), default=-1)
-    tokens, ends_sentence = list[Token](), False
-    for index, match in enumerate(found):
-        text, (start, end) = match[0], match.span()
+    if not rules.prose:
+        return plain_tokens(chunk, rules)
+    tokens = []
+    for match in PROSE_TOKEN_PATTERN.finditer(chunk):
+        tokens += prose_tokens(match, rules)
+    return tokens
+
+
+def plain_tokens(chunk: str, rules: TextRules) -> list[Token]:
+    """A chunk's tokens without `prose`. The chunk alone decides whether a sentence ends."""
+    matches = list(TOKEN_PATTERN.finditer(chunk))
+    last_word = max((index for index, match in enumerate(matches) if match["word"]), default=-1)
+    tokens = []
+    ends_in_stop = False
+    for index, match in enumerate(matches):
+        text = match[0]
+        start, end = match.span()
         if match["word"]:
             tokens += split_word(text, start, rules)
             continue
         closes = False
-        if match["stop"] and index > last_word:
-            ends_sentence |= text != "." or not (index and is_abbreviation(found, index - 1))
-        elif match["stop"]:
-            closes = text.strip(".…") != ""  # "Why?Because" has two sentences, "B.Tech" one.
+        if match["stop"] and index < last_word:
+            closes = text.strip(".…") != ""  # `Why?Because` has two sentences, and `B.Tech` one.
+        elif match["stop"] and (text != "." or not follows_abbreviation(matches, index)):
+            ends_in_stop = True
         if rules.punctuation:
-            tokens.append(Token(text[-1], start, end, closes))
+            tokens.append(Token(text[-1], start, end, closes))  # A run of stops reads as its last.
         elif closes:
             tokens.append(Token("", start, end, True))
-    if ends_sentence:  # Only now, so that a closing quote stays with its sentence.
+    if ends_in_stop:  # The sentence closes last, so that a closing quote stays inside it.
         tokens.append(Token("", len(chunk), len(chunk), True))
     return tokens
 
 
+def follows_abbreviation(matches: list[re.Match[str]], index: int) -> bool:
+    """Whether the dot at `index` follows an abbreviation (`Dr.`) or an initial (`J.`, `p.m.`)."""
+    if index == 0:
+        return False
+    word = matches[index - 1][0]
+    if word.lower() in ABBREVIATIONS:
+        return True
+    is_letter = len(word) == 1 and word.isalpha()
+    follows_dot = index > 1 and matches[index - 2][0] == "."
+    return is_letter and (word.isupper() or follows_dot)
+
+
 def prose_tokens(match: re.Match[str], rules: TextRules) -> list[Token]:
-    text, (start, end) = match[0], match.span()
+    """The tokens of one match of PROSE_TOKEN_PATTERN."""
+    text = match[0]
+    start, end = match.span()
     if match["word"]:
         return split_word(text, start, rules)
-    if match["whole"]:  # A link reads as its host, since the rest of it seldom recurs.
+    if match["sentence_mark"]:
+        return [Token("", start, end, True)]
+    if match["address"]:
         link = LINK_HOST.match(text)
-        return [Token(f"http://{link[1].lower()}" if link else text, start, end, False)]
-    closes = match["end"] or (match["stop"] and ends_glued_sentence(match.string, start, end))
-    mark = text.replace("\ufe0f", "") if match["emoji"] else text[-1].strip("\3")
-    return [Token(mark * rules.punctuation, start, end, bool(closes))]
+        if link:  # A link reads as its host, since the rest of it seldom recurs.
+            text = f"http://{link['host'].lower()}"
+        return [Token(text, start, end, False)]
 
-
-def is_abbreviation(found: list[re.Match[str]], index: int) -> bool:
-    word = found[index][0]
-    initial = len(word) == 1 and word.isalpha()
-    after_dot = index > 0 and found[index - 1][0] == "."
-    return word.lower() in ABBREVIATIONS or (initial and (word.isupper() or after_dot))
+    closes = bool(match["stop"]) and ends_glued_sentence(match.string, start, end)
+    if not rules.punctuation:
+        mark = ""
+    elif match["emoji"]:
+        mark = text.replace(EMOJI_STYLE, "")
+    else:
+        mark = text[-1]  # A run of stops reads as its last.
+    return [Token(mark, start, end, closes)]
 
 
 def split_word(word: str, start: int, rules: TextRules) -> list[Token]:
-    """Part a contraction as GloVe does: it knows "Trump" and "'s", but not "Trump's"."""
+    """Split a contraction as GloVe does: it knows `Trump` and `'s`, but not `Trump's`."""
     word = word.replace("’", "'")
     ending = CONTRACTION.search(word)
-    cut = ending.start() if ending else len(word)
-    stem = normalize("NFKC", word[:cut]) if rules.normalize else word[:cut]
-    first = Token(stem, start, start + cut, False)
-    return [first, Token(ending[0], first.end, start + len(word), False)] if ending else [first]
+    stem = word[: ending.start()] if ending else word
+    stem_end = start + len(stem)
+    if rules.normalize:
+        stem = normalize("NFKC", stem)
+    tokens = [Token(stem, start, stem_end, False)]
+    if ending:
+        tokens.append(Token(ending[0], stem_end, start + len(word), False))
+    return tokens
 
 
-def own_editor(rules: Sequence[AddedPart]) -> Callable[[str], Edits]:
-    rewritten = cache(lambda chunk: reduce(lambda text, rule: rule(text), rules, chunk))
-
-    def edits(text: str) -> Edits:
-        for chunk in re.finditer(r"[^\s\0]+", text):
-            if (new := rewritten(chunk[0])) != chunk[0]:
-                yield *chunk.span(), new.replace("\0", "\1")
-
-    return edits
+# Both steps for one text, keeping track of where each token was typed.
 
 
 def split_sentences(
     text: str, rules: TextRules, split: Callable[[str, TextRules], list[Token]] = split_chunk
 ) -> list[list[Token]]:
-    """Every sentence of `text`, uncut, with places counted from the start of `text`."""
-    text = (mask_math(text) if rules.normalize else text).replace("\0", "\1")
-    places = list(range(len(text) + 1))
-    for editor in rules.editors():
-        if any(editor(text)):
-            places = [places[at] for at in earlier_places(text, editor(text))]
-            text = edited(text, editor)
+    """Every sentence of `text`, with each token's place in the text as it was typed.
+
+    No token is cut off by the limits. `split` may be a cached version of `split_chunk`.
+    """
+    text, places = edited_with_places(text, rules)
     sentences: list[list[Token]] = [[]]
-    for chunk in re.finditer(r"\S+", text):
+    for chunk in CHUNK.finditer(text):
+        offset = chunk.start()
         for word, start, end, closes in split(chunk[0], rules):
-            if word and rules.prose and len(sentences[-1]) == rules.max_words:
-                sentences.append([])
             if word:
-                start, end = places[chunk.start() + start], places[chunk.start() + end]
-                sentences[-1].append(Token(word, start, end, closes))
+                if rules.prose and len(sentences[-1]) == rules.max_words:
+                    sentences.append([])  # A long sentence goes on as a new one.
+                token = Token(word, places[offset + start], places[offset + end], closes)
+                sentences[-1].append(token)
             if closes:
                 sentences.append([])
     return [sentence for sentence in sentences if sentence]
 
 
-def earlier_places(text: str, edits: Edits) -> list[int]:
-    """For each place in the edited text, one in `text`."""
-    places, done = list[int](), 0
+def edited_with_places(text: str, rules: TextRules) -> tuple[str, list[int]]:
+    """The text after all edits, and where each of its characters, and its end, was typed."""
+    if rules.normalize:
+        text = mask_math(text)
+    text = text.replace(DOCUMENT_BREAK, FILLER)
+    places = list(range(len(text) + 1))
+    for editor in rules.editors():
+        if any(editor(text)):
+            places = [places[place] for place in places_before_edits(text, editor(text))]
+            text = edited(text, editor)
+    return text, places
+
+
+def places_before_edits(text: str, edits: Edits) -> list[int]:
+    """For each character of the edited text, and for its end, the matching place in `text`."""
+    places: list[int] = []
+    done = 0
     for start, end, new in edits:
-        places += [*range(done, start), *(start + at for at in typed_places(text[start:end], new))]
+        places += range(done, start)
+        places += [start + place for place in aligned_places(text[start:end], new)]
         done = end
-    return [*places, *range(done, len(text) + 1)]
+    places += range(done, len(text) + 1)
+    return places
 
 
-def typed_places(typed: str, new: str) -> Sequence[int]:
-    """Where each character of `new` starts in `typed`. What changed goes to its first token."""
-    if len(typed) == len(new) or not new:
+def aligned_places(old: str, new: str) -> Sequence[int]:
+    """For each character of `new`, where it starts in `old`, the text that it replaces.
+
+    The start and the end that the two share line up. The first character between them stands
+    for all that changed, and any others have no width.
+    """
+    if len(old) == len(new) or not new:
         return range(len(new))
-    head = shared_start(typed, new[:-1])
-    tail = shared_start(typed[head:][::-1], new[head + 1 :][::-1])
-    changed = [len(typed) - tail] * (len(new) - head - tail - 1)
-    return [*range(head + 1), *changed, *range(len(typed) - tail, len(typed))]
+    # One character of `new` is kept out of both shared parts, so that it can carry the change.
+    head = shared_prefix_length(old, new[:-1])
+    tail = shared_prefix_length(old[head:][::-1], new[head + 1 :][::-1])
+    tail_start = len(old) - tail
+    without_width = [tail_start] * (len(new) - head - tail - 1)
+    return [*range(head + 1), *without_width, *range(tail_start, len(old))]
 
 
-def shared_start(first: str, second: str) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+def shared_prefix_length(first: str, second: str) -> int:
+    """How many characters the two strings have in common at their start."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
