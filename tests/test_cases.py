@@ -22,6 +22,7 @@ STANDARD = TextRules.of(quora_han.load_settings("standard"))
 
 
 def sentences_of(text):
+    """Each sentence's tokens under the `standard` preset, with spaces between them."""
     return [" ".join(t.text for t in sentence) for sentence in split_sentences(text, STANDARD)]
 
 
@@ -90,7 +91,8 @@ def test_title_length(tmp_path):
 
 
 def test_unspaced_script(tmp_path, capsys):
-    folder, random = CASES / "unspaced-script", np.random.default_rng(0)
+    folder = CASES / "unspaced-script"
+    random = np.random.default_rng(0)
     clause = (folder / "text.txt").read_text().strip()
     # The telling word lies far past the first 30 bytes.
     texts = [
@@ -126,5 +128,6 @@ def test_zip_of_several_widths(tmp_path):
 
 
 def test_every_case_has_a_test():
-    named = {name[5:].replace("_", "-") for name in globals() if name.startswith("test_")}
+    tests = [name for name in globals() if name.startswith("test_")]
+    named = {name.removeprefix("test_").replace("_", "-") for name in tests}
     assert {path.name for path in CASES.glob("*/")} <= {*SENTENCES, *TABLES, *named}

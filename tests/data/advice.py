@@ -1,3 +1,5 @@
+"""Reads a table as a user would who does what each error message says."""
+
 import re
 from dataclasses import replace
 
@@ -8,16 +10,17 @@ from quora_han.tasks.binary import Binary
 
 
 def read_as_advised(source):
-    """The training rows, after passing each message's first `--set`s, and those settings."""
+    """Try again with each error's first `--set` options. Returns the rows, and those settings."""
     advice = {}
     while True:
         try:
             tables = InputTables(source, replace(RunSettings(), **advice))
             return tables.labelled(tables.train, Binary())[0], advice
         except InputError as error:
-            if not (flags := re.search(r"(--set \w+=[\w-]+ ?)+", str(error))):
+            flags = re.search(r"(--set \w+=[\w-]+ ?)+", str(error))
+            if not flags:
                 raise
             pairs = re.findall(r"(\w+)=([\w-]+)", flags[0])
-            new = {key: {"false": False}.get(value, value) for key, value in pairs}
+            new = {key: False if value == "false" else value for key, value in pairs}
             assert not new.items() <= advice.items(), f"advised again: {error}"
             advice |= new

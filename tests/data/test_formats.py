@@ -1,3 +1,5 @@
+"""JSON Lines, Parquet, odd quoting and missing headers: each is read, or refused with advice."""
+
 import bz2
 import gzip
 import json
@@ -27,6 +29,7 @@ PARQUET = FRAME.to_parquet()
 
 
 def saved(folder, name, content):
+    """Write text or bytes to a file, and return its path."""
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return folder / name
 
@@ -61,6 +64,7 @@ def test_lists_of_labels_make_a_multilabel_task(tmp_path, suffix):
 
 
 def records(*texts_and_labels):
+    """JSON Lines with Quora's columns."""
     return "".join(
         json.dumps({"question_text": x, "target": y}) + "\n" for x, y in texts_and_labels
     )
@@ -99,7 +103,7 @@ def test_half_an_emoji_can_be_written_again(tmp_path):
 
 
 HEADERLESS = {"header": False, "text_column": "2", "label_column": "1"}
-ADVISED = [
+ADVISED = [  # The file, the advice that is followed, and the texts that are then read.
     (TABBED + 'a\t"Never closed\t1\nb\tSo\t0\n', {}, ['"Never closed', "So"]),
     (TABBED + 'a\t"Whole"\t1\nb\t"Part" of it\t0\n', {}, ['"Whole"', '"Part" of it']),
     (TABBED + 'a\t"Two\nlines"\t1\nb\t"A ""b"""\t0\n', {}, ["Two\nlines", 'A "b"']),
@@ -167,17 +171,19 @@ def test_own_data_is_never_told_to_download(tmp_path, names):
         assert "kaggle download" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("groups", [False, True])
-def test_copies_in_any_case_or_spacing_share_a_fold(tmp_path, capsys, groups):
+@pytest.mark.parametrize(
+    ("group_column", "kept_together"), [("", ["first"]), ("author", ["first", "author"])]
+)
+def test_copies_in_any_case_or_spacing_share_a_fold(tmp_path, capsys, group_column, kept_together):
     forms = ("Text number {}", "TEXT  NUMBER {} ", "text\tnumber{}")
     rows = [(form.format(at), at % 2, at) for at in range(30) for form in forms]
     frame = pd.DataFrame(rows, columns=["text", "label", "first"])
     frame.loc[1, "label"] = 1
     frame["author"] = (frame.index + 1) // 3 + frame.index // 9  # Links three texts at a time.
     frame.to_csv(tmp_path / "a.csv", index=False)
-    settings = RunSettings(folds=3, label_column="label", group_column="author" * groups)
+    settings = RunSettings(folds=3, label_column="label", group_column=group_column)
     frame["fold"] = read_inputs(tmp_path / "a.csv", settings).folds
-    for column in ["first", "author"][: 1 + groups]:
+    for column in kept_together:
         assert frame.groupby(column).fold.nunique().max() == 1
     assert frame.fold.nunique() == 3
     assert "60 rows repeat a text, 1 with a conflicting label" in capsys.readouterr().err

@@ -12,11 +12,12 @@ from quora_han.data.inputs import read_inputs
 
 ROWS = 60
 TEXTS = [f"some words about the thing called {'x' * row}" for row in range(ROWS)]
-TWO, THREE = [0, 0, 1] * 20, ["red", "green", "blue"] * 20
+TWO = [0, 0, 1] * 20  # Labels of two classes.
+THREE = ["red", "green", "blue"] * 20
 
 
 def read(folder, train, test=None, sample=None, **settings):
-    """`test` lists the columns of training that it has."""
+    """Write an input folder and read it. `test` lists the columns of `train` that test.csv has."""
     train = pd.DataFrame(train)
     train.to_csv(folder / "train.csv", index=False)
     if test:
@@ -27,6 +28,7 @@ def read(folder, train, test=None, sample=None, **settings):
 
 
 def table(**labels):
+    """The columns `id` and `body`, and the given ones."""
     return {"id": range(ROWS), "body": TEXTS} | labels
 
 
@@ -152,7 +154,8 @@ def test_faults_are_named(tmp_path, labels, settings, message):
         read(tmp_path, table(**labels), **settings)
 
 
-WORDS, IDS = {"y": ["negative", "positive", "positive"] * 20}, {"id": [0, 1, 2]}
+WORDS = {"y": ["negative", "positive", "positive"] * 20}
+IDS = {"id": [0, 1, 2]}
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Reading a CSV file of questions, as any program may have saved it, and naming its faults."""
+
 import csv
 import gzip
 import io
@@ -24,16 +26,19 @@ ROWS = [["qid", "question_text", "target"], *map(list, zip(IDS, TEXTS, LABELS, s
 
 
 def as_csv(rows=ROWS, **dialect):
+    """The rows as the standard library writes them."""
     text = io.StringIO()
     csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(rows)
     return text.getvalue()
 
 
 def relabelled(negative, positive):
+    """The clean file, with other spellings of its labels."""
     return as_csv([ROWS[0], *([*row[:2], positive if row[2] else negative] for row in ROWS[1:])])
 
 
 def zipped(members):
+    """The bytes of a zip of these files."""
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in members.items():
@@ -42,6 +47,7 @@ def zipped(members):
 
 
 def read(folder, content, name="train.csv", labelled=True, **columns):
+    """Write text or bytes to a file, and read its questions."""
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     settings = RunSettings(**columns)
     if labelled:
@@ -50,11 +56,10 @@ def read(folder, content, name="train.csv", labelled=True, **columns):
 
 
 def assert_clean(questions):
-    assert (questions.ids, questions.texts, questions.targets[:, 0].tolist()) == (
-        IDS,
-        TEXTS,
-        LABELS,
-    )
+    """Check that these are the questions of the clean file."""
+    assert questions.ids == IDS
+    assert questions.texts == TEXTS
+    assert questions.targets[:, 0].tolist() == LABELS
     assert questions.targets[:, 0].dtype == np.int8
 
 
@@ -184,9 +189,8 @@ def test_settings_name_columns_labels_and_encoding(tmp_path):
 
 
 def test_exact_column_name_beats_a_similar_one(tmp_path):
-    assert read(tmp_path, "qid,question_text,Target,target\na,b,0,1\n").targets[:, 0].tolist() == [
-        1
-    ]
+    questions = read(tmp_path, "qid,question_text,Target,target\na,b,0,1\n")
+    assert questions.targets[:, 0].tolist() == [1]
 
 
 def test_rows_are_numbered_without_an_id_column(tmp_path):
@@ -213,15 +217,14 @@ def test_check_classes(tmp_path):
 
 
 def test_ids_and_take(tmp_path):
-    questions, path = read(tmp_path, CLEAN), tmp_path / "train.csv"
+    questions = read(tmp_path, CLEAN)
+    path = tmp_path / "train.csv"
     path.write_text("qid,prediction\n007,0\nNA,0\n")
     assert read_ids(path, RunSettings()) == ["007", "NA"]
     part = questions.take(np.array([3, 2]))
-    assert (part.ids, part.texts, part.targets[:, 0].tolist()) == (
-        ["d", "NA"],
-        TEXTS[3:1:-1],
-        [1, 0],
-    )
+    assert part.ids == ["d", "NA"]
+    assert part.texts == [TEXTS[3], TEXTS[2]]
+    assert part.targets[:, 0].tolist() == [1, 0]
     assert questions.take(np.flatnonzero(questions.targets)).ids == ["1e10", "d"]
     assert questions.take(np.array([], int)).ids == []
 

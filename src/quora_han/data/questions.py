@@ -1,6 +1,7 @@
-"""Questions as users give them: in a file saved by any program, or as strings.
+"""Reads and checks the texts that users give, with their ids, labels, weights and groups.
 
-Rows in chunks, so that memory follows neither their number nor their length.
+Training reads a whole table at once. Prediction takes the rows as a stream and cuts it into
+chunks, so that its memory depends on neither the number of rows nor their length.
 """
 
 import math
@@ -8,7 +9,7 @@ import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -21,109 +22,80 @@ from quora_han.data.tables import line_word, read_table, table_member
 from quora_han.tasks.catalog import task_of_labels
 from quora_han.tasks.task import RowLocator, Task
 
-MAX_QUESTION_CHARS = 1_000_000
+Row = TypeVar("Row")
 TextRow = tuple[int, str, str, Sequence[str]]  # The line, the id, the text and other values.
+
+MAX_QUESTION_CHARS = 1_000_000  # A longer text is refused.
+CHUNK_CHARS = 8_000_000  # The size at which a chunk of rows is full.
+ROW_CHARS = 20  # Added to each row's size, so that empty texts fill a chunk too.
+# The comma of `1,5` or `0,125`, but not one that could separate thousands, as in `1,500`.
+DECIMAL_COMMA = r"(?<=^0),|,(?!\d{3}\b)"
+
+
+# A file's rows, one at a time.
 
 
 def identified_rows(
     path: Path, settings: RunSettings, *keys: str
 ) -> Iterator[tuple[int, str, Sequence[str]]]:
-    """Yield (line, id, values). The values start with the columns that the settings `keys` name."""
-    keys += ("id_column",) * bool(settings.id_column)
+    """Yield each row's line, id and values, and refuse an id that is missing or repeated.
+
+    The values are those of the columns that the settings `keys` name, and then the id column's.
+    Without an id column, the rows are numbered from 0.
+    """
+    if settings.id_column:
+        keys = (*keys, "id_column")
     wanted = [(key, name) for key in keys for name in column_names(getattr(settings, key))]
-    first_lines, unit = dict[str, int](), line_word(path)
-    for number, (line, values) in enumerate(read_table(path, wanted, settings)):
-        if not settings.id_column:
+    rows = read_table(path, wanted, settings)
+    if not settings.id_column:
+        for number, (line, values) in enumerate(rows):
             yield line, str(number), values
-            continue
+        return
+
+    unit = line_word(path)
+    first_lines: dict[str, int] = {}
+    for line, values in rows:
         question_id = values[-1].strip()
         if not question_id:
             raise InputError(f"{path}, {unit} {line}: the id is missing. Give the row its own id.")
-        if first_lines.setdefault(question_id, line) != line:
+        first_line = first_lines.setdefault(question_id, line)
+        if first_line != line:
             raise InputError(
                 f"{path}, {unit} {line}: the id {brief_repr(question_id)} is repeated from {unit} "
-                f"{first_lines[question_id]}. Remove one row, or give each its own id."
+                f"{first_line}. Remove one row, or give each its own id."
             )
         yield line, question_id, values
 
 
 def text_rows(path: Path, settings: RunSettings, *keys: str) -> Iterator[TextRow]:
-    """Several texts are joined by a blank line."""
-    parts = len(column_names(settings.text_column))
+    """`identified_rows` with each row's text. Several text columns are joined by a blank line."""
+    text_columns = len(column_names(settings.text_column))
     for line, question_id, values in identified_rows(path, settings, "text_column", *keys):
-        text = values[0] if parts == 1 else "\n\n".join(filter(None, values[:parts]))
+        text = values[0] if text_columns == 1 else "\n\n".join(filter(None, values[:text_columns]))
         if len(text) > MAX_QUESTION_CHARS:
             raise overlong_question(path, line, text)
-        yield line, question_id, text, values[parts:]
+        yield line, question_id, text, values[text_columns:]
 
 
 def line_rows(path: Path, settings: RunSettings, *_: str) -> Iterator[TextRow]:
-    """A text on each line, blank ones too, numbered from 0."""
-    for number, line in enumerate(TableFile(path, table_member(path), settings.encoding).lines()):
-        if len(text := line.removesuffix("\n")) > MAX_QUESTION_CHARS:
-            raise overlong_question(path, number + 1, text)
-        yield number + 1, str(number), text, ()
+    """`text_rows` for a file with a text on each line. Blank lines count, and ids start at 0."""
+    file = TableFile(path, table_member(path), settings.encoding)
+    for number, line in enumerate(file.lines(), 1):
+        text = line.removesuffix("\n")
+        if len(text) > MAX_QUESTION_CHARS:
+            raise overlong_question(path, number, text)
+        yield number, str(number - 1), text, ()
 
 
 def overlong_question(path: Path, line: int, text: str) -> InputError:
+    """The error for a text that passes MAX_QUESTION_CHARS."""
     return InputError(
         f"{path}, {line_word(path)} {line}: the question has {len(text):,} characters, "
         f"past the limit of {MAX_QUESTION_CHARS:,}. Shorten it, or remove the row."
     )
 
 
-def read_with(
-    path: Path, settings: RunSettings, *keys: str
-) -> tuple[Questions, list[list], RowLocator]:
-    """The questions, the columns that the settings `keys` name, and a way to name a row."""
-    rows, lines, cells = Questions([], []), array("q"), list[str]()
-    for line, question_id, text, values in text_rows(path, settings, *keys):
-        rows.ids.append(question_id)
-        rows.texts.append(text)
-        lines.append(line)
-        cells += values
-    if not any(map(str.strip, rows.texts)):
-        log.warning("%s: every question is empty. Check the setting text_column.", path)
-    width = len(cells) // len(lines)
-    columns = [cells[at::width] for at in range(width - bool(settings.id_column))]
-    label = f"{path}, {line_word(path)}"
-    return rows, columns, lambda row: f"{label} {lines[row]}"
-
-
-def read_questions(path: Path, settings: RunSettings) -> Questions:
-    return read_with(path, settings)[0]
-
-
-def read_labelled(
-    path: Path, settings: RunSettings, task: Task | None = None
-) -> tuple[Questions, Task]:
-    """Without a `task`, the labels decide it."""
-    optional = [key for key in ("group_column", "weight_column") if getattr(settings, key)]
-    rows, columns, place = read_with(path, settings, "label_column", *optional)
-    if settings.weight_column:
-        rows.weights = checked_weights(columns.pop(), place)
-    if settings.group_column:  # A row without a value is a group by itself.
-        values = enumerate(map(str.strip, columns.pop()))
-        rows.groups = np.array([value or place(row) for row, value in values], object)
-    task = task or task_of_labels(columns, place, settings)
-    rows.targets = task.encode(columns, place)
-    return rows, task
-
-
-def checked_weights(values: Sequence | np.ndarray, place: RowLocator) -> np.ndarray:
-    import pandas as pd
-
-    # A spreadsheet's decimal comma is read, unless it could part thousands, as in 1,500.
-    plain = pd.Series(values).astype(str).str.replace(r"(?<=^0),|,(?!\d{3}\b)", ".", regex=True)
-    weights = pd.to_numeric(plain, errors="coerce").to_numpy(float)
-    if len(wrong := np.flatnonzero(~((weights >= 0) & (weights < math.inf)))):
-        raise InputError(
-            f"{place(wrong[0])}: the weight is {brief_repr(str(values[wrong[0]]))}. "
-            "Give a plain number of 0 or more, such as 1.5 or 1500."
-        )
-    if not weights.any():
-        raise InputError(f"{place(0)}: every weight is zero. Give some rows a weight above it.")
-    return weights
+# A whole file.
 
 
 def read_ids(path: Path, settings: RunSettings) -> list[str]:
@@ -131,7 +103,77 @@ def read_ids(path: Path, settings: RunSettings) -> list[str]:
     return [question_id for _, question_id, _ in identified_rows(path, settings)]
 
 
+def read_questions(path: Path, settings: RunSettings) -> Questions:
+    """The ids and texts of a file that need hold no labels, such as test.csv."""
+    questions, _, _ = read_with_columns(path, settings)
+    return questions
+
+
+def read_labelled(
+    path: Path, settings: RunSettings, task: Task | None = None
+) -> tuple[Questions, Task]:
+    """The questions with their targets, weights and groups. Without a `task`, the labels decide."""
+    optional = [key for key in ("group_column", "weight_column") if getattr(settings, key)]
+    questions, columns, place = read_with_columns(path, settings, "label_column", *optional)
+    # The optional columns come off the end, which leaves the labels.
+    if settings.weight_column:
+        questions.weights = checked_weights(columns.pop(), place)
+    if settings.group_column:
+        # A row without a value is a group by itself, named after its place in the file.
+        groups = [value.strip() or place(row) for row, value in enumerate(columns.pop())]
+        questions.groups = np.array(groups, object)
+    task = task or task_of_labels(columns, place, settings)
+    questions.targets = task.encode(columns, place)
+    return questions, task
+
+
+def read_with_columns(
+    path: Path, settings: RunSettings, *keys: str
+) -> tuple[Questions, list[list[str]], RowLocator]:
+    """The questions, the columns that the settings `keys` name, and how a message names a row."""
+    ids = []
+    texts = []
+    lines = array("q")
+    cells: list[str] = []  # Row after row in one list, which is cheaper than a list for each.
+    for line, question_id, text, values in text_rows(path, settings, *keys):
+        ids.append(question_id)
+        texts.append(text)
+        lines.append(line)
+        cells += values
+    if not any(map(str.strip, texts)):
+        log.warning("%s: every question is empty. Check the setting text_column.", path)
+
+    width = len(cells) // len(lines)
+    wanted_columns = width - 1 if settings.id_column else width  # The id's column comes last.
+    columns = [cells[position::width] for position in range(wanted_columns)]
+    label = f"{path}, {line_word(path)}"
+    return Questions(ids, texts), columns, lambda row: f"{label} {lines[row]}"
+
+
+# Values from a file, or from a user's program.
+
+
+def checked_weights(values: Sequence[Any] | np.ndarray, place: RowLocator) -> np.ndarray:
+    """The rows' weights as floats: (rows,). Each must be 0 or more, and some must be above 0."""
+    import pandas as pd  # An exported model runs without pandas.
+
+    spellings = pd.Series(values).astype(str).str.replace(DECIMAL_COMMA, ".", regex=True)
+    weights = pd.to_numeric(spellings, errors="coerce").to_numpy(float)
+    is_valid = (weights >= 0) & (weights < math.inf)  # What is not a number is NaN, and fails.
+    if not is_valid.all():
+        row = np.flatnonzero(~is_valid)[0]
+        raise InputError(
+            f"{place(row)}: the weight is {brief_repr(str(values[row]))}. "
+            "Give a plain number of 0 or more, such as 1.5 or 1500."
+        )
+    if not weights.any():
+        raise InputError(f"{place(0)}: every weight is zero. Give some rows a weight above it.")
+    return weights
+
+
 def checked_texts(texts: Iterable[str]) -> list[str]:
+    """The texts as a list, after checking that each is a string and is not too long."""
+    # A string or a DataFrame would iterate without complaint, over letters or column names.
     if isinstance(texts, str) or hasattr(texts, "columns"):
         raise InputError("Pass a list or a column of strings, not one string or a whole table.")
     texts = list(texts)
@@ -147,54 +189,77 @@ def checked_texts(texts: Iterable[str]) -> list[str]:
     return texts
 
 
-Row = TypeVar("Row")
-CHUNK_CHARS = 8_000_000
-ROW_CHARS = 20  # What even an empty text costs.
+# Rows in chunks.
 
 
 def sized_chunks(
-    rows: Iterable[Row], chars: Callable[[Row], int], most: int | None = None
+    rows: Iterable[Row], chars: Callable[[Row], int], max_chars: int | None = None
 ) -> Iterator[list[Row]]:
-    chunk, size = list[Row](), 0
+    """The rows in order, in chunks. `chars` gives a row's size.
+
+    A chunk ends with the row that takes it to `max_chars`, which is CHUNK_CHARS by default.
+    """
+    max_chars = max_chars or CHUNK_CHARS
+    chunk: list[Row] = []
+    size = 0
     for row in rows:
         chunk.append(row)
-        if (size := size + chars(row) + ROW_CHARS) >= (most or CHUNK_CHARS):
+        size += chars(row) + ROW_CHARS
+        if size >= max_chars:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
     if chunk:
         yield chunk
 
 
 def chunks_as_they_come(rows: Iterable[Row], chars: Callable[[Row], int]) -> Iterator[list[Row]]:
-    """Each holds what arrived while the last was in use. A fault follows the rows before it."""
-    change, waiting, size, ending = threading.Condition(), list[Row](), 0, list[Exception]()
+    """`sized_chunks` for a pipe: each chunk is whatever arrived while the last was in use.
 
-    def read() -> None:
-        nonlocal size
+    So a slow writer gets each answer at once, and a fast one gets full chunks. If reading fails,
+    the error is raised after all the rows before it.
+    """
+    buffer = RowBuffer(chars)
+    threading.Thread(target=buffer.fill, args=(rows,), daemon=True).start()
+    while chunk := buffer.take():
+        yield chunk
+    if buffer.error is not None:
+        raise buffer.error
+
+
+class RowBuffer(Generic[Row]):
+    """Up to one chunk of rows, on their way from the thread that reads to the one that predicts."""
+
+    def __init__(self, chars: Callable[[Row], int]) -> None:
+        self.chars = chars
+        self.changed = threading.Condition()
+        self.rows: list[Row] = []
+        self.size = 0
+        self.is_finished = False
+        self.error: Exception | None = None
+
+    def fill(self, rows: Iterable[Row]) -> None:
+        """Add the rows as they arrive, waiting whenever the buffer is full."""
         try:
             for row in rows:
-                with change:
-                    while size >= CHUNK_CHARS:
-                        change.wait()
-                    waiting.append(row)
-                    size += chars(row) + ROW_CHARS
-                    change.notify()
-            raise StopIteration
+                with self.changed:
+                    while self.size >= CHUNK_CHARS:
+                        self.changed.wait()
+                    self.rows.append(row)
+                    self.size += self.chars(row) + ROW_CHARS
+                    self.changed.notify()
         except Exception as error:
-            with change:
-                ending.append(error)
-                change.notify()
+            self.error = error
+        with self.changed:
+            self.is_finished = True
+            self.changed.notify()
 
-    threading.Thread(target=read, daemon=True).start()
-    while True:
-        with change:
-            change.wait_for(lambda: waiting or ending)
-            chunk, size = waiting.copy(), 0
-            waiting.clear()
-            change.notify()
-        if chunk:
-            yield chunk
-        elif isinstance(ending[0], StopIteration):
-            return
-        else:
-            raise ending[0]
+    def take(self) -> list[Row]:
+        """Wait for a row, and take all that there are. The list is empty when no more will come."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.rows or self.is_finished)
+            chunk = self.rows
+            self.rows = []
+            self.size = 0
+            self.changed.notify()
+        return chunk

@@ -1,6 +1,7 @@
-"""What every kind of table file offers, and the lines of those that are text.
+"""Table files below the level of their format: finding one, its lines, and reading from a pipe.
 
-A pipe that can be opened again and again, as the table readers open a file.
+`OpenTable` is what the reader of each format offers. `delimited.py` has the one for CSV and TSV,
+and `tables.py` has those for JSON Lines and Parquet.
 """
 
 import codecs
@@ -15,84 +16,139 @@ from tempfile import TemporaryFile
 from typing import IO, Any, Protocol
 
 from quora_han.core.errors import InputError
-from quora_han.data.streams import UNPACKERS, open_input_bytes, read_faults_named, source_label
+from quora_han.data.streams import (
+    UNPACKERS,
+    Signatures,
+    open_input_bytes,
+    read_faults_named,
+    source_label,
+)
 
-NumberedRows = Iterator[tuple[int, Sequence[str]]]  # Each row's line, and its values.
-MAX_ROW_CHARS = 4_000_000
-# Bytes that do not decode arrive as lone surrogates, so that their line can be named.
+NumberedRows = Iterator[tuple[int, Sequence[str]]]  # The line where each row starts; its values.
+
+# What `find_table` looks for, in order of preference.
+TABLE_SUFFIXES = [
+    ".csv",
+    ".csv.zip",
+    ".csv.gz",
+    ".zip",
+    ".tsv",
+    ".tsv.zip",
+    ".tsv.gz",
+    ".jsonl",
+    ".jsonl.zip",
+    ".jsonl.gz",
+    ".ndjson",
+    ".parquet",
+]
+MAX_ROW_CHARS = 4_000_000  # So that an unclosed quote cannot pull a whole file into memory.
+BYTE_ORDER_MARK = "\ufeff"
+# A byte that does not decode is read as a lone surrogate, so that its line can be named.
 UNDECODED_BYTE = re.compile(r"[\ud800-\udfff]")
-NOT_TEXT = {rb"PAR1\x15": "a Parquet file. End its name in .parquet"}
+NOT_TEXT: Signatures = {rb"PAR1\x15": "a Parquet file. End its name in .parquet"}
+# The two encodings to suggest when one fails, by its name in `codecs`.
+ENCODINGS_TO_TRY = {
+    "utf-8": ("cp1252", "utf-16"),
+    "utf-8-sig": ("cp1252", "utf-16"),
+    "cp1252": ("latin-1", "utf-16"),
+    "iso8859-1": ("utf-16", "utf-16-le"),
+}
 
 
 class OpenTable(Protocol):
-    place: str  # The file, and its header's line.
+    """A table whose column names are known, and whose rows can be read any number of times."""
+
     names: list[str]
-    remedy: str  # For a column that is missing.
+    place: str  # How a message names the file and its header's line.
+    remedy: str  # What else to suggest when a column is missing.
 
     def rows(self, positions: list[int], keys: Sequence[str] = ()) -> NumberedRows:
-        """`keys` are the settings that name those columns. A mere look gives none."""
+        """Each row's values in the columns at `positions`, as text.
+
+        `keys` holds the setting that names each of those columns, so that a cell which does not
+        suit its setting can be refused. A preview passes none, and then no cell is refused.
+        """
 
 
 @dataclass(frozen=True)
 class TableFile:
+    """Where a table is stored: in a file, or in the `member` of a zip."""
+
     path: Path
     member: str | None
     encoding: str
 
     def __str__(self) -> str:
+        """How a message names it."""
         return source_label(self.path, self.member)
 
     @property
     def suffix(self) -> str:
+        """The suffix that tells the format, in lower case: `.csv` for `Train.CSV.gz`."""
         name = PurePosixPath((self.member or self.path.name).lower())
-        return (name.with_suffix("") if name.suffix in UNPACKERS else name).suffix
+        if name.suffix in UNPACKERS:
+            name = name.with_suffix("")
+        return name.suffix
 
     def lines(self) -> Iterator[str]:
-        """From the start, each time it is called."""
+        """The decoded lines, with their line breaks. Each call reads from the start."""
         with open_input_bytes(self.path, self.member, NOT_TEXT) as stream:
+            text = self.decoded(stream)
+            number = 1
             try:
-                text = io.TextIOWrapper(stream, self.encoding, errors="surrogateescape")
-            except LookupError:
-                raise InputError(
-                    f"{self}: the `encoding` setting {self.encoding!r} is not a text encoding. "
-                    "Try utf-8, cp1252 or utf-16."
-                ) from None
-            yield from checked_lines(text, str(self))
+                line = text.readline(MAX_ROW_CHARS + 1).removeprefix(BYTE_ORDER_MARK)
+                if "\0" in line:  # UTF-16 without its mark is valid UTF-8, but it is not text.
+                    raise UnicodeError
+                while line:
+                    if not line.isascii() and UNDECODED_BYTE.search(line):
+                        raise UnicodeError
+                    if len(line) >= MAX_ROW_CHARS:
+                        raise overlong_row(str(self), number)
+                    yield line
+                    number += 1
+                    line = text.readline(MAX_ROW_CHARS + 1)
+            except UnicodeError:
+                raise wrong_encoding(f"{self}, line {number}", self.encoding) from None
+
+    def decoded(self, stream: IO[bytes]) -> io.TextIOWrapper:
+        """The stream as text, in which each byte that does not decode is an UNDECODED_BYTE."""
+        try:
+            return io.TextIOWrapper(stream, self.encoding, errors="surrogateescape")
+        except LookupError:
+            raise InputError(
+                f"{self}: the `encoding` setting {self.encoding!r} is not a text encoding. "
+                "Try utf-8, cp1252 or utf-16."
+            ) from None
 
 
-def checked_lines(text: io.TextIOWrapper, label: str) -> Iterator[str]:
-    readline, number = text.readline, 1
-    try:
-        line = readline(MAX_ROW_CHARS + 1).removeprefix("\ufeff")
-        if "\0" in line:  # UTF-16 without its mark is valid UTF-8, but it is not text.
-            raise UnicodeError
-        while line:
-            if not line.isascii() and UNDECODED_BYTE.search(line):
-                raise UnicodeError
-            if len(line) >= MAX_ROW_CHARS:
-                raise overlong_row(label, number)
-            yield line
-            number += 1
-            line = readline(MAX_ROW_CHARS + 1)
-    except UnicodeError:
-        raise wrong_encoding(f"{label}, line {number}", text.encoding) from None
+def find_table(folder: Path, stem: str) -> Path | None:
+    """The folder's table called `stem`, plain or compressed, in any letter case."""
+    files = sorted(path for path in folder.glob("*") if path.is_file() or path.is_symlink())
+    by_name = {path.name.lower(): path for path in files}
+    for suffix in TABLE_SUFFIXES:
+        name = stem.lower() + suffix
+        if name in by_name:
+            return by_name[name]
+    return None
+
+
+def column_key(name: str) -> str:
+    """The form in which column names are compared: `question_text` for ` Question Text`."""
+    return "_".join(name.casefold().split())
 
 
 def wrong_encoding(place: str, encoding: str) -> InputError:
-    others = {
-        "utf-8": ("cp1252", "utf-16"),
-        "utf-8-sig": ("cp1252", "utf-16"),
-        "cp1252": ("latin-1", "utf-16"),
-        "iso8859-1": ("utf-16", "utf-16-le"),
-    }.get(codecs.lookup(encoding).name, ("utf-8", "latin-1"))
+    """The error for bytes that do not decode, with two other encodings to try."""
+    first, second = ENCODINGS_TO_TRY.get(codecs.lookup(encoding).name, ("utf-8", "latin-1"))
     return InputError(
         f"{place}: not {encoding.upper()} text. Mend the line if it is the only one, or name the "
-        f"file's encoding in the `encoding` setting, as in --set encoding={others[0]} or "
-        f"--set encoding={others[1]}."
+        f"file's encoding in the `encoding` setting, as in --set encoding={first} or "
+        f"--set encoding={second}."
     )
 
 
 def overlong_row(label: str, line: int) -> InputError:
+    """The error for a row that passes MAX_ROW_CHARS."""
     return InputError(
         f"{label}, line {line}: the row passes the limit of {MAX_ROW_CHARS:,} characters. "
         "Shorten it, or close the quote that it leaves open."
@@ -100,70 +156,72 @@ def overlong_row(label: str, line: int) -> InputError:
 
 
 def no_rows(place: str, cause: str) -> InputError:
+    """The error for a table without rows."""
     return InputError(f"{place}: {cause}. Check that the file is whole.")
 
 
+# Pipes. The readers open a file several times: to find its header, to preview it and to read it.
+# A pipe gives its bytes only once, so they are copied to a temporary file, the spool, on the way.
+
+
 def is_pipe(path: Path) -> bool:
+    """Whether the path is `-`, for standard input, or exists but is not a regular file."""
     return str(path) == "-" or (path.exists() and not path.is_file())
 
 
 class PipeReader(io.RawIOBase):
-    """Reads what earlier readers left in `spool`, and then what the pipe has ready."""
+    """Reads a pipe from its start: first what earlier readers left in the spool, then the rest."""
 
     def __init__(self, pipe: int, spool: IO[bytes] | None) -> None:
-        self.pipe, self.spool, self.place = pipe, spool, 0
+        self.pipe = pipe
+        self.spool = spool
+        self.position = 0
 
     def readable(self) -> bool:
+        """Always true. `io.BufferedReader` asks."""
         return True
 
     def readinto(self, buffer: Any) -> int:
-        content = os.pread(self.spool.fileno(), len(buffer), self.place) if self.spool else b""
-        if not content:
-            content = os.read(self.pipe, len(buffer))
-            if self.spool:
-                self.spool.write(content)
-                self.spool.flush()
+        """Put the bytes that are ready in `buffer`, without waiting to fill it, and count them."""
+        content = self.next_bytes(len(buffer))
         buffer[: len(content)] = content
-        self.place += len(content)
+        self.position += len(content)
         return len(content)
+
+    def next_bytes(self, size: int) -> bytes:
+        """Up to `size` bytes from this reader's position."""
+        if self.spool is None:
+            return os.read(self.pipe, size)
+        content = os.pread(self.spool.fileno(), size, self.position)
+        if not content:
+            content = os.read(self.pipe, size)
+            self.spool.write(content)
+            self.spool.flush()
+        return content
 
 
 class PipePath(PosixPath):
-    pipe: int
+    """A pipe that the readers can take for a path."""
+
+    pipe: int  # Its file descriptor.
     spool: IO[bytes] | None
 
     def open(self, *_: Any, **__: Any) -> Any:
+        """A new reader of the pipe's bytes, whatever mode is asked for."""
         return io.BufferedReader(PipeReader(self.pipe, self.spool))
 
     def is_file(self, **_: Any) -> bool:
+        """Always false, even if a file happens to be called `stdin`."""
         return False
 
 
 @contextmanager
 def opened_pipe(source: Path, *, once: bool) -> Iterator[Path]:
-    """Unless it is read only `once`, what has come is kept in a temporary file."""
+    """Yield a path that reads the pipe. If it will be opened only `once`, nothing is spooled."""
     is_stdin = str(source) == "-"
     path = PipePath("stdin" if is_stdin else source)
     with read_faults_named(str(path)):
         path.pipe = os.dup(0) if is_stdin else os.open(source, os.O_RDONLY)
-    with io.FileIO(path.pipe), TemporaryFile() as spool:
+    with io.FileIO(path.pipe), TemporaryFile() as spool:  # The FileIO closes the descriptor.
         path.spool = None if once else spool
         yield path
-
-
-TABLE_SUFFIXES = [".csv", ".csv.zip", ".csv.gz", ".zip", ".tsv", ".tsv.zip", ".tsv.gz"]
-
-TABLE_SUFFIXES += [".jsonl", ".jsonl.zip", ".jsonl.gz", ".ndjson", ".parquet"]
-
-
-def find_table(folder: Path, stem: str) -> Path | None:
-    """The folder's table called `stem`, plain or compressed, in any letter case."""
-    files = sorted(path for path in folder.glob("*") if path.is_file() or path.is_symlink())
-    by_name = {path.name.lower(): path for path in files}
-    names = (stem.lower() + suffix for suffix in TABLE_SUFFIXES)
-    return next((by_name[name] for name in names if name in by_name), None)
-
-
-def column_key(name: str) -> str:
-    """One key for `question_text` and ` Question Text`."""
-    return "_".join(name.casefold().split())

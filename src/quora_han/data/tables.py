@@ -1,9 +1,12 @@
-"""Tables whose cells have types: JSON Lines and Parquet. Each cell reads as a CSV's would.
+"""Opens a table file of any format, and reads its columns by name.
 
-Named columns of a table file of any kind, each row with the line on which it starts.
+CSV and TSV files are left to `delimited.py`. JSON Lines and Parquet are read here. Their cells
+have types, and each is turned into the text that a CSV file would hold, so that later code sees
+strings whatever the format.
 """
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -15,6 +18,7 @@ from quora_han.core.settings import RunSettings
 from quora_han.data.delimited import DelimitedTable
 from quora_han.data.streams import is_zip_name, open_input_bytes, zip_members
 from quora_han.data.table_files import (
+    BYTE_ORDER_MARK,
     UNDECODED_BYTE,
     NumberedRows,
     OpenTable,
@@ -24,122 +28,162 @@ from quora_han.data.table_files import (
     wrong_encoding,
 )
 
-NAMING_RECORDS = 2000
-PARQUET_BATCH_ROWS = 1024
+Record = dict[str, Any]  # One row's values, by the names of their columns.
+# Each is a setting or option, and a column that it names: ("label_column", "target").
+WantedColumns = Sequence[tuple[str, str]]
+
+NAMING_RECORDS = 2000  # JSON Lines has no header, so its columns are the keys of this many rows.
+PARQUET_BATCH_ROWS = 1024  # How many rows become Python objects at a time.
+LISTED_COLUMNS = 12  # The most column names that a message lists.
+LISTED_MEMBERS = 10  # The most files of a zip that a message lists.
 
 
 def cell_text(value: Any, key: str, place: str, encoding: str) -> str:
-    """`key` is the setting that names the cell's column, if any does."""
-    if isinstance(value, str):  # JSON can spell half an emoji, which no file could then hold.
+    """A typed cell as text. A missing value is empty, and a list of labels is joined by `|`.
+
+    `key` is the setting that names the cell's column. It is empty in a preview, which refuses
+    no cell, since it also reads the columns that nobody will use.
+    """
+    if isinstance(value, str):
+        # JSON can spell half of an emoji, which could not be written to any file again.
         return value if value.isascii() else UNDECODED_BYTE.sub("\ufffd", value)
     if isinstance(value, bytes):
         try:
-            return value.decode(encoding) if key else value.decode(encoding, "ignore")
+            return value.decode(encoding, "strict" if key else "ignore")
         except UnicodeError:
             raise wrong_encoding(place, encoding) from None
-    if not isinstance(value, list | tuple | dict):
-        return "" if value is None or value != value else str(value)
+    if isinstance(value, list | tuple | dict):
+        return nested_cell_text(value, key, place, encoding)
+    is_missing = value is None or value != value  # Only NaN differs from itself.
+    return "" if is_missing else str(value)
+
+
+def nested_cell_text(value: Any, key: str, place: str, encoding: str) -> str:
+    """`cell_text` for a list, tuple or dict. Only a list of distinct labels has a meaning."""
     if isinstance(value, list) and key in ("", "label_column"):
-        labels = [cell_text(item, key and "item", place, encoding) for item in value]
-        if len(set(labels)) == len(labels):  # A list of 0 and 1 for each label has repeats.
+        item_key = "item" if key else ""  # Under this key, a list within the list is refused.
+        labels = [cell_text(item, item_key, place, encoding) for item in value]
+        if len(set(labels)) == len(labels):  # Repeats suggest flags, as in [0, 1, 0], not labels.
             return "|".join(labels)
-    if key:
-        wanted = "one label, or a list of distinct ones" if key == "label_column" else "one value"
-        raise InputError(
-            f"{place}: a cell holds {brief_repr(str(value))}, where {wanted} is needed. "
-            "Give each value a column of its own, or join a text's parts."
-        )
-    return ""
+    if not key:
+        return ""
+    wanted = "one label, or a list of distinct ones" if key == "label_column" else "one value"
+    raise InputError(
+        f"{place}: a cell holds {brief_repr(str(value))}, where {wanted} is needed. "
+        "Give each value a column of its own, or join a text's parts."
+    )
 
 
-class RecordTable:
-    """A record is one row's values, by their columns' names."""
+class RecordTable(ABC):
+    """An `OpenTable` whose rows are records of typed values."""
 
-    remedy, unit = "", "line"
+    unit = "line"  # What a message calls the place of a record.
+    remedy = ""
     names: list[str]
 
     def __init__(self, file: TableFile) -> None:
-        self.file, self.place = file, f"{file}, {self.unit} 1"
+        self.file = file
+        self.place = f"{file}, {self.unit} 1"
 
-    def records(self, names: list[str]) -> Iterator[tuple[int, dict]]:
-        raise NotImplementedError
+    @abstractmethod
+    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
+        """Each record with its number, counted from 1. Columns not in `names` may be left out."""
 
     def rows(self, positions: list[int], keys: Sequence[str] = ()) -> NumberedRows:
-        names, number, label = [self.names[at] for at in positions], 0, f"{self.file}, {self.unit}"
+        """Each row's values in the columns at `positions`, as `cell_text` gives them."""
+        names = [self.names[position] for position in positions]
         columns = list(zip(names, keys or [""] * len(names), strict=True))
+        label = f"{self.file}, {self.unit}"
+        encoding = self.file.encoding
+        is_empty = True
         for number, record in self.records(names):
-            place, encoding = f"{label} {number}", self.file.encoding
-            yield number, [cell_text(record.get(n), key, place, encoding) for n, key in columns]
-        if not number:
+            is_empty = False
+            place = f"{label} {number}"
+            values = [cell_text(record.get(name), key, place, encoding) for name, key in columns]
+            yield number, values
+        if is_empty:
             raise no_rows(self.place, "no rows")
 
 
-def without_doubled_keys(pairs: list[tuple[str, Any]]) -> dict:
-    if len(record := dict(pairs)) < len(pairs):
+def record_of(pairs: list[tuple[str, Any]]) -> Record:
+    """A JSON object as a dict. A repeated key is refused, since one value would be lost."""
+    record = dict(pairs)
+    if len(record) < len(pairs):
         raise ValueError("a key is given twice")
     return record
 
 
 class JsonLines(RecordTable):
-    # Numbers stay as written. pandas would round long ids, and turn others into dates.
+    """A file with one JSON object on each line."""
+
+    # Numbers stay as they were written, so that a long id is never rounded.
     decoder = json.JSONDecoder(
-        parse_float=str, parse_int=str, strict=False, object_pairs_hook=without_doubled_keys
+        parse_float=str, parse_int=str, strict=False, object_pairs_hook=record_of
     )
 
     def __init__(self, file: TableFile) -> None:
         super().__init__(file)
-        first = islice(self.records([]), NAMING_RECORDS)
-        self.names = list(dict.fromkeys(name for _, record in first for name in record))
+        first_records = islice(self.records([]), NAMING_RECORDS)
+        self.names = list(dict.fromkeys(name for _, record in first_records for name in record))
         if not self.names:
             raise no_rows(self.place, "no rows")
 
-    def records(self, names: list[str]) -> Iterator[tuple[int, dict]]:
+    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
+        """Each line's whole object, with the line's number. Blank lines are skipped."""
         for number, line in enumerate(self.file.lines(), 1):
-            if not (line := line.removeprefix("\ufeff").strip()):
+            line = line.removeprefix(BYTE_ORDER_MARK).strip()  # Joined files repeat the mark.
+            if not line:
                 continue
             try:
                 if not line.startswith("{"):
                     raise ValueError(f"it starts with {brief_repr(line[:20])}")
-                yield number, self.decoder.decode(line)
+                record = self.decoder.decode(line)
             except (ValueError, RecursionError) as error:
+                cause = error.msg if isinstance(error, json.JSONDecodeError) else error
                 raise InputError(
-                    f"{self.file}, line {number}: not one JSON object "
-                    f"({getattr(error, 'msg', error)}). JSON Lines has a whole object on each "
-                    "line, as pandas writes with to_json(orient='records', lines=True)."
+                    f"{self.file}, line {number}: not one JSON object ({cause}). JSON Lines has a "
+                    "whole object on each line, as pandas writes with "
+                    "to_json(orient='records', lines=True)."
                 ) from None
+            yield number, record
 
 
 class Parquet(RecordTable):
+    """A Parquet file, without the column in which pandas saves an unnamed index."""
+
     unit = "row"
 
     def __init__(self, file: TableFile) -> None:
         super().__init__(file)
         with self.opened() as parquet:
-            self.names = [n for n in parquet.schema_arrow.names if not n.startswith("__index_")]
+            names = parquet.schema_arrow.names
+        self.names = [name for name in names if not name.startswith("__index_")]
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
-        from pyarrow import ArrowException, parquet
+        """Yield pyarrow's reader. Damage that it finds inside the block becomes an InputError."""
+        from pyarrow import ArrowException, parquet  # An exported model runs without pyarrow.
 
         with open_input_bytes(self.file.path, self.file.member, {}) as stream:
             try:
                 yield parquet.ParquetFile(stream, page_checksum_verification=True)
+            except InputError:  # It is a ValueError too, and already says what is wrong.
+                raise
             except (ArrowException, OSError, OverflowError, ValueError) as error:
-                if isinstance(error, InputError):
-                    raise
                 raise InputError(
                     f"{self.file}: cut off, damaged, or not Parquet ({str(error).strip():.150}). "
                     "Download it again, or give it the suffix of its format."
                 ) from None
 
-    def records(self, names: list[str]) -> Iterator[tuple[int, dict]]:
+    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
+        """Each row with its number. Only the columns in `names` are read from the file."""
         with self.opened() as parquet:
             columns = list(dict.fromkeys(names))
             batches = parquet.iter_batches(PARQUET_BATCH_ROWS, columns=columns, use_threads=False)
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
-Wanted = Sequence[tuple[str, str]]  # Each is a setting, and a column that it names.
+# A file with any other suffix is read as CSV or TSV.
 RECORD_FORMATS: dict[str, Callable[[TableFile], OpenTable]] = {
     ".jsonl": JsonLines,
     ".ndjson": JsonLines,
@@ -149,68 +193,79 @@ RECORD_FORMATS: dict[str, Callable[[TableFile], OpenTable]] = {
 }
 
 
-def table_member(path: Path) -> str | None:
-    """Which member to read when `path` is a zip: its only table, or the one named like it."""
-    if not is_zip_name(path):
-        return None
-    members = list(zip_members(path))
-    tables = [name for name in members if name.lower().endswith((".csv", ".tsv"))]
-    tables = tables or [name for name in members if name.lower().endswith(tuple(RECORD_FORMATS))]
-    stem = path.name.lower().partition(".")[0]
-    namesakes = [name for name in tables if PurePosixPath(name).stem.lower() == stem]
-    for candidates in (members, tables, namesakes):
-        if len(candidates) == 1:
-            return candidates[0]
-    listed = ", ".join(map(brief_repr, members[:10])) or "nothing"
-    raise InputError(f"{path}: expected one table in the zip, found {listed}. Unpack it first.")
-
-
-def open_table(path: Path, likely: Iterable[str], settings: RunSettings) -> OpenTable:
-    """`likely` names tell a header from the lines above it."""
-    file = TableFile(path, table_member(path), settings.encoding)
-    if file.suffix in RECORD_FORMATS:
-        return RECORD_FORMATS[file.suffix](file)
-    return DelimitedTable(file, likely, settings)
-
-
-def line_word(path: Path) -> str:
-    return Parquet.unit if RECORD_FORMATS.get(path.suffix.lower()) is Parquet else "line"
-
-
-def check_columns(table: OpenTable, wanted: Wanted) -> None:
-    present = set(map(column_key, table.names))
-    if not (missing := {key: name for key, name in wanted if column_key(name) not in present}):
-        return
-    places = (key if key.startswith("--") else f"the setting {key}" for key in missing)
-    remedy = f"Correct the header, or name the right column in {' and '.join(places)}."
-    if "id_column" in missing:
-        remedy += ' An empty id_column (--set id_column="") numbers the rows from 0.'
-    raise InputError(
-        f"{table.place}: no column {' or '.join(map(repr, missing.values()))} among "
-        f"{', '.join(map(brief_repr, table.names[:12]))}. {remedy}"
-        + table.remedy
-        * (len(missing) == len(wanted) or any(map(str.isdigit, missing.values())))
-    )
-
-
-def column_position(table: OpenTable, name: str) -> int:
-    places = [at for at, found in enumerate(table.names) if column_key(found) == column_key(name)]
-    places = [at for at in places if table.names[at].strip() == name] or places
-    if len(places) > 1:
-        raise InputError(
-            f"{table.place}: {len(places)} columns are called {name!r}. Rename all but one."
-        )
-    return places[0]
-
-
-def read_table(path: Path, wanted: Wanted, settings: RunSettings) -> NumberedRows:
+def read_table(path: Path, wanted: WantedColumns, settings: RunSettings) -> NumberedRows:
+    """Each row's line, and its values in the wanted columns, which must all be there."""
     keys, names = zip(*wanted, strict=True)
     table = open_table(path, names, settings)
     check_columns(table, wanted)
     return table.rows([column_position(table, name) for name in names], keys)
 
 
-def read_columns(table: OpenTable, most: int | None = None) -> list[tuple]:
-    """Every column's first values."""
-    rows = islice(table.rows(list(range(len(table.names)))), most)
-    return list(zip(*(values for _, values in rows), strict=True))
+def open_table(path: Path, likely_names: Iterable[str], settings: RunSettings) -> OpenTable:
+    """Open a table by its suffix. `likely_names` tell a header from any lines above it."""
+    file = TableFile(path, table_member(path), settings.encoding)
+    if file.suffix in RECORD_FORMATS:
+        return RECORD_FORMATS[file.suffix](file)
+    return DelimitedTable(file, likely_names, settings)
+
+
+def read_columns(table: OpenTable, max_rows: int | None = None) -> list[tuple[str, ...]]:
+    """The values of every column, in the order of `table.names`, for the first rows or for all."""
+    every_column = list(range(len(table.names)))
+    rows = [values for _, values in islice(table.rows(every_column), max_rows)]
+    return list(zip(*rows, strict=True))
+
+
+def table_member(path: Path) -> str | None:
+    """Which member to read if `path` is a zip: its only file or table, or the one named like it."""
+    if not is_zip_name(path):
+        return None
+    members = list(zip_members(path))
+    tables = [name for name in members if name.lower().endswith((".csv", ".tsv"))]
+    if not tables:
+        tables = [name for name in members if name.lower().endswith(tuple(RECORD_FORMATS))]
+    stem = path.name.lower().partition(".")[0]
+    namesakes = [name for name in tables if PurePosixPath(name).stem.lower() == stem]
+    for candidates in (members, tables, namesakes):
+        if len(candidates) == 1:
+            return candidates[0]
+    listed = ", ".join(map(brief_repr, members[:LISTED_MEMBERS])) or "nothing"
+    raise InputError(f"{path}: expected one table in the zip, found {listed}. Unpack it first.")
+
+
+def line_word(path: Path) -> str:
+    """What a message calls a place in this file: a `line`, or in Parquet a `row`."""
+    is_parquet = RECORD_FORMATS.get(path.suffix.lower()) is Parquet
+    return Parquet.unit if is_parquet else RecordTable.unit
+
+
+def check_columns(table: OpenTable, wanted: WantedColumns) -> None:
+    """Raise an InputError that names the missing columns, and the settings that ask for them."""
+    present = set(map(column_key, table.names))
+    missing = {key: name for key, name in wanted if column_key(name) not in present}
+    if not missing:
+        return
+    sources = [key if key.startswith("--") else f"the setting {key}" for key in missing]
+    remedy = f"Correct the header, or name the right column in {' and '.join(sources)}."
+    if "id_column" in missing:
+        remedy += ' An empty id_column (--set id_column="") numbers the rows from 0.'
+    may_lack_header = len(missing) == len(wanted) or any(map(str.isdigit, missing.values()))
+    if may_lack_header:
+        remedy += table.remedy
+    raise InputError(
+        f"{table.place}: no column {' or '.join(map(repr, missing.values()))} among "
+        f"{', '.join(map(brief_repr, table.names[:LISTED_COLUMNS]))}. {remedy}"
+    )
+
+
+def column_position(table: OpenTable, name: str) -> int:
+    """The position of a column that the table has. The exact spelling beats a similar one."""
+    key = column_key(name)
+    similar = [position for position, own in enumerate(table.names) if column_key(own) == key]
+    exact = [position for position in similar if table.names[position].strip() == name]
+    positions = exact or similar
+    if len(positions) > 1:
+        raise InputError(
+            f"{table.place}: {len(positions)} columns are called {name!r}. Rename all but one."
+        )
+    return positions[0]
