@@ -46,6 +46,7 @@ def test_control_characters_are_spelled_out():
     assert printable("a\x1b[2J\rb\x9b\u202eé\n") == "a\\x1b[2J\\rb\\x9b\\u202eé\n"
 
 
+@pytest.mark.slow
 def test_other_processes_and_hash_seeds_give_the_same_run_and_predictions(tmp_path, tiny_run):
     assert (
         run_command("embed", SAMPLE / "embeddings.zip", "--out", tmp_path / "store").returncode == 0
@@ -112,6 +113,7 @@ def test_make_submit_uses_the_sample_only_when_there_is_no_input_at_all(tmp_path
     assert len(list((tmp_path / "runs").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_make_submit_takes_any_path_and_resumes_the_newest_run(tmp_path, make):
     folder = shutil.copytree(SAMPLE, tmp_path / "mes données $HOME 'x'")
     before = sorted(folder.iterdir())

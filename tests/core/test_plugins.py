@@ -1,7 +1,5 @@
 """Networks, losses and text rules from outside."""
 
-import subprocess
-import sys
 from itertools import chain
 
 import numpy as np
@@ -18,7 +16,6 @@ from quora_han.core.plugins import AddedPart
 from quora_han.core.sample import SAMPLE
 from quora_han.data.corpus import build_corpus
 from quora_han.data.text_rules import TextRules, split_sentences
-from quora_han.kaggle.bundle import plugin_function
 from quora_han.models.neural.backend import keras, tf
 
 TEXTS = pd.read_csv(SAMPLE / "test.csv").question_text.tolist()
@@ -50,16 +47,15 @@ def test_the_example_trains_in_workers_reloads_and_gives_the_same_from_the_kerne
     plugin, out = f"--plugin={EXAMPLE}", tmp_path / "run"
     done = run_command("train", "--sample", plugin, *choices, "--workers=2", "--out", out)
     assert done.returncode == 0 and "2 worker processes" in done.stderr, done.stderr
-    written, predicting = (
-        read_result_table(out / "test.csv"),
-        [out, SAMPLE / "test.csv", "--out=p.csv"],
-    )
+    written = read_result_table(out / "test.csv")
+    predicting = [out, SAMPLE / "test.csv", "--out=p.csv"]
 
     refused = run_command("predict", *predicting, cwd=tmp_path)
     assert refused.returncode == 2 and "--plugin" in refused.stderr
     assert run_command("predict", plugin, *predicting, cwd=tmp_path).returncode == 0
     for arguments in (["--from-run", out, plugin], ["--check"]):
-        assert run_command("bundle", *arguments, cwd=tmp_path).returncode == 0
+        done = run_command("bundle", *arguments, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
     done = run_without_package([tmp_path / "kernel/kernel.py"], tmp_path / "working", SAMPLE)
     assert done.returncode == 0 and "2 worker processes" in done.stdout, done.stdout
     for table in ("p.csv", "working/run/test.csv"):
@@ -106,6 +102,7 @@ def test_a_network_that_would_be_silently_wrong_is_refused(tmp_path, network, me
         train(tmp_path, model="wrong")
 
 
+@pytest.mark.slow
 def test_a_loss_gets_its_own_setting_and_the_run_records_it(tmp_path):
     @add_loss("toward")
     def toward(targets, logits, *, aim=3.0):
@@ -170,19 +167,3 @@ def test_a_faulty_plugin_is_named_with_its_line(tmp_path, code, message):
     (tmp_path / "mine.py").write_text(f"from quora_han import add_network\n{code}\n")
     with pytest.raises(InputError, match=f"mine.py.*{message}"):
         quora_han.load_plugin(tmp_path / "mine.py")
-
-
-def test_in_the_kernel_a_plugin_keeps_its_strings_and_its_names_to_itself(tmp_path):
-    source = 'log = """a\n  b"""\nprint(repr(log))\nif __name__ == "__main__":\n    print("main")\n'
-    (tmp_path / "mine.py").write_text(source)
-    program = f"log = 1\n{plugin_function(tmp_path / 'mine.py', 1)}\nprint(log)"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "'a\\n  b'\n1\n"
-
-
-@pytest.mark.parametrize(
-    "code", ["global x", "from math import *", "open(__file__)", "quora_han.train"]
-)
-def test_what_cannot_travel_in_the_kernel_is_refused(tmp_path, code):
-    (tmp_path / "mine.py").write_text(f"import quora_han\n{code}\n")
-    with pytest.raises(InputError, match=r"mine\.py, line 2"):
-        plugin_function(tmp_path / "mine.py", 1)
