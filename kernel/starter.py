@@ -383,6 +383,8 @@ def cross_validate(
         epochs = [batcher.batches(train_rows, random) for _ in range(EPOCHS)]
         to_predict = batcher.batches(np.concatenate([held_out, test_rows]), random)
         stop_at = deadline - seconds_to_predict(model, batcher, to_predict)
+        if fold == 1 and stop_at <= time.monotonic():
+            raise TimeoutError("No time is left to train. Raise TIME_BUDGET, or use a GPU.")
         train(model, batcher, epochs, labels, stop_at)
         probabilities = predict(model, batcher, to_predict)
 
