@@ -19,6 +19,8 @@ ARCHIVE = zipped({"glove.840B.300d.txt": LINES})
 
 
 class Hub(BaseHTTPRequestHandler):
+    """Redirects to the archive as the hub does, and notes the byte that each request starts at."""
+
     def do_GET(self):
         hub = self.server
         if self.path == "/stanfordnlp/glove/resolve/main/glove.840B.300d.zip":
@@ -27,8 +29,9 @@ class Hub(BaseHTTPRequestHandler):
             return self.end_headers()
         asked = int(self.headers.get("Range", "bytes=0-")[6:-1])
         hub.asked.append(asked)
-        body = hub.content[asked * hub.has_ranges :]
-        self.send_response(206 if asked and hub.has_ranges else 200)
+        start = asked if hub.has_ranges else 0
+        body = hub.content[start:]
+        self.send_response(206 if start else 200)
         self.send_header("Content-Length", len(body))
         self.end_headers()
         self.wfile.write(body[: hub.breaks_at])

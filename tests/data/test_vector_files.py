@@ -1,3 +1,5 @@
+"""Reading vector files in every accepted form, and refusing faulty ones by file and line."""
+
 import bz2
 import gzip
 import io
@@ -14,7 +16,7 @@ from hypothesis import strategies as st
 
 from quora_han.core.errors import InputError
 from quora_han.data.vector_files import VectorFile, vector_files_in
-from quora_han.data.vector_formats import FEW_NUMBERS, READ_AHEAD, parse_decimals, space_offsets
+from quora_han.data.vector_formats import FEW_NUMBERS, TEXT_PADDING, parse_decimals, space_offsets
 from quora_han.data.vector_sets import locate_vector_file
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
@@ -30,6 +32,7 @@ MEMBERS = {
 
 
 def as_binary(vectors, between=b""):
+    """The vectors in word2vec's format, with `between` after each record."""
     dim = len(next(iter(vectors.values())))
     records = (f"{token} ".encode() + np.float32(row).tobytes() for token, row in vectors.items())
     return f"{len(vectors)} {dim}\n".encode() + b"".join(record + between for record in records)
@@ -41,6 +44,7 @@ def saved(folder, content, name="v.txt"):
 
 
 def assert_holds(file, vectors):
+    """Both a full read and a look-up give exactly these vectors."""
     expected = np.float32(list(vectors.values()))
     blocks = list(file.blocks())
     assert [token for block in blocks for token in block.tokens] == list(vectors)
@@ -162,9 +166,7 @@ def competition_zip(folder, names):
 
 def test_the_four_files_by_name(tmp_path):
     path = competition_zip(tmp_path, MEMBERS)
-    assert vector_files_in(tmp_path, VectorFile) == {
-        name: VectorFile(path, MEMBERS[name]) for name in MEMBERS
-    }
+    assert vector_files_in(tmp_path) == {name: VectorFile(path, MEMBERS[name]) for name in MEMBERS}
     assert locate_vector_file(path).name == "glove"
     for name, member in MEMBERS.items():
         assert locate_vector_file(path, name) == locate_vector_file(path, member)
@@ -177,12 +179,12 @@ def test_the_four_files_by_name(tmp_path):
 @pytest.mark.parametrize("under", [".", "embeddings"])
 def test_unpacked_files_are_found(tmp_path, under):
     (tmp_path / "notes.txt").touch()
-    assert vector_files_in(tmp_path, VectorFile) == {}
+    assert vector_files_in(tmp_path) == {}
     with zipfile.ZipFile(competition_zip(tmp_path, MEMBERS)) as archive:
         archive.extractall(tmp_path / under)
     (tmp_path / "embeddings.zip").unlink()
     expected = {name: VectorFile(tmp_path / under / member) for name, member in MEMBERS.items()}
-    assert vector_files_in(tmp_path, VectorFile) == expected
+    assert vector_files_in(tmp_path) == expected
 
 
 def test_plain_absent_and_damaged_sources(tmp_path):
@@ -216,9 +218,15 @@ def test_decimals_equal_float_bit_for_bit(fields, repeats):
     for at, field in enumerate(fields):
         with suppress(ValueError), np.errstate(over="ignore"):
             expected[at] = float(field)
-    text = " ".join(["token", *fields * repeats, ""]).encode() + READ_AHEAD
+    text = " ".join(["token", *fields * repeats, ""]).encode() + TEXT_PADDING
     spaces = space_offsets(text)
     assert parse_decimals(text, spaces[:-1], spaces[1:]).tobytes() == expected.tobytes() * repeats
+
+
+def test_numbers_are_rounded_by_way_of_float64_in_any_form_that_float_reads(tmp_path):
+    just_past_halfway = "1.00000005960464477539062500000001"  # Straight to float32, it rounds up.
+    assert_holds(saved(tmp_path, f"a {just_past_halfway} -0.0\n".encode()), {"a": [1, -0.0]})
+    assert_holds(saved(tmp_path, b"a +1 1_0 .5 5.\n"), {"a": [1, 10, 0.5, 5]})
 
 
 @seeded
@@ -239,7 +247,9 @@ def test_what_is_written_is_read(tmp_path_factory, tokens, dim, style, header, e
     else:
         fields = {t: list(map(style.format, row)) for t, row in zip(tokens, rows, strict=True)}
         vectors = {token: list(map(float, row)) for token, row in fields.items()}
-        lines = [f"{len(tokens)} {dim}"] * header + [" ".join([t, *fields[t]]) for t in tokens]
+        lines = [" ".join([token, *fields[token]]) for token in tokens]
+        if header:
+            lines.insert(0, f"{len(tokens)} {dim}")
         name, content = "v.txt", "".join(line + ending for line in lines).encode()
     # Small chunks cut lines anywhere, and a small sample leaves most lines to the partial read.
     with mock.patch.multiple(
@@ -257,7 +267,8 @@ def test_damage_gives_finite_vectors_or_a_message(tmp_path_factory, name, at, no
         assert np.isfinite(found.matrix).all()
 
 
-np.save(ARRAY := io.BytesIO(), np.ones((3, 3)))
+ARRAY = io.BytesIO()
+np.save(ARRAY, np.ones((3, 3)))
 NOT_VECTORS = {
     "a pickle": ("v.kv", pickle.dumps(EXPECTED)),
     "fastText model. Pass the .vec": ("v.bin", b"\xba\x16\x4f\x2f\x0c\0\0\0"),

@@ -11,6 +11,7 @@ from quora_han.core.config import DataShape, resolve_member
 from quora_han.data.vector_files import VectorFile, vector_files_in
 from quora_han.data.vector_lookup import VectorRecipe, WordVectors, spellings, vocabulary_vectors
 from quora_han.data.vector_sets import VectorSets
+from quora_han.data.vector_store import build_store
 
 VOCABULARY = ["", "cat", "dog", "PARIS", "4821", "zzz"]
 
@@ -31,7 +32,9 @@ def folder(tmp_path):
 
 
 def looked_up(folder, **overrides):
-    vector_sets, asked = VectorSets({}, folder), Settings(**overrides)
+    """The matrix of `VOCABULARY` under these settings, which words are known, and the sets."""
+    vector_sets = VectorSets({}, folder)
+    asked = Settings(**overrides)
     recipe = VectorRecipe.of(
         resolve_member("m", asked, DataShape(100), vector_sets.weights_for(asked))
     )
@@ -41,7 +44,8 @@ def looked_up(folder, **overrides):
 
 
 def test_a_scaled_mean_gives_each_set_its_weight_whatever_its_scale(tmp_path):
-    random, words = np.random.default_rng(0), ["cat", *(f"w{number}" for number in range(500))]
+    random = np.random.default_rng(0)
+    words = ["cat", *(f"w{number}" for number in range(500))]
     sets = {"loud": random.normal(0, 0.49, (501, 300)), "faint": random.normal(0, 0.11, (501, 300))}
     (tmp_path / "embeddings" / "all").mkdir(parents=True)
     for name, vectors in sets.items():
@@ -50,9 +54,10 @@ def test_a_scaled_mean_gives_each_set_its_weight_whatever_its_scale(tmp_path):
         )
 
     def share_of_faint(merge):
-        cat = looked_up(
+        matrix, _, _ = looked_up(
             tmp_path, vectors=list(sets), vector_weights=[0.7, 0.3], vector_merge=merge
-        )[0][1]
+        )
+        cat = matrix[1]
         sizes = np.linalg.lstsq(np.c_[sets["loud"][0] / 0.49, sets["faint"][0] / 0.11], cat)[0]
         return sizes[1] / sizes.sum()
 
@@ -60,23 +65,31 @@ def test_a_scaled_mean_gives_each_set_its_weight_whatever_its_scale(tmp_path):
     assert share_of_faint("mean") < 0.1
 
 
-def test_the_kernels_reader_finds_what_the_tolerant_one_does(tmp_path, folder):
-    lines = [f"w{number} {number / 7:.5f} -1e-05" for number in range(400_000)]
-    lines += [". . . 1 2", "no\u00a0break 3 4", "w399999 5 6", ". 7 8"]
+def test_a_streamed_pass_finds_what_a_store_does(tmp_path, folder):
+    # The text is longer than a chunk, and its odd lines lie past those that are always parsed.
+    lines = [f"w{number} {number / 7:.5f} -1e-05" for number in range(100_000)]
+    lines += [". . . 1 2", "no\u00a0break 3 4", "w99999 5 6", ". 7 8"]
     (tmp_path / "long.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    tokens = [*VOCABULARY, "w3", "w250000", "w399999", ".", "no\u00a0break"]
+    tokens = [*VOCABULARY, "w3", "w50000", "w99999", ".", "no\u00a0break"]
     for file in (VectorFile(tmp_path / "long.txt"), *vector_files_in(folder).values()):
-        plain, tolerant = (
-            WordVectors(source, tokens) for source in (file, VectorFile(file.path, file.member))
-        )
-        assert plain.row_of.keys() == tolerant.row_of.keys()
-        assert (plain.take(plain.found.rows) == tolerant.take(tolerant.found.rows)).all()
+        streamed = WordVectors(file, tokens)
+        stored = WordVectors(build_store(file, tmp_path / "store"), tokens)
+        assert streamed.row_of.keys() == stored.row_of.keys()
+        assert (streamed.take(streamed.found.rows) == stored.take(stored.found.rows)).all()
 
 
-@pytest.mark.parametrize("content", ["", "cat 1 2\ndog 3\n", "cat 1 2\ndog 3 nan\n", "<html>\n"])
-def test_the_kernels_reader_refuses_what_is_not_plain_vectors(tmp_path, content):
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("", "line 1: no vectors found"),
+        ("cat 1 2\ndog 3\n", "line 2: found 1 numbers, expected 2"),
+        ("cat 1 2\ndog 3 nan\n", "line 2: found 'nan'"),
+        ("<html>\n", "line 1: this is an HTML"),
+    ],
+)
+def test_a_streamed_pass_refuses_what_is_not_vectors(tmp_path, content, message):
     (tmp_path / "bad.txt").write_text(content)
-    with pytest.raises(InputError, match=r"bad\.txt: damaged.*quora-han embed"):
+    with pytest.raises(InputError, match=rf"bad\.txt, {message}"):
         VectorFile(tmp_path / "bad.txt").lookup(["dog"])
 
 
@@ -106,8 +119,7 @@ def test_all_four_sets_concatenate(folder):
 
 
 def test_a_missing_set_is_an_error_unless_marked_optional(folder):
-    assert looked_up(folder, vectors=["auto", "mine?"], vector_weights=[0.7, 0.3])[0][
-        1
-    ].tolist() == [1, 2]
+    matrix, _, _ = looked_up(folder, vectors=["auto", "mine?"], vector_weights=[0.7, 0.3])
+    assert matrix[1].tolist() == [1, 2]
     with pytest.raises(InputError, match="no mine vectors"):
         looked_up(folder, vectors=["mine"])

@@ -1,3 +1,5 @@
+"""Building, opening and caching a vector store, and what survives a failure."""
+
 import hashlib
 import json
 import os

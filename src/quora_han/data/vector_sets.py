@@ -1,16 +1,14 @@
-"""Which of the vector sets at hand a member uses.
+"""Where word vectors come from: the paths that the user names, the input folder, or a download.
 
-The vector files and stores that a user names.
-
-GloVe 840B from its authors' repository at Hugging Face, which needs no account.
+A vector set is one file or store under a short name, such as `glove`, by which settings ask for it.
 """
 
 import os
 import shlex
 import urllib.request
 from collections.abc import Iterable, Sequence
+from http import HTTPStatus
 from http.client import HTTPException
-from itertools import zip_longest
 from pathlib import Path
 from urllib.error import HTTPError
 
@@ -19,11 +17,7 @@ from quora_han.core.files import folder_lock
 from quora_han.core.logs import log, progress_bar
 from quora_han.core.settings import MemberSettings
 from quora_han.data.streams import is_zip_name, zip_members
-from quora_han.data.vector_files import (
-    VectorFile,
-    vector_files_in,
-    zipped_vector_files,
-)
+from quora_han.data.vector_files import VectorFile, vector_files_in, zipped_vector_files
 from quora_han.data.vector_lookup import VectorSource
 from quora_han.data.vector_store import (
     GLOVE_STORE,
@@ -36,40 +30,54 @@ from quora_han.data.vector_store import (
     write_store,
 )
 
+MAX_LISTED_MEMBERS = 20  # How many of a zip's members a message names.
 
-def by_set_name(sources: Iterable[VectorSource]) -> dict[str, VectorSource]:
-    named: dict[str, VectorSource] = {}
-    for source in sources:
-        named[unused_name(source.name, set(named))] = source
-    return named
+DEFAULT_HUB = "https://huggingface.co"  # $HF_ENDPOINT may name a mirror.
+GLOVE_HUB_FOLDER = "stanfordnlp/glove/resolve/main"  # GloVe's authors' own; it needs no account.
+GLOVE_ZIP = Path(".cache/downloads/glove.840B.300d.zip")
+DOWNLOAD_TIMEOUT_SECONDS = 60  # The longest that the server may stay silent.
+DOWNLOAD_BLOCK_BYTES = 1 << 16
 
 
 class VectorSets:
-    """The sets that the user gave, and those in the input folder."""
+    """The sets that the user gave, and those in the input folder. A given one wins its name."""
 
     def __init__(self, given: dict[str, VectorSource], folder: Path | None) -> None:
+        self.folder = folder
         found = vector_files_in(folder) if folder else {}
         self.sets: dict[str, VectorSource] = {**found, **given}
-        self.automatic = list(given) or (list(self.sets) if len(self.sets) == 1 else ["glove"])
-        self.folder = folder
+        # The names that `auto` stands for in the setting `vectors`.
+        if given:
+            self.automatic = list(given)
+        elif len(found) == 1:
+            self.automatic = list(found)
+        else:
+            self.automatic = ["glove"]
 
     def weights_for(self, member: MemberSettings) -> dict[str, float]:
-        """The member's sets by their real names, without the optional ones that are absent."""
+        """The weight of each set that a member reads, by its real name.
+
+        A name that ends in "?" is optional: if that set is absent, it is left out.
+        """
+        listed_weights = member.vector_weights or (1.0,) * len(member.vectors)
         weights: dict[str, float] = {}
-        for wanted, weight in zip_longest(member.vectors, member.vector_weights, fillvalue=1.0):
-            for name in self.automatic if wanted == "auto" else [str(wanted).removesuffix("?")]:
+        for wanted, weight in zip(member.vectors, listed_weights, strict=True):
+            names = self.automatic if wanted == "auto" else [wanted.removesuffix("?")]
+            for name in names:
                 if name in self.sets:
                     weights[name] = float(weight)
-                elif not str(wanted).endswith("?"):
+                elif not wanted.endswith("?"):
                     raise self.missing(name)
         if not weights:
             raise self.missing(member.vectors[0])
         return weights
 
     def open(self, name: str) -> VectorSource:
+        """The file or store of that name."""
         return self.sets[name]
 
     def missing(self, name: str) -> InputError:
+        """The error for a set that is not at hand, with the ways to get one."""
         cause = f"only {', '.join(self.sets)} at hand" if self.sets else "embeddings.zip is missing"
         return InputError(
             f"{self.folder or 'vectors'}: no {name} vectors ({cause}). Fetch GloVe with "
@@ -78,10 +86,70 @@ class VectorSets:
         )
 
 
+class CachedVectorSets(VectorSets):
+    """Reads a vector file only once, into a store that later runs open in seconds.
+
+    With no other vectors at hand, it uses the store that `embed glove` made.
+    """
+
+    def __init__(self, given: dict[str, VectorSource], folder: Path | None) -> None:
+        super().__init__(given, folder)
+        if not self.sets and is_store(GLOVE_STORE):
+            self.sets["glove"] = open_store(GLOVE_STORE)
+
+    def open(self, name: str) -> VectorSource:
+        """The store of that name, which is built first if the set is a file."""
+        self.sets[name] = as_store(self.sets[name])
+        return self.sets[name]
+
+
+def as_store(source: VectorSource, cache: Path = STORE_CACHE) -> VectorStore:
+    """The store itself, or a file's store under `cache`."""
+    if isinstance(source, VectorStore):
+        return source
+    return cached_store(source, cache)
+
+
+# The files and stores that the user names
+
+
+def as_paths(paths: Path | str | Sequence[Path | str]) -> list[Path]:
+    """One path or several, as a list."""
+    if isinstance(paths, str | Path):
+        return [Path(paths)]
+    return [Path(path) for path in paths]
+
+
+def given_sources(paths: Sequence[Path]) -> dict[str, VectorSource]:
+    """The sets that --vectors names. A path that is given twice counts once."""
+    return by_set_name(given_source(path) for path in dict.fromkeys(paths))
+
+
+def given_source(path: Path) -> VectorSource:
+    """The vector file or the store at `path`."""
+    if not path.is_file():
+        return open_store(path)
+    # Only `embed` has --member, so a zip whose member is not plain has to go through it.
+    embed = f"quora-han embed {shlex.quote(str(path))} --member NAME --out STORE"
+    return locate_vector_file(path, remedy=f"Run `{embed}`, and pass --vectors STORE")
+
+
+def by_set_name(sources: Iterable[VectorSource]) -> dict[str, VectorSource]:
+    """The sources by name. Where names repeat, the later ones are numbered: glove, glove-2."""
+    named: dict[str, VectorSource] = {}
+    for source in sources:
+        named[unused_name(source.name, set(named))] = source
+    return named
+
+
 def locate_vector_file(
     path: Path, member: str | None = None, remedy: str = "Choose one with --member"
 ) -> VectorFile:
-    """`member` is a member's name or a short one. The default is GloVe, or the only file."""
+    """The vector file at `path`, or the one that `member` picks from a zip there.
+
+    `member` is a member's name or a short one. The default is the zip's only vector file, or
+    else GloVe. `remedy` ends the message if that does not pick exactly one.
+    """
     if not path.is_file():
         raise InputError(f"{path}: no such file. Pass a vector file, or a zip that holds one.")
     if not is_zip_name(path):
@@ -90,50 +158,34 @@ def locate_vector_file(
         return VectorFile(path)
     if member in zip_members(path):
         return VectorFile(path, member)
+
     files = zipped_vector_files(path)
     if member is None and len(files) == 1:
         return files[0]
     name = (member or "glove").lower()
     matches = [file for file in files if name in (file.name.lower(), file.file_name.name.lower())]
-    if len(matches) != 1:
-        listed = ", ".join(brief_repr(str(file.member)) for file in files[:20]) or "nothing"
-        raise InputError(
-            f"{path}: {'several members match' if matches else 'no member matches'} {name!r}. "
-            f"The zip holds {listed}. {remedy}."
-        )
-    return matches[0]
+    if len(matches) == 1:
+        return matches[0]
+    cause = "several members match" if matches else "no member matches"
+    listed = ", ".join(brief_repr(str(file.member)) for file in files[:MAX_LISTED_MEMBERS])
+    raise InputError(f"{path}: {cause} {name!r}. The zip holds {listed or 'nothing'}. {remedy}.")
 
 
-def given_sources(paths: Sequence[Path]) -> dict[str, VectorSource]:
-    return by_set_name(map(given_source, dict.fromkeys(paths)))
-
-
-def given_source(path: Path) -> VectorSource:
-    """Only `embed` has --member."""
-    if not path.is_file():
-        return open_store(path)
-    embed = f"quora-han embed {shlex.quote(str(path))} --member NAME --out STORE"
-    return locate_vector_file(path, None, f"Run `{embed}`, and pass --vectors STORE")
-
-
-def as_paths(paths: Path | str | Sequence[Path | str]) -> list[Path]:
-    return [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
-
-
-GLOVE_ZIP = Path(".cache/downloads/glove.840B.300d.zip")
-SILENCE_SECONDS, BLOCK_BYTES = 60, 2**16
+# Downloading GloVe
 
 
 def build_glove_store(out: Path, member: str | None) -> VectorStore:
-    hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    """Download GloVe 840B unless its zip is already in the cache, and make a store at `out`."""
+    hub = (os.environ.get("HF_ENDPOINT") or DEFAULT_HUB).rstrip("/")
     with folder_lock(out), folder_lock(GLOVE_ZIP.parent):
         check_store_target(out)
         if not GLOVE_ZIP.exists():
-            download(f"{hub}/stanfordnlp/glove/resolve/main/{GLOVE_ZIP.name}", GLOVE_ZIP)
-        try:  # The zip's own checksum shows whether the pieces fit together.
+            download(f"{hub}/{GLOVE_HUB_FOLDER}/{GLOVE_ZIP.name}", GLOVE_ZIP)
+        try:
+            # Reading it checks the zip's checksum, which shows whether a resumed download is whole.
             return write_store(locate_vector_file(GLOVE_ZIP, member), out)
         except InputError as error:
-            if member:
+            if member:  # The fault may be in that name, so the download is kept.
                 raise
             GLOVE_ZIP.unlink()
             raise RunError(
@@ -142,11 +194,16 @@ def build_glove_store(out: Path, member: str | None) -> VectorStore:
 
 
 def download(url: str, target: Path) -> None:
+    """Fetch `url` to `target`. A later call resumes from the .part file of a broken transfer."""
     partial = target.with_name(f"{target.name}.part")
     try:
         fetch_the_rest(url, partial)
     except (OSError, HTTPException) as error:
-        if not (isinstance(error, HTTPError) and error.code == 416):  # 416: nothing is missing.
+        was_already_whole = (
+            isinstance(error, HTTPError)
+            and error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
+        )
+        if not was_already_whole:
             raise RunError(
                 f"{url}: {error}. Run the command again, and it goes on where it stopped. Or "
                 "fetch the file another way, and name it: quora-han embed FILE --out DIR"
@@ -155,34 +212,24 @@ def download(url: str, target: Path) -> None:
 
 
 def fetch_the_rest(url: str, partial: Path) -> None:
-    have = partial.stat().st_size if partial.exists() else 0
-    log.info("downloading %s%s", url, f", from byte {have:,}" * bool(have))
-    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
-    with urllib.request.urlopen(request, timeout=SILENCE_SECONDS) as reply:
-        have *= reply.status == 206  # Otherwise the server starts from the beginning.
-        total = have + reply.length if reply.length else None
-        bar = progress_bar("download", total, initial=have, unit="B", unit_scale=True)
-        with partial.open("ab" if have else "wb") as file, bar:
-            while block := reply.read1(BLOCK_BYTES):
-                bar.update(file.write(block))
-        if reply.length:
+    """Ask the server for the bytes that `partial` lacks, and append them."""
+    start = partial.stat().st_size if partial.exists() else 0
+    request = urllib.request.Request(url)
+    if start:
+        log.info("downloading %s, from byte %s", url, f"{start:,}")
+        request.add_header("Range", f"bytes={start}-")
+    else:
+        log.info("downloading %s", url)
+    with urllib.request.urlopen(request, timeout=DOWNLOAD_TIMEOUT_SECONDS) as reply:
+        if reply.status != HTTPStatus.PARTIAL_CONTENT:
+            start = 0  # The server sends the whole file.
+        total = start + reply.length if reply.length else None
+        with (
+            partial.open("ab" if start else "wb") as file,
+            progress_bar("download", total, initial=start, unit="B", unit_scale=True) as bar,
+        ):
+            while block := reply.read1(DOWNLOAD_BLOCK_BYTES):
+                file.write(block)
+                bar.update(len(block))
+        if reply.length:  # It counts down as the reply is read.
             raise ConnectionError(f"the transfer broke off {reply.length:,} bytes early")
-
-
-def as_store(source: VectorSource, cache: Path = STORE_CACHE) -> VectorStore:
-    if isinstance(source, VectorStore):
-        return source
-    return cached_store(VectorFile(source.path, source.member), cache)
-
-
-class CachedVectorSets(VectorSets):
-    """Reads a vector file only once, into a store that later runs open in seconds."""
-
-    def __init__(self, given: dict[str, VectorSource], folder: Path | None) -> None:
-        super().__init__(given, folder)
-        if not self.sets and is_store(GLOVE_STORE):
-            self.sets["glove"] = open_store(GLOVE_STORE)
-
-    def open(self, name: str) -> VectorSource:
-        self.sets[name] = as_store(self.sets[name])
-        return self.sets[name]
