@@ -1,4 +1,4 @@
-"""An exported file, opened where nothing else is."""
+"""An exported model's file, opened without its run, its vectors or the training libraries."""
 
 import io
 import json
@@ -33,17 +33,22 @@ def model():
 
 
 def with_part(out, name, content):
+    """Copy the model to `out`, with the part `name` passed through the function `content`."""
     with zipfile.ZipFile(MODEL) as old, zipfile.ZipFile(out, "w") as new:
         for part in old.namelist():
             new.writestr(part, content(old.read(part)) if part == name else old.read(part))
     return out
 
 
-@pytest.mark.parametrize("name", RECORDED)
+@pytest.mark.parametrize(
+    "name",
+    ["binary", "multiclass", "multilabel", pytest.param("transformer", marks=pytest.mark.slow)],
+)
 def test_a_file_of_version_1_answers_as_it_did(request, name):
     if name == "transformer":
         request.getfixturevalue("tiny_encoder")  # It is skipped without the extra.
-    model, recorded = quora_han.load_model(FIXTURES / f"{name}.model"), RECORDED[name]
+    model = quora_han.load_model(FIXTURES / f"{name}.model")
+    recorded = RECORDED[name]
     assert model.classes == recorded["classes"]
     assert model.predict(TEXTS[:20]).tolist() == recorded["predictions"]
     found = model.predict_proba(TEXTS[:20])
@@ -56,7 +61,7 @@ def test_it_imports_no_heavy_library():
         quora_han.load_model(sys.argv[1]).predict(["Why?"])
         print(*sys.modules)
     """
-    heavy = {"tensorflow", "keras", "pandas", "sklearn", "scipy", "torch", "onnx"}
+    heavy = {"tensorflow", "keras", "pandas", "sklearn", "scipy", "torch", "onnx", "pyarrow"}
     assert not heavy & set(run_python(code, MODEL).split())
 
 
@@ -86,9 +91,17 @@ def test_it_pickles_as_its_path(model):
     assert (pickle.loads(pickle.dumps(model)).predict(TEXTS) == model.predict(TEXTS)).all()
 
 
+def test_a_pickle_from_an_earlier_release_finds_its_loader(model):
+    stored = f"cquora_han.serving.model\nload_model\n(V{MODEL}\ntR.".encode("raw_unicode_escape")
+    assert repr(pickle.loads(stored)) == repr(model)
+
+
 def test_damage_anywhere_is_named_or_harmless(tmp_path, model):
-    content, path, expected = MODEL.read_bytes(), tmp_path / "damaged", model.predict_proba(TEXTS)
-    random, refused = np.random.default_rng(0), 0
+    content = MODEL.read_bytes()
+    path = tmp_path / "damaged"
+    expected = model.predict_proba(TEXTS)
+    random = np.random.default_rng(0)
+    refused = 0
     places = [*random.integers(len(content), size=20), *(-random.integers(1, 1500, size=20))]
     flipped = [content[:at] + bytes([content[at] ^ 16]) + content[at:][1:] for at in places]
     for damaged in (b"", b"qid,text\n", content[:-1], content[:5000], *flipped):
@@ -114,7 +127,8 @@ def test_a_pickle_in_it_is_never_executed(tmp_path):
         def __reduce__(self):
             return Path.touch, (tmp_path / "sprung",)
 
-    np.save(trap := io.BytesIO(), np.array([Trap()], object))
+    trap = io.BytesIO()
+    np.save(trap, np.array([Trap()], object))
     with pytest.raises(InputError, match="damaged"):
         quora_han.load_model(
             with_part(tmp_path / "model", "vectors/0/vectors.npy", lambda _: trap.getvalue())
@@ -148,7 +162,8 @@ def test_what_is_not_a_list_of_texts_is_refused(model, texts):
 def test_the_example_serves_it_on_loopback(model):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    web, url = requests.Session(), f"http://127.0.0.1:{port}"
+    url = f"http://127.0.0.1:{port}"
+    web = requests.Session()
     web.trust_env = False
     with subprocess.Popen([sys.executable, ROOT / "examples/serve.py", MODEL, str(port)]) as server:
         try:

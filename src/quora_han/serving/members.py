@@ -1,10 +1,11 @@
-"""The one place that imports ONNX Runtime.
+"""The three kinds of member in an exported model: networks, linear models and transformers.
 
-The three kinds of exported member. Each gives logits as (models, rows, outputs).
+Each is made from its settings and its parts of the file, and gives logits as (models, rows,
+outputs), with a model for each fold and seed. This is the only module that runs ONNX Runtime.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
@@ -18,6 +19,7 @@ from quora_han.data.text_rules import TextRules
 from quora_han.data.vector_lookup import VectorRecipe
 from quora_han.models.features import (
     LONGEST_TOKEN,
+    Batch,
     BatchMaker,
     Texts,
     columns_of,
@@ -26,173 +28,246 @@ from quora_han.models.features import (
 )
 from quora_han.serving.file import PartReader
 
-# Otherwise it reports to its makers, from a thread that a fork would leave behind.
+# This must be set before the import. Otherwise ONNX Runtime sends telemetry, from a thread that a
+# forked process would lack.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
 
-GROUP_TOKENS = 2500  # Padding included. More share more words, but leave the CPU's cache.
-# Once it has freed a block this large, glibc keeps smaller ones. Otherwise each group would
-# return its memory to the system, and pay to fault it in again. The block is never touched.
-np.empty(31 << 20, np.uint8)
+# The most tokens in a group of rows, padding included. A larger group shares more of its words,
+# but outgrows the CPU's cache.
+GROUP_TOKENS = 2500
+BULK_TOKENS = 200  # A group with more tokens than this goes to the networks' bulk graph.
+ONLY_FATAL_ERRORS = 4  # One of ONNX Runtime's log levels.
+ALLOCATOR_BLOCK_BYTES = 31 << 20  # Just under the 32 MiB up to which glibc adapts; see below.
 
-
-def open_graph(content: bytes) -> onnxruntime.InferenceSession:
-    """With no threads and no memory pool of its own, so that a fork finds no lock held."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    options.enable_mem_reuse = False  # The allocator's last freed block is the warmer one.
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.load_model_format", "ONNX")
-    # A graph may name other files to take its weights from. Under this folder there are none.
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", os.devnull
-    )
-    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-
-
-def group_starts(segments: list[int], longest: list[int]) -> Iterator[int]:
-    """Where each group but the first begins, when each is as full as it may be."""
-    height = width = 0
-    for row, (count, steps) in enumerate(zip(segments, longest, strict=True)):
-        height, width = height + count, max(width, steps)
-        if row and height * width > GROUP_TOKENS:
-            height, width = count, steps
-            yield row
-
-
-def in_like_groups(
-    logits: Callable[[np.ndarray], np.ndarray], segments: np.ndarray, longest: np.ndarray
-) -> np.ndarray:
-    """`logits` of all rows, as (models, rows, outputs). Each pads `segments` to its `longest`."""
-    if len(longest) == 1:
-        return logits(np.zeros(1, int))
-
-    order = np.lexsort([longest, segments])
-    groups = np.split(order, list(group_starts(segments[order].tolist(), longest[order].tolist())))
-    if (threads := min(core_count(), len(groups))) > 1:
-        with ThreadPoolExecutor(threads) as pool:
-            parts = list(pool.map(logits, groups))
-    else:
-        parts = list(map(logits, groups))
-    return np.concatenate(parts, axis=1)[:, np.argsort(order)]
-
-
-BULK_TOKENS = 200
-
-
-def padded(items: np.ndarray, lengths: np.ndarray, filler: int = -1) -> np.ndarray:
-    """(segments, the longest's length)."""
-    present = np.arange(lengths.max()) < lengths[:, None]
-    table = np.full(present.shape, filler, np.int64)
-    table[present] = items
-    return table
+# Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise each group
+# would return its memory to the system, and pay to fault it in again. The block is never touched.
+np.empty(ALLOCATOR_BLOCK_BYTES, np.uint8)
 
 
 class Networks:
-    """A graph holds the networks of every fold and seed. A second may lay them out for bulk."""
+    """A member's networks over word vectors, with every fold and seed in one ONNX graph.
+
+    The file may have a second graph of the same networks, which is quicker for many tokens.
+    """
 
     def __init__(self, member: Member, parts: PartReader) -> None:
-        self.rules, self.recipe = TextRules.of(member), VectorRecipe.of(member)
+        self.rules = TextRules.of(member)
+        self.recipe = VectorRecipe.of(member)
         self.graph = open_graph(parts.content("networks.onnx"))
         self.bulk = open_graph(parts.content("bulk.onnx")) if "bulk.onnx" in parts else self.graph
-        self.inputs = [found.name for found in self.graph.get_inputs()]
-        self.tuned = {word: row for row, word in enumerate(parts.json("tuned_words.json"), 1)}
+        self.input_names = [graph_input.name for graph_input in self.graph.get_inputs()]
+        # The words whose vectors were fine-tuned. Row 0 of the corrections is for all others.
+        self.tuned_row_of = {
+            word: row for row, word in enumerate(parts.json("tuned_words.json"), start=1)
+        }
 
     def logits(self, texts: Texts) -> np.ndarray:
-        make = BatchMaker(texts.embedded(self.rules, self.recipe))
-        corpus = make.features.corpus
-        if self.tuned:
-            make.tuned_rows = np.array([self.tuned.get(word, 0) for word in corpus.vocabulary])
+        """The logits of `texts`, as (models, rows, outputs)."""
+        make_batch = BatchMaker(texts.embedded(self.rules, self.recipe))
+        corpus = make_batch.features.corpus
+        # Given the tuned words, BatchMaker would index them all again on every call.
+        if self.tuned_row_of:
+            tuned_rows = [self.tuned_row_of.get(word, 0) for word in corpus.vocabulary]
+            make_batch.tuned_rows = np.array(tuned_rows)
 
-        def read(rows: np.ndarray) -> np.ndarray:
-            batch = make(rows)
-            feed = batch._asdict()
-            for over in {"sentences", "texts", "documents"}.intersection(self.inputs):
-                items = np.arange(len(batch.sentences)) if over == "documents" else batch.words
-                feed[over] = padded(items, feed[over])
+        def logits_of(rows: np.ndarray) -> np.ndarray:
+            batch = make_batch(rows)
             graph = self.bulk if len(batch.words) > BULK_TOKENS else self.graph
-            return graph.run(None, {name: feed[name] for name in self.inputs})[0]
+            return graph.run(None, self.graph_inputs(batch))[0]
 
-        words, starts = np.diff(corpus.sentence_offsets), corpus.document_offsets
-        return in_like_groups(read, np.diff(starts), np.maximum.reduceat(words, starts[:-1]))
+        sentence_counts = np.diff(corpus.document_offsets)
+        sentence_lengths = np.diff(corpus.sentence_offsets)
+        longest_sentences = np.maximum.reduceat(sentence_lengths, corpus.document_offsets[:-1])
+        return logits_by_group(logits_of, sentence_counts, longest_sentences)
 
-
-def distinct_pairs(owners: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each owner's items once, in the owners' order. Item -1 is left out."""
-    return np.divmod(np.unique((owners << 32 | items)[items >= 0]), 2**32)
-
-
-def summed(table: np.ndarray, owners: np.ndarray, items: np.ndarray, size: int) -> np.ndarray:
-    """For each of `size` owners, the sum of its distinct items' rows."""
-    owners, items = distinct_pairs(owners, items)
-    sums, starts = np.zeros((size, *table.shape[1:])), np.flatnonzero(np.diff(owners, prepend=-1))
-    sums[owners[starts]] = np.add.reduceat(table[items].astype(np.float32), starts)
-    return sums
+    def graph_inputs(self, batch: Batch) -> dict[str, np.ndarray]:
+        """The batch's fields that the graph takes, with a padded table in place of any lengths."""
+        inputs = {}
+        for name in self.input_names:
+            values = getattr(batch, name)
+            if name in ("sentences", "texts"):  # A row of words for each.
+                values = padded(batch.words, lengths=values)
+            elif name == "documents":  # A row of sentence numbers for each.
+                values = padded(np.arange(len(batch.sentences)), lengths=values)
+            inputs[name] = values
+        return inputs
 
 
 class LinearModels:
-    """A table is (features, models, outputs + 1): each weight times the IDF, then its square."""
+    """A member's TF-IDF models, over two blocks of features: terms and character n-grams.
+
+    A term is a word or a pair of words. A block has its features' sorted hashes, and a table of
+    (features, models, outputs + 1): each weight times the feature's IDF, and last the IDF squared.
+    So one sum over a text's features gives both its dot products and its squared length.
+    """
 
     def __init__(self, member: Member, parts: PartReader) -> None:
-        self.rules, self.bias = TextRules.of(member), parts.array("bias.npy")
-        self.terms, self.term_table = parts.array("terms.npy"), parts.array("terms-table.npy")
-        self.grams, self.gram_table = parts.array("grams.npy"), parts.array("grams-table.npy")
+        self.rules = TextRules.of(member)
+        self.bias = parts.array("bias.npy")  # (models, outputs)
+        self.terms = parts.array("terms.npy")
+        self.term_table = parts.array("terms-table.npy")
+        self.grams = parts.array("grams.npy")
+        self.gram_table = parts.array("grams-table.npy")
 
     def logits(self, texts: Texts) -> np.ndarray:
+        """The logits of `texts`, as (models, rows, outputs)."""
         hashed = hashed_words(texts, self.rules)
-        gram_rows = columns_of(hashed.grams, self.grams)
+        gram_features = columns_of(hashed.grams, self.grams)
 
-        def read(rows: np.ndarray) -> np.ndarray:
+        def logits_of(rows: np.ndarray) -> np.ndarray:
             tokens, offsets, terms = hashed.select(rows)
-            owners, (words, places) = segment_ids(np.diff(offsets)), np.unique_inverse(tokens)
-            grams, counts = ragged_take(hashed.gram_offsets, words)
-            of_words = summed(self.gram_table, segment_ids(counts), gram_rows[grams], len(words))
-            blocks = (
-                summed(self.term_table, owners.repeat(2), columns_of(terms, self.terms), len(rows)),
-                summed(of_words, owners, places, len(rows)),
-            )
-            scaled = (sums[..., :-1] / np.sqrt(np.maximum(sums[..., -1:], 1)) for sums in blocks)
-            return sum(scaled, self.bias).swapaxes(0, 1)
+            text_of_token = segment_ids(np.diff(offsets))
+            # Each token brings two terms: itself, and its pair with the token before it.
+            term_features = columns_of(terms, self.terms)
+            term_sums = sum_rows(self.term_table, text_of_token.repeat(2), term_features, len(rows))
+
+            # The n-grams are summed once for each distinct word, and the words for each text.
+            words, word_of_token = np.unique_inverse(tokens)
+            grams, gram_counts = ragged_take(hashed.gram_offsets, words)
+            word_of_gram = segment_ids(gram_counts)
+            word_sums = sum_rows(self.gram_table, word_of_gram, gram_features[grams], len(words))
+            gram_sums = sum_rows(word_sums, text_of_token, word_of_token, len(rows))
+
+            logits = self.bias + normalised(term_sums) + normalised(gram_sums)
+            return logits.swapaxes(0, 1)
 
         lengths = np.diff(hashed.corpus.token_offsets())
-        return in_like_groups(read, np.ones_like(lengths), lengths)
+        return logits_by_group(logits_of, np.ones_like(lengths), lengths)
+
+
+def sum_rows(table: np.ndarray, owners: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    """For each of `count` owners, the sum of its distinct rows of `table`, as (count, ...).
+
+    `owners[i]` has the row `rows[i]`. Row -1 is a feature that the table lacks, and adds nothing.
+    """
+    # With each pair packed into one integer, a single call sorts by owner and drops the repeats.
+    pairs = np.unique(((owners << 32) | rows)[rows >= 0])
+    owners, rows = np.divmod(pairs, 1 << 32)
+    starts = np.flatnonzero(np.diff(owners, prepend=-1))  # Where each owner's rows begin.
+    sums = np.zeros((count, *table.shape[1:]))
+    sums[owners[starts]] = np.add.reduceat(table[rows].astype(np.float32), starts)
+    return sums
+
+
+def normalised(sums: np.ndarray) -> np.ndarray:
+    """Divide dot products by the text's length: (rows, models, outputs + 1) -> (..., outputs)."""
+    dot_products = sums[..., :-1]
+    squared_lengths = sums[..., -1:]
+    # The floor keeps a text without any known feature from dividing by zero.
+    return dot_products / np.sqrt(np.maximum(squared_lengths, 1))
 
 
 class Encoders:
-    """A graph for each fold and seed, and their tokeniser."""
+    """A member's fine-tuned transformers: a graph for each fold and seed, and their tokeniser."""
 
     def __init__(self, member: Member, parts: PartReader) -> None:
         if not find_spec("tokenizers"):
             raise InputError("This model holds a transformer. Run `pip install tokenizers`.")
         from tokenizers import Tokenizer
 
-        about, self.rules = parts.json("encoders.json"), TextRules.of(member)
+        description = parts.json("encoders.json")
+        self.rules = TextRules.of(member)
         self.tokenizer = Tokenizer.from_buffer(parts.content("tokenizer.json"))
-        self.graphs = [open_graph(parts.content(name)) for name in about["graphs"]]
-        self.padding, limit = about["padding"], (self.tokenizer.truncation or {})["max_length"]
-        self.most_chars = LONGEST_TOKEN * limit
+        self.graphs = [open_graph(parts.content(name)) for name in description["graphs"]]
+        self.padding_id = description["padding"]
+        # Text past this would be tokenised only to be cut off.
+        self.max_chars = LONGEST_TOKEN * (self.tokenizer.truncation or {})["max_length"]
 
     def logits(self, texts: Texts) -> np.ndarray:
-        whole = packed_strings(texts, self.rules).take(np.arange(len(texts.strings)))
-        strings = (text[: self.most_chars] for text in whole)
-        # One by one, as a batch would start threads that a fork leaves behind.
-        encoded = [self.tokenizer.encode(text).ids or [self.padding] for text in strings]
-        ids, lengths = np.concatenate(encoded), np.array(list(map(len, encoded)))
+        """The logits of `texts`, as (models, rows, outputs)."""
+        strings = packed_strings(texts, self.rules).take(np.arange(len(texts.strings)))
+        # They are encoded one by one, as `encode_batch` starts threads that a fork would lack.
+        encoded = [self.token_ids(text) for text in strings]
+        ids = np.concatenate(encoded)
+        lengths = np.array([len(text_ids) for text_ids in encoded])
         offsets = offsets_of(lengths)
 
-        def read(rows: np.ndarray) -> np.ndarray:
-            places, own = ragged_take(offsets, rows)
-            feed = {"ids": padded(ids[places], own, self.padding)}
-            feed["mask"] = padded(np.ones_like(places), own, 0)
-            return np.stack([graph.run(None, feed)[0] for graph in self.graphs])
+        def logits_of(rows: np.ndarray) -> np.ndarray:
+            positions, row_lengths = ragged_take(offsets, rows)
+            inputs = {
+                "ids": padded(ids[positions], row_lengths, filler=self.padding_id),
+                "mask": padded(np.ones_like(positions), row_lengths, filler=0),
+            }
+            return np.stack([graph.run(None, inputs)[0] for graph in self.graphs])
 
-        return in_like_groups(read, np.ones_like(lengths), lengths)
+        return logits_by_group(logits_of, np.ones_like(lengths), lengths)
+
+    def token_ids(self, text: str) -> list[int]:
+        """A text's token ids. One without any gets a padding token, so that no row is empty."""
+        return self.tokenizer.encode(text[: self.max_chars]).ids or [self.padding_id]
 
 
+# By the `kind` that the file's header gives each member.
 MEMBER_KINDS: dict[str, type[Networks | LinearModels | Encoders]] = {
     "networks": Networks,
     "linear": LinearModels,
     "encoders": Encoders,
 }
+
+
+def open_graph(content: bytes) -> onnxruntime.InferenceSession:
+    """Load an ONNX graph for the CPU.
+
+    It gets no threads and no memory pool of its own, so a forked process finds no lock held.
+    """
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.inter_op_num_threads = 1
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+    # The block that the system's allocator freed last is likelier to be in the CPU's cache.
+    options.enable_mem_reuse = False
+    options.log_severity_level = ONLY_FATAL_ERRORS
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    # A graph may name other files to take its weights from. Under the null device there are none,
+    # so a stranger's model cannot read this machine's files.
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", os.devnull
+    )
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+
+
+def logits_by_group(
+    logits_of: Callable[[np.ndarray], np.ndarray], heights: np.ndarray, widths: np.ndarray
+) -> np.ndarray:
+    """Score rows in groups of a similar shape on all cores, and return (models, rows, outputs).
+
+    `logits_of` scores an array of row numbers. Once padded, row i is a table of `heights[i]`
+    sequences by `widths[i]` tokens, so grouping similar rows wastes little on padding.
+    """
+    if len(widths) == 1:
+        return logits_of(np.zeros(1, int))
+
+    order = np.lexsort([widths, heights])  # By height, and then by width.
+    groups = np.split(order, group_starts(heights[order].tolist(), widths[order].tolist()))
+    threads = min(core_count(), len(groups))
+    if threads > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            logits = list(pool.map(logits_of, groups))
+    else:
+        logits = [logits_of(group) for group in groups]
+    return np.concatenate(logits, axis=1)[:, np.argsort(order)]
+
+
+def group_starts(heights: list[int], widths: list[int]) -> list[int]:
+    """Where each group after the first begins, when each takes rows up to `GROUP_TOKENS`."""
+    starts = []
+    group_height = group_width = 0
+    for row, (height, width) in enumerate(zip(heights, widths, strict=True)):
+        group_height += height
+        group_width = max(group_width, width)
+        if row > 0 and group_height * group_width > GROUP_TOKENS:
+            starts.append(row)
+            group_height = height
+            group_width = width
+    return starts
+
+
+def padded(items: np.ndarray, lengths: np.ndarray, filler: int = -1) -> np.ndarray:
+    """Lay sequences that are end to end in `items` out as (sequences, the greatest length)."""
+    present = np.arange(lengths.max()) < lengths[:, None]
+    table = np.full(present.shape, filler, np.int64)
+    table[present] = items
+    return table

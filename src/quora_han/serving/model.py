@@ -1,9 +1,11 @@
-"""Texts as an exported model reads them: the same results, with less work for each call.
+"""An exported model, opened and ready to predict without TensorFlow, the run or its vectors.
 
-An exported model, opened.
+It reads texts exactly as a run does, but with less work on each call, since a server often
+asks about one question at a time.
 """
 
 import zipfile
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import compress
 from pathlib import Path
@@ -19,103 +21,154 @@ from quora_han.data.text_rules import TextRules, split_chunk, split_sentences
 from quora_han.data.vector_lookup import WordVectors, spellings
 from quora_han.data.vector_store import IndexedStore
 from quora_han.models.features import Texts, shared
-from quora_han.serving.file import MODEL_HEADER, MODEL_VERSION, PartReader, compact_store
+from quora_han.serving.file import (
+    MODEL_HEADER,
+    MODEL_VERSION,
+    ModelHeader,
+    PartReader,
+    compact_store,
+)
 from quora_han.serving.members import MEMBER_KINDS
 from quora_han.serving.predict import Scorer
 from quora_han.tasks.blend import Blend
 from quora_han.tasks.catalog import named_task
 
-LONE_CHARS = 400
-remembered_split = lru_cache(5000)(split_chunk)  # Most of a question's words are common ones.
+LONE_TEXT_CHARS = 400  # A single text up to this long is read as a `LoneText`.
+CACHED_SPLITS = 5000  # Most of a question's words are common ones, so their splits are kept.
+MAX_CAUSE_CHARS = 200  # How much of another library's error a message quotes.
+
+cached_split_chunk = lru_cache(CACHED_SPLITS)(split_chunk)
 
 
-class ServedTexts(Texts):
-    @shared
-    def vector_set(self, name: str) -> WordVectors:
-        """An open store can be asked twice, so only unknown words need their other spellings."""
-        store = cast(IndexedStore, self.vector_source(name))
-        words = [word for m in self.members for word in self.corpus(TextRules.of(m)).vocabulary]
-        others = spellings(compress(words, store.rows_of(words) < 0), case_fallback=True)
-        return WordVectors(store, list({*words, *others}))
+# Pickles of a model name this function, so it must keep its name and its module.
+def load_model(path: Path | str) -> "Model":
+    """Open a file that `quora-han export` wrote.
 
-
-class LoneText(ServedTexts):
-    """One short text, for which setting up a corpus's arrays would cost more than reading it."""
-
-    def wordless(self) -> np.ndarray:
-        return np.array([not any(self.corpus(TextRules.of(m)).tokens[0] for m in self.members)])
-
-    @shared
-    def corpus(self, rules: TextRules) -> Corpus:
-        ids, tokens, offsets = {"": 0}, list[int](), [0]
-        sentences = split_sentences(self.strings[0], rules, remembered_split)
-        for sentence in sentences[: rules.max_sentences]:
-            tokens += (ids.setdefault(word.text, len(ids)) for word in sentence[: rules.max_words])
-            offsets.append(len(tokens))
-        if not tokens:
-            tokens, offsets = [0], [0, 1]
-        documents = np.array([0, len(offsets) - 1])
-        return Corpus(list(ids), np.array(tokens, np.int32), np.array(offsets), documents)
-
-
-def with_tuples(values: Json) -> Json:
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
-
-
-class Model(Scorer):
-    """It is all in memory and never changes, so threads and forked processes may share it."""
-
-    chunk_chars = 1_000_000
-
-    def __init__(self, path: Path, parts: PartReader) -> None:
-        self.path, header = path.resolve(), parts.json(MODEL_HEADER)
-        check_version(path, header["format_version"], MODEL_VERSION)
-        self.classes, self.threshold = list(header["classes"]), header["threshold"]
-        self.settings, self.prior = Settings(**header["reading"]), header.get("prior")
-        self.task = named_task(header["task"], tuple(self.classes), self.settings)
-        self.blend = Blend(**header["blend"], task=self.task)
-        self.stores = {
-            name: compact_store(path, name, parts.within(f"vectors/{at}"))
-            for at, name in enumerate(header["vectors"])
-        }
-        self.members = [Member(**with_tuples(entry["settings"])) for entry in header["members"]]
-        self.readers = [
-            MEMBER_KINDS[entry["kind"]](member, parts.within(f"members/{member.name}"))
-            for entry, member in zip(header["members"], self.members, strict=True)
-        ]
-        self.predict(["Do its parts fit?"])  # This also builds the stores' indexes.
-
-    def __repr__(self) -> str:
-        return f"load_model({str(self.path)!r})"
-
-    def __reduce__(self) -> tuple:
-        return load_model, (self.path,)
-
-    def holds(self, path: Path) -> bool:
-        return path.resolve() == self.path
-
-    def texts(self, strings: list[str]) -> Texts:
-        kind = LoneText if len(strings) == 1 and len(strings[0]) <= LONE_CHARS else ServedTexts
-        return kind(strings, self.members, self.stores.__getitem__)
-
-    def member_probabilities(self, texts: Texts) -> np.ndarray:
-        each = (self.task.probabilities(reader.logits(texts)) for reader in self.readers)
-        return np.stack([of_models.mean(axis=0) for of_models in each], axis=-1)
-
-
-def load_model(path: Path | str) -> Model:
-    """Open a file that `quora-han export` wrote: `predict_proba`, `predict` and `classes`."""
-    if not (path := Path(path)).is_file():
+    The model offers `predict_proba`, `predict` and `classes`. Opening it runs no code from the
+    file, and a missing or damaged file raises InputError.
+    """
+    path = Path(path)
+    if not path.is_file():
         cause = "a folder, not a model's file" if path.is_dir() else "no such file"
         raise InputError(f"{path}: {cause}. Make one with `quora-han export RUN --out MODEL`.")
+    # Opened outside the `try`, so that a lack of permission is not reported as damage.
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 return Model(path, PartReader(archive))
         except (InputError, MemoryError):
             raise
-        except Exception as error:  # Those of ONNX Runtime have no other base class.
+        except Exception as error:  # ONNX Runtime's errors have no narrower base class.
+            cause = " ".join(str(error).split())[:MAX_CAUSE_CHARS]
             raise InputError(
-                f"{path}: damaged, or not an exported model ({' '.join(str(error).split()):.200}). "
+                f"{path}: damaged, or not an exported model ({cause}). "
                 "Copy it again, or make it with `quora-han export RUN --out MODEL`."
             ) from None
+
+
+class Model(Scorer):
+    """An exported model. It is all in memory and never changes, so threads and forks may share it.
+
+    It pickles as its path, so the file must be there when the pickle is loaded.
+    """
+
+    chunk_chars = 1_000_000  # The characters of text that are scored at a time.
+
+    def __init__(self, path: Path, parts: PartReader) -> None:
+        header: ModelHeader = parts.json(MODEL_HEADER)
+        check_version(path, header["format_version"], MODEL_VERSION)
+        self.path = path.resolve()
+        self.classes = list(header["classes"])
+        self.threshold = header["threshold"]
+        self.prior = header.get("prior")
+        self.settings = Settings(**header["reading"])
+        self.task = named_task(header["task"], tuple(self.classes), self.settings)
+        self.blend = Blend(**header["blend"], task=self.task)
+        self.stores = {
+            name: compact_store(path, name, parts.within(f"vectors/{index}"))
+            for index, name in enumerate(header["vectors"])
+        }
+        self.members = [Member(**with_tuples(entry["settings"])) for entry in header["members"]]
+        self.predictors = [
+            MEMBER_KINDS[entry["kind"]](member, parts.within(f"members/{member.name}"))
+            for entry, member in zip(header["members"], self.members, strict=True)
+        ]
+        # A first prediction shows whether the parts fit together, and builds the stores' indexes.
+        self.predict(["Do its parts fit?"])
+
+    def __repr__(self) -> str:
+        return f"load_model({str(self.path)!r})"
+
+    def __reduce__(self) -> tuple[Callable[[Path], "Model"], tuple[Path]]:
+        return load_model, (self.path,)
+
+    def holds(self, path: Path) -> bool:
+        """Whether `path` is the model's own file."""
+        return path.resolve() == self.path
+
+    def texts(self, strings: list[str]) -> Texts:
+        """Wrap `strings` for the members to read, in the quickest way for their number."""
+        is_lone = len(strings) == 1 and len(strings[0]) <= LONE_TEXT_CHARS
+        kind = LoneText if is_lone else ServedTexts
+        return kind(strings, self.members, self.stores.__getitem__)
+
+    def member_probabilities(self, texts: Texts) -> np.ndarray:
+        """Each member's mean over its folds and seeds, as (rows, outputs, members)."""
+        means = [
+            self.task.probabilities(predictor.logits(texts)).mean(axis=0)
+            for predictor in self.predictors
+        ]
+        return np.stack(means, axis=-1)
+
+
+def with_tuples(settings: Json) -> Json:
+    """Settings from JSON, with its lists turned back into tuples."""
+    return {
+        key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()
+    }
+
+
+class ServedTexts(Texts):
+    """Texts whose vectors come from indexed stores, which are cheap to ask more than once."""
+
+    @shared
+    def vector_set(self, name: str) -> WordVectors:
+        """A set's vectors for every member's words. Only unknown words need other spellings."""
+        store = cast(IndexedStore, self.vector_source(name))
+        words: list[str] = []
+        for member in self.members:
+            words += self.corpus(TextRules.of(member)).vocabulary
+        unknown_words = compress(words, store.rows_of(words) < 0)
+        fallbacks = spellings(unknown_words, case_fallback=True)
+        return WordVectors(store, list({*words, *fallbacks}))
+
+
+class LoneText(ServedTexts):
+    """One short text, for which `build_corpus` would take longer to set up than to tokenise."""
+
+    def wordless(self) -> np.ndarray:
+        """Whether no member finds a word in the text, as (1,)."""
+        first_tokens = (self.corpus(TextRules.of(member)).tokens[0] for member in self.members)
+        return np.array([not any(first_tokens)])  # Token 0 is the empty one.
+
+    @shared
+    def corpus(self, rules: TextRules) -> Corpus:
+        """The text as `build_corpus` would read it, made with plain lists."""
+        token_ids = {"": 0}
+        tokens: list[int] = []
+        sentence_offsets = [0]
+        sentences = split_sentences(self.strings[0], rules, cached_split_chunk)
+        for sentence in sentences[: rules.max_sentences]:
+            for word in sentence[: rules.max_words]:
+                tokens.append(token_ids.setdefault(word.text, len(token_ids)))
+            sentence_offsets.append(len(tokens))
+        if not tokens:  # A text without words is one sentence, which holds the empty token.
+            tokens = [0]
+            sentence_offsets = [0, 1]
+        document_offsets = [0, len(sentence_offsets) - 1]
+        return Corpus(
+            list(token_ids),
+            np.array(tokens, np.int32),
+            np.array(sentence_offsets),
+            np.array(document_offsets),
+        )
