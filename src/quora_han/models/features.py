@@ -1,16 +1,17 @@
-"""Texts in the forms that learners read. Each form is made once, for all members that share it.
+"""Texts in the forms that learners read.
 
-A batch without padding: its distinct vectors, and lengths that say what belongs where.
+- A network reads an `EmbeddedCorpus`, one `Batch` at a time.
+- The linear model reads `HashedWords`.
+- A transformer reads `PackedStrings`.
 
-Words, pairs and character n-grams as CRC-32 hashes, so that a model needs no vocabulary.
-
-Texts as one array of bytes, for a learner that brings its own tokeniser.
+Each form is made once, for all the members that ask for it with the same rules. An exported model
+makes its features here too, so this module needs only numpy.
 """
 
 from array import array
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import reduce, wraps
 from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
@@ -30,158 +31,229 @@ from quora_han.data.vector_lookup import (
     vocabulary_vectors,
 )
 
-Shared = TypeVar("Shared")
+# How many figures `BatchMaker.counts` gives for each text.
+COUNT_FEATURES = 5
+# The count features are scaled by constants, so that nothing about them is fitted to the data.
+TYPICAL_TOKENS = 12
+SHARE_SCALE = 4
+
+# The lengths of a word's n-grams, in bytes, counting a space on either side of the word.
+GRAM_SIZES = (2, 3, 4, 5)
+# Only this many of a word's first bytes give n-grams.
+GRAM_WORD_LENGTH = 30
+# In a script without spaces, a token is a whole clause. These n-grams, in characters, stand in
+# for its short words.
+UNSPACED_GRAM_SIZES = (1, 2, 3)
+# A pair's hash is its first word's hash times this, plus its second's. It is a prime near
+# 2**32 over the golden ratio, the usual multiplier for scattering hashes.
+PAIR_MULTIPLIER = np.uint32(0x9E3779B1)
+# What stands for the hash of the word before a document's first.
+START_HASH = 1
+
+# A transformer's text is first cut to this many characters for each token that it may have.
+# Otherwise a huge text would be tokenised in full, only to be truncated.
+LONGEST_TOKEN = 50
+
+Form = TypeVar("Form")
 
 
-def shared(make: Callable[..., Shared]) -> Callable[..., Shared]:
-    def once(texts: "Texts", *arguments: Hashable) -> Shared:
-        if (make, arguments) not in texts.made:
-            texts.made[make, arguments] = make(texts, *arguments)
-        return texts.made[make, arguments]
+def shared(make: Callable[..., Form]) -> Callable[..., Form]:
+    """Decorate `make(texts, *arguments)`, so that its results are cached in `texts.made`."""
 
-    return once
+    @wraps(make)
+    def cached(texts: "Texts", *arguments: Hashable) -> Form:
+        key = make, arguments
+        if key not in texts.made:
+            texts.made[key] = make(texts, *arguments)
+        return texts.made[key]
 
-
-@dataclass
-class EmbeddedCorpus:
-    """A corpus, and a row about each word of its vocabulary."""
-
-    corpus: Corpus
-    vectors: np.ndarray
-    known: np.ndarray  # Whether any vector set has the word.
-    capitals: np.ndarray  # Whether it is capitalised, and whether it is all upper case.
+    return cached
 
 
 @dataclass
 class Texts:
+    """Some texts, the members that will read them, and the forms made of them so far."""
+
     strings: list[str]
     members: Collection[Member]
-    vector_source: Callable[[str], VectorSource]
+    vector_source: Callable[[str], VectorSource]  # Opens a set of word vectors by its name.
     made: dict[Hashable, Any] = field(default_factory=dict)
 
     @shared
     def corpus(self, rules: TextRules) -> Corpus:
+        """The texts as sentences of token ids."""
         return build_corpus(self.strings, rules)
 
     def wordless(self) -> np.ndarray:
-        """Whether no member finds anything to read in each text."""
-        corpora = map(self.corpus, set(map(TextRules.of, self.members)))
-        return ~np.any([corpus.tokens[corpus.token_offsets()[:-1]] for corpus in corpora], axis=0)
+        """For each text, whether no member finds a word in it. Such a text holds only token 0."""
+        corpora = [self.corpus(rules) for rules in set(map(TextRules.of, self.members))]
+        first_tokens = [corpus.tokens[corpus.token_offsets()[:-1]] for corpus in corpora]
+        return ~np.any(first_tokens, axis=0)
 
     @shared
     def vector_set(self, name: str) -> WordVectors:
-        """One pass over a set serves every member."""
-        words = (word for m in self.members for word in self.corpus(TextRules.of(m)).vocabulary)
+        """One set's vectors for the words of every member, so that its file is read only once."""
+        corpora = [self.corpus(TextRules.of(member)) for member in self.members]
+        words = (word for corpus in corpora for word in corpus.vocabulary)
         tokens = spellings(words, any(member.case_fallback for member in self.members))
         return WordVectors(self.vector_source(name), tokens)
 
     @shared
-    def embedded(self, rules: TextRules, recipe: VectorRecipe) -> EmbeddedCorpus:
-        words, sets = self.corpus(rules).vocabulary, list(map(self.vector_set, recipe.names))
-        capitals = np.array([(w[:1].isupper(), w.isupper() and len(w) > 1) for w in words])
-        return EmbeddedCorpus(
-            self.corpus(rules), *vocabulary_vectors(words, recipe, sets), capitals
-        )
+    def embedded(self, rules: TextRules, recipe: VectorRecipe) -> "EmbeddedCorpus":
+        """The corpus, with a vector for each word of its vocabulary."""
+        corpus = self.corpus(rules)
+        words = corpus.vocabulary
+        vector_sets = [self.vector_set(name) for name in recipe.names]
+        vectors, known = vocabulary_vectors(words, recipe, vector_sets)
+        capitals = [(word[:1].isupper(), word.isupper() and len(word) > 1) for word in words]
+        return EmbeddedCorpus(corpus, vectors, known, np.array(capitals))
 
 
-COUNT_FEATURES = 5
+@dataclass
+class EmbeddedCorpus:
+    """What a network reads: a corpus, and arrays with a row for each word of its vocabulary."""
+
+    corpus: Corpus
+    vectors: np.ndarray  # (words, dim)
+    known: np.ndarray  # (words,): whether any vector set has the word.
+    capitals: np.ndarray  # (words, 2): whether it is capitalised, and whether it is all upper case.
 
 
 class Batch(NamedTuple):
+    """Some documents without padding: their tokens end to end, and lengths that divide them up."""
+
     vectors: np.ndarray  # (distinct words, dim)
-    tuned_rows: np.ndarray  # Each distinct word's row in the trainable correction, or 0.
-    words: np.ndarray  # Each token's row in `vectors`.
-    sentences: np.ndarray  # The tokens in each sentence.
-    documents: np.ndarray  # The sentences in each document.
-    texts: np.ndarray  # The tokens in each document.
+    tuned_rows: np.ndarray  # (distinct words,): the word's row in the trainable correction, or 0.
+    words: np.ndarray  # (tokens,): the token's row in `vectors`.
+    sentences: np.ndarray  # (sentences,): the number of tokens in the sentence.
+    documents: np.ndarray  # (documents,): the number of sentences in the document.
+    texts: np.ndarray  # (documents,): the number of tokens in the document.
     counts: np.ndarray  # (documents, COUNT_FEATURES)
 
 
 class BatchMaker:
-    def __init__(self, features: "EmbeddedCorpus", tuned_words: Sequence[str] = ()) -> None:
-        self.features, words = features, features.corpus.vocabulary
-        rows = {word: row for row, word in enumerate(tuned_words, 1)}
-        self.tuned_rows = np.fromiter(map(rows.get, words, repeat(0)), int, len(words))
+    """Cuts batches from a corpus. The vectors of `tuned_words` get a trainable correction."""
+
+    def __init__(self, features: EmbeddedCorpus, tuned_words: Sequence[str] = ()) -> None:
+        self.features = features
+        words = features.corpus.vocabulary
+        row_of = {word: row for row, word in enumerate(tuned_words, start=1)}
+        self.tuned_rows = np.fromiter(map(row_of.get, words, repeat(0)), int, len(words))
 
     def __call__(self, rows: np.ndarray) -> Batch:
+        """The batch of the documents numbered `rows`."""
         tokens, sentences, documents = self.features.corpus.select(rows)
         distinct, words = np.unique(tokens, return_inverse=True)
-        texts = np.add.reduceat(sentences, np.cumsum(documents) - documents)
-        vectors, counts = self.features.vectors[distinct], self.counts(tokens, texts, documents)
-        return Batch(vectors, self.tuned_rows[distinct], words, sentences, documents, texts, counts)
+        first_sentences = np.cumsum(documents) - documents
+        texts = np.add.reduceat(sentences, first_sentences)
+        return Batch(
+            vectors=self.features.vectors[distinct],
+            tuned_rows=self.tuned_rows[distinct],
+            words=words,
+            sentences=sentences,
+            documents=documents,
+            texts=texts,
+            counts=self.counts(tokens, texts, documents),
+        )
 
     def counts(self, tokens: np.ndarray, texts: np.ndarray, documents: np.ndarray) -> np.ndarray:
-        """Length, sentences, and the shares of capitalised, shouted and repeated words."""
-        size, owner = len(self.tuned_rows), segment_ids(texts)
-        capitals, shouts = (np.bincount(owner, trait) for trait in self.features.capitals[tokens].T)
-        pairs = np.sort(owner * size + tokens)
-        repeats = np.bincount(pairs // size, np.diff(pairs, prepend=-1) == 0)
-        # The scales are constants, so nothing is fitted to the data.
-        shares = [4 * amount / texts for amount in (capitals, shouts, repeats)]
-        return np.stack([np.log(texts / 12), np.log(documents), *shares], axis=1).astype(np.float32)
+        """The count features (documents, COUNT_FEATURES), from lengths as they are in `Batch`.
 
+        They are the logarithms of the numbers of tokens and sentences, and the shares of the
+        tokens that are capitalised, that are all upper case, and that repeat an earlier one.
+        """
+        document_of = segment_ids(texts)
+        is_capitalised, is_upper_case = self.features.capitals[tokens].T
+        capitalised = np.bincount(document_of, is_capitalised)
+        upper_case = np.bincount(document_of, is_upper_case)
 
-GRAM_SIZES, GRAM_WORD_LENGTH = (2, 3, 4, 5), 30
+        # Each (document, word) becomes one number. Once sorted, a repeat equals its predecessor.
+        vocabulary_size = len(self.tuned_rows)
+        pairs = np.sort(document_of * vocabulary_size + tokens)
+        repeated = np.bincount(pairs // vocabulary_size, np.diff(pairs, prepend=-1) == 0)
 
-
-def columns_of(hashes: np.ndarray, features: np.ndarray) -> np.ndarray:
-    """Each hash's place among the sorted `features`, or -1."""
-    distinct, inverse = np.unique(hashes, return_inverse=True)
-    first, after = np.searchsorted(features, distinct), np.searchsorted(features, distinct, "right")
-    return np.where(after > first, first, -1).astype(np.int32)[inverse].ravel()
+        lengths = [np.log(texts / TYPICAL_TOKENS), np.log(documents)]
+        shares = [SHARE_SCALE * count / texts for count in (capitalised, upper_case, repeated)]
+        return np.stack(lengths + shares, axis=1).astype(np.float32)
 
 
 @dataclass
 class HashedWords:
+    """What the linear model reads: a corpus, and CRC-32 hashes of its words and their n-grams.
+
+    A hash is the same in every corpus, so a fitted model needs no vocabulary.
+    """
+
     corpus: Corpus
-    words: np.ndarray  # A hash for each word of the vocabulary.
+    words: np.ndarray  # (words,): the hash of each word of the vocabulary, in lower case.
     grams: np.ndarray  # The hashes of each word's character n-grams, end to end.
-    gram_offsets: np.ndarray
+    gram_offsets: np.ndarray  # (words + 1,): where each word's part of `grams` starts.
 
     def select(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The tokens, where each document starts, and two hashes a token: it, and its pair."""
+        """The documents' token ids, the offsets at which documents start, and hashes (tokens, 2).
+
+        A token's two hashes are its word's, and that of its pair with the word before it.
+        """
         places, lengths = ragged_take(self.corpus.token_offsets(), documents)
-        tokens, offsets = self.corpus.tokens[places], offsets_of(lengths)
-        previous = np.roll(single := self.words[tokens], 1)
-        previous[offsets[:-1]] = 1
-        return tokens, offsets, np.stack([single, previous * np.uint32(0x9E3779B1) + single], 1)
+        tokens = self.corpus.tokens[places]
+        offsets = offsets_of(lengths)
+        words = self.words[tokens]
+        previous = np.roll(words, 1)
+        previous[offsets[:-1]] = START_HASH
+        pairs = previous * PAIR_MULTIPLIER + words
+        return tokens, offsets, np.stack([words, pairs], axis=1)
 
 
 @shared
 def hashed_words(texts: Texts, rules: TextRules) -> HashedWords:
-    corpus, grams, ends = texts.corpus(rules), array("I"), [0]
-    spelled = [f" {word.lower()} ".encode(errors="replace") for word in corpus.vocabulary]
-    for word, typed in zip(spelled, corpus.vocabulary, strict=True):
-        if rules.prose and UNSPACED_SCRIPT.search(typed):  # A whole clause, of short words.
-            pieces = (typed[at : at + size] for size in (1, 2, 3) for at in range(len(typed)))
-            grams.extend(crc32(piece.encode(errors="replace")) for piece in pieces)
+    """Tokenise the texts, and hash each distinct word and its character n-grams."""
+    corpus = texts.corpus(rules)
+    # The spaces let an n-gram tell the start and the end of a word from its middle.
+    spaced_words = [f" {word.lower()} ".encode(errors="replace") for word in corpus.vocabulary]
+    grams = array("I")
+    gram_offsets = [0]
+    for word, spaced in zip(corpus.vocabulary, spaced_words, strict=True):
+        if rules.prose and UNSPACED_SCRIPT.search(word):
+            for size in UNSPACED_GRAM_SIZES:
+                pieces = [word[start : start + size] for start in range(len(word))]
+                grams.extend([crc32(piece.encode(errors="replace")) for piece in pieces])
         for size in GRAM_SIZES:
-            starts = range(min(len(word), GRAM_WORD_LENGTH) - size + 1)
-            grams.extend([crc32(word[start : start + size]) for start in starts])
-        ends.append(len(grams))
-    words = np.array(list(map(crc32, spelled)), np.uint32)
-    return HashedWords(corpus, words, np.array(grams), np.array(ends))
+            starts = range(min(len(spaced), GRAM_WORD_LENGTH) - size + 1)
+            grams.extend([crc32(spaced[start : start + size]) for start in starts])
+        gram_offsets.append(len(grams))
+    words = np.array(list(map(crc32, spaced_words)), np.uint32)
+    return HashedWords(corpus, words, np.array(grams), np.array(gram_offsets))
 
 
-LONGEST_TOKEN = 50  # In characters. A huge text would be tokenised only to be cut.
+def columns_of(hashes: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """The place of each hash among the sorted hashes `features`, or -1, as a flat array."""
+    distinct, inverse = np.unique(hashes, return_inverse=True)
+    first = np.searchsorted(features, distinct, side="left")
+    after = np.searchsorted(features, distinct, side="right")
+    columns = np.where(after > first, first, -1).astype(np.int32)
+    return columns[inverse].ravel()
 
 
 @dataclass
 class PackedStrings:
-    content: np.ndarray
-    offsets: np.ndarray
+    """What a transformer reads, since it brings its own tokeniser: the texts, in one array."""
+
+    content: np.ndarray  # The UTF-8 bytes of all the texts, end to end.
+    offsets: np.ndarray  # (texts + 1,): where each text starts in `content`.
 
     def take(self, rows: np.ndarray) -> list[str]:
+        """The texts numbered `rows`."""
         spans = zip(self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), strict=True)
         return [self.content[start:end].tobytes().decode() for start, end in spans]
 
 
 @shared
 def packed_strings(texts: Texts, rules: TextRules) -> PackedStrings:
-    """With entities and markup read, as an encoder's own training text had them."""
+    """The texts with single spaces. Under `prose`, HTML entities and markup become plain text."""
     editors = rules.editors(sentences=False)
     plain = (reduce(edited, editors, text).replace(SENTENCE_BREAK, " ") for text in texts.strings)
     encoded = [" ".join(text.split()).encode(errors="replace") for text in plain]
     lengths = np.array(list(map(len, encoded)), np.int64)
-    # One byte more, since an empty array cannot be mapped.
-    return PackedStrings(np.frombuffer(b"".join([*encoded, b" "]), np.uint8), offsets_of(lengths))
+    # One byte is added, because workers map the array from a file and an empty one cannot be.
+    content = np.frombuffer(b"".join([*encoded, b" "]), np.uint8)
+    return PackedStrings(content, offsets_of(lengths))

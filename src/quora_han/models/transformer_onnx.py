@@ -1,70 +1,104 @@
-"""Fine-tuned encoders as ONNX, through PyTorch's exporter."""
+"""Fine-tuned encoders as ONNX graphs.
+
+The folds of a member differ only in their weights. So PyTorch's exporter traces the first, and
+each fold's graph is that trace with its own weights put in.
+"""
 
 import logging
 import warnings
-from typing import Any
 
 import numpy as np
 import onnx
+import safetensors.numpy
 
 from quora_han.core.errors import RunError
 from quora_han.core.settings import Member
 from quora_han.models.learner import TENSOR_FILE, Parts, Weights
 from quora_han.models.onnx_graph import IR_VERSION, OPSET
-from quora_han.models.transformer import require_extra
+from quora_han.models.transformer_torch import EncoderModel, torch
 from quora_han.tasks.task import Task
 
 
-def traced_encoder(member: Member, task: Task, weights: Weights) -> tuple[onnx.ModelProto, int]:
-    """The graph, and the id that pads. It is not optimised, so each weight keeps its name."""
-    from quora_han.models.transformer_torch import EncoderModel, torch
+def encoder_parts(member: Member, task: Task, models: list[Weights]) -> Parts:
+    """The files of an exported transformer: a graph for each of `models`, and their tokeniser."""
+    first = EncoderModel.restored(models[0], member, task)
+    traced = trace_encoder(first, member)
+    graphs = {f"{number}.onnx": with_weights(traced, own) for number, own in enumerate(models)}
+    return {
+        **graphs,
+        "encoders.json": {"graphs": list(graphs), "padding": first.padding_id},
+        "tokenizer.json": models[0]["tokenizer"].item(),
+    }
 
-    model = EncoderModel.restored(weights, member, task)
+
+class TraceableModel(torch.nn.Module):
+    """An `EncoderModel` on the CPU, as the module that PyTorch's exporter needs."""
+
+    def __init__(self, model: EncoderModel) -> None:
+        super().__init__()
+        self.model = model
+        self.network = model.network.cpu()
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """The logits (texts, outputs). The graph's inputs are named after these arguments."""
+        return self.model.forward(ids, mask)
+
+
+def trace_encoder(model: EncoderModel, member: Member) -> onnx.ModelProto:
+    """The model's graph, for any number of texts of any length.
+
+    It is not optimised, so each weight keeps the name by which `with_weights` finds it.
+    """
     model.network.encoder.set_attn_implementation("eager")
-
-    class Traced(torch.nn.Module):
-        def forward(self, ids: Any, mask: Any) -> Any:
-            return model.forward(ids, mask)
-
-    (traced := Traced()).network = model.network.cpu()
-    example = torch.zeros(2, 3, dtype=torch.long), torch.tensor([[1, 1, 1], [1, 1, 0]])
-    options = {"dynamo": True, "optimize": False, "verbose": False, "opset_version": OPSET}
-    shapes = [dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC)] * 2
+    ids = torch.zeros(2, 3, dtype=torch.long)
+    mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
+    any_shape = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(traced.eval(), example, dynamic_shapes=shapes, **options)
-    except Exception as error:
+            program = torch.onnx.export(
+                TraceableModel(model).eval(),
+                (ids, mask),
+                dynamic_shapes=[any_shape, any_shape],
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+                opset_version=OPSET,
+            )
+    except Exception as error:  # Tracing runs the architecture's own code, which may raise any.
         cause = " ".join(str(error.__cause__ or error).split())
         raise RunError(
             f"PyTorch cannot write {member.encoder} as ONNX ({cause:.200}). Choose another "
             "encoder, or let it teach a HAN with `train --teacher RUN`, and export that."
         ) from None
-    return program.model_proto, model.padding
+    return program.model_proto
 
 
 def with_weights(traced: onnx.ModelProto, weights: Weights) -> bytes:
-    """They stay in half precision, as the run has them, and widen when the graph is opened."""
-    from safetensors.numpy import load
+    """The file of the traced graph, with one model's weights in place of those that it has.
 
-    tensors = {f"network.{k}": v for k, v in load(weights[TENSOR_FILE].tobytes()).items()}
-    constants, casts = [], []
+    They stay in half precision, as the run has them, and are cast to float32 when it is opened.
+    """
+    saved = safetensors.numpy.load(weights[TENSOR_FILE].tobytes())
+    tensors = {f"network.{name}": tensor for name, tensor in saved.items()}
+    constants = []
+    casts = []
     for constant in traced.graph.initializer:
-        if (own := tensors.get(name := constant.name)) is not None and own.dtype == np.float16:
-            constant = onnx.numpy_helper.from_array(own, f"{name}.half")
-            casts.append(onnx.helper.make_node("Cast", [constant.name], [name], to=1))
-        constants.append(constant)
-    old = traced.graph
-    for node in old.node:
-        node.ClearField("metadata_props")  # Stack traces, which name local files.
-    graph = onnx.helper.make_graph([*casts, *old.node], "encoder", old.input, old.output, constants)
-    kept = {"opset_imports": traced.opset_import, "functions": traced.functions}
-    return onnx.helper.make_model(graph, ir_version=IR_VERSION, **kept).SerializeToString()
+        name = constant.name
+        if name in tensors and tensors[name].dtype == np.float16:
+            half = onnx.numpy_helper.from_array(tensors[name], f"{name}.half")
+            cast = onnx.helper.make_node("Cast", [half.name], [name], to=onnx.TensorProto.FLOAT)
+            constants.append(half)
+            casts.append(cast)
+        else:
+            constants.append(constant)
 
-
-def encoder_parts(member: Member, task: Task, models: list[Weights]) -> Parts:
-    require_extra("torch", "transformers", "onnxscript")
-    traced, padding = traced_encoder(member, task, models[0])
-    graphs = {f"{at}.onnx": with_weights(traced, weights) for at, weights in enumerate(models)}
-    about = {"graphs": list(graphs), "padding": padding}
-    return graphs | {"encoders.json": about, "tokenizer.json": models[0]["tokenizer"].item()}
+    for node in traced.graph.node:
+        node.ClearField("metadata_props")  # These hold stack traces, which name local files.
+    graph = onnx.helper.make_graph(
+        [*casts, *traced.graph.node], "encoder", traced.graph.input, traced.graph.output, constants
+    )
+    model = onnx.helper.make_model(
+        graph, ir_version=IR_VERSION, opset_imports=traced.opset_import, functions=traced.functions
+    )
+    return model.SerializeToString()

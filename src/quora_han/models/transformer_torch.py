@@ -1,9 +1,10 @@
-"""The one place that imports PyTorch and transformers.
+"""A transformer in PyTorch: the model, and the loop that fine-tunes it.
 
-An encoder with its tokeniser and a last layer on the mean of its states.
-
-The training loop of a transformer.
+This is the only module that imports PyTorch and transformers. Others take them from here, so that
+the libraries always load in an order that is safe beside TensorFlow.
 """
+
+from __future__ import annotations
 
 import json
 import math
@@ -12,10 +13,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, count
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -38,7 +37,7 @@ from quora_han.models.transformer import find_encoder
 from quora_han.tasks.task import Task
 
 # PyTorch's CUDA build loads Triton late, and Triton's LLVM crashes beside that of a loaded
-# TensorFlow (tensorflow/tensorflow#124205). We compile nothing, so it loads first or never.
+# TensorFlow (tensorflow/tensorflow#124205). We compile nothing, so Triton loads first or never.
 if "tensorflow" in sys.modules:
     sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
 with suppress(ImportError):
@@ -49,114 +48,96 @@ import tokenizers
 import torch
 import transformers
 
-__all__ = ["safetensors", "seeded_torch", "tokenizers", "torch", "torch_device", "transformers"]
+# By device: what one more pass through the encoder costs, and the most that a pass may hold.
+# Both are counted in tokens, padding included.
+PASS_TOKENS = {"cpu": (64, 4096), "cuda": (2048, 8192)}
+# The tokeniser is given this many texts at a time, which bounds the memory of its results.
+TOKENISED_ROWS = 10_000
+# To predict, the rows are sorted by length, and this many at a time are split into passes.
+PREDICTED_ROWS = 512
+# A fit warns if more than this share of its texts were truncated.
+NOTABLE_TRUNCATION = 0.05
+# A config's keys that contain any of these are dropped. They could ask for code from the hub,
+# such as an attention kernel.
+CODE_KEYS = ("auto_map", "implementation", "quantization", "kernel_config", "transformers_weights")
+
+# Under `one_cycle`, the learning rate rises for this share of the steps, and then falls to zero.
+WARM_UP_SHARE = 0.1
+WEIGHT_DECAY = 0.01
+MAX_GRADIENT_NORM = 1.0
+# The last layer's learning rate is this many times the encoder's, since it is not pretrained.
+LAST_LAYER_RATE_FACTOR = 10
+# An NVIDIA GPU has bfloat16 in hardware from this compute capability, which is Ampere's.
+BFLOAT16_CAPABILITY = 8
+# A CPU has bfloat16 in hardware if Linux lists either of these flags.
+BFLOAT16_CPU_FLAGS = {"avx512_bf16", "amx_bf16"}
 
 TORCH_RANDOM_LOCK = threading.RLock()
+
+# In someone else's program, the library's logging is theirs to set.
 if PROCESS_IS_OURS.is_set():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
 
 def torch_device() -> torch.device:
+    """The GPU if PyTorch can use one, or else the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @contextmanager
 def seeded_torch(seed: int) -> Iterator[None]:
-    """PyTorch has one generator for a process, so threads take turns, and leave it as it was."""
+    """Seed PyTorch's random generator for the block, and restore its state afterwards.
+
+    A process has only one such generator, so threads take turns.
+    """
     with TORCH_RANDOM_LOCK, torch.random.fork_rng(range(torch.cuda.device_count())):
         torch.manual_seed(seed)
         yield
 
 
-# By device, in tokens: what one more pass costs, and the most that a pass takes.
-PASS_TOKENS = {"cpu": (64, 4096), "cuda": (2048, 8192)}
-ENCODED_ROWS, SORTED_ROWS = 10_000, 512
-# A config could otherwise ask for code from the hub, such as an attention kernel.
-CODE_KEYS = ("auto_map", "implementation", "quantization", "kernel_config", "transformers_weights")
-
-
-def encoder_config(values: Json) -> Any:
-    kept = {k: v for k, v in values.items() if k[0] != "_" and not any(c in k for c in CODE_KEYS)}
-    return transformers.AutoConfig.for_model(**kept)
-
-
 @dataclass
 class TokenIds:
-    ids: np.ndarray
-    offsets: np.ndarray
-    cut_rows: int
+    """Some texts as the encoder's token ids, without padding."""
 
-
-def parts_of_like_length(lengths: np.ndarray, device: str) -> list[np.ndarray]:
-    """Places in `lengths`, grouped so that padding and passes together cost the least."""
-    (overhead, most), order = PASS_TOKENS[device], np.argsort(lengths, kind="stable")
-    costs, starts = np.zeros(len(order) + 1), [0]
-    for end, longest in enumerate(lengths[order].tolist(), 1):
-        first = max(0, end - max(1, most // longest))
-        options = costs[first:end] + np.arange(end - first, 0, -1) * longest + overhead
-        costs[end] = options.min()
-        starts.append(first + int(options.argmin()))
-    parts, end = [], len(order)
-    while end:
-        parts.append(order[starts[end] : end])
-        end = starts[end]
-    return parts
+    ids: np.ndarray  # The ids of all the texts, end to end.
+    offsets: np.ndarray  # (texts + 1,): where each text starts in `ids`.
+    truncated_share: float  # The share of the texts that had too many tokens.
 
 
 class EncoderModel(Predictor[PackedStrings]):
-    def __init__(self, encoder: Any, tokenizer: Any, outputs: int) -> None:
+    """An encoder, its tokeniser, and a linear last layer on the mean of the encoder's states."""
+
+    def __init__(
+        self, encoder: transformers.PreTrainedModel, tokenizer: tokenizers.Tokenizer, outputs: int
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.padding_id = getattr(encoder.config, "pad_token_id", None) or 0
+        self.device = torch_device()
         last = torch.nn.Linear(encoder.config.hidden_size, outputs)
-        self.tokenizer, self.device = tokenizer, torch_device()
         self.network = torch.nn.ModuleDict({"encoder": encoder, "last": last})
         self.network.to(self.device, torch.float32).eval()
-        self.padding = getattr(encoder.config, "pad_token_id", None) or 0
 
     @classmethod
     def pretrained(cls, folder: Path, member: Member, task: Task, seed: int) -> Self:
+        """The encoder in `folder`, under a last layer that is drawn at random from `seed`."""
         with seeded_torch(seed):
             try:
-                config = encoder_config(json.loads((folder / "config.json").read_bytes()))
-                if config.is_encoder_decoder:
-                    raise ValueError("it has a decoder too")
-                safe = {"trust_remote_code": False, "local_files_only": True, "config": config}
-                reader = transformers.AutoTokenizer.from_pretrained(folder, **safe)
-                tokenizer = reader.backend_tokenizer
-                if torch_device().type == "cpu":  # With dropout, its fused attention is slower.
-                    safe["attn_implementation"] = "eager"
-                encoder, loading = transformers.AutoModel.from_pretrained(
-                    folder, use_safetensors=True, output_loading_info=True, **safe
-                )
-                if missing := [key for key in loading["missing_keys"] if "pooler" not in key]:
-                    raise ValueError(f"its file lacks {min(missing)}")
-                if tokenizer.get_vocab_size() <= len(reader.all_special_ids):
-                    raise ValueError("it has no tokenizer.json")
-            except Exception as error:
+                encoder, tokenizer = read_pretrained(folder, member.max_tokens)
+            except Exception as error:  # Each architecture's loader has errors of its own.
                 raise RunError(
                     f"encoder={member.encoder} cannot be used ({error!s:.200}). Name an encoder "
                     "that transformers knows, with its tokeniser. Code from the hub is never run."
                 ) from None
-            positions = getattr(config, "max_position_embeddings", 10**6) - 2  # RoBERTa skips two.
-            tokenizer.no_padding()
-            tokenizer.enable_truncation(min(member.max_tokens, positions))
             return cls(encoder, tokenizer, task.outputs)
-
-    def weights(self) -> Weights:
-        """All that it needs to predict offline. Half precision halves the run."""
-        state = self.network.state_dict()
-        tensors = {k: (v.half() if v.is_floating_point() else v.clone()) for k, v in state.items()}
-        content = safetensors.torch.save({k: v.cpu().contiguous() for k, v in tensors.items()})
-        return {
-            TENSOR_FILE: np.frombuffer(content, np.uint8),
-            "config": np.array(self.network.encoder.config.to_json_string(False).encode()),
-            "tokenizer": np.array(self.tokenizer.to_str().encode()),
-        }
 
     @classmethod
     def restored(cls, weights: Weights, member: Member, task: Task) -> Self:
+        """The model that gave these `weights`."""
         try:
             config = encoder_config(json.loads(weights["config"].item()))
             tokenizer = tokenizers.Tokenizer.from_str(weights["tokenizer"].item().decode())
+            # Building the layers draws random numbers, which must not move the caller's generator.
             with seeded_torch(0):
                 encoder = transformers.AutoModel.from_config(config, trust_remote_code=False)
                 model = cls(encoder, tokenizer, task.outputs)
@@ -168,149 +149,312 @@ class EncoderModel(Predictor[PackedStrings]):
             ) from None
         return model
 
-    def token_ids(self, features: PackedStrings, rows: np.ndarray) -> TokenIds:
-        texts, cut = list[np.ndarray](), 0
-        most = LONGEST_TOKEN * self.tokenizer.truncation["max_length"]
-        for start in range(0, len(rows), ENCODED_ROWS):
-            block = [text[:most] for text in features.take(rows[start : start + ENCODED_ROWS])]
-            for text in self.tokenizer.encode_batch(block):
-                texts.append(np.array(text.ids or [self.padding], np.int32))
-                cut += bool(text.overflowing)
-        return TokenIds(np.concatenate(texts), offsets_of(np.array(list(map(len, texts)))), cut)
+    def weights(self) -> Weights:
+        """All that `restored` needs. The tensors are in half precision, to halve the run's size."""
+        tensors = {}
+        for name, tensor in self.network.state_dict().items():
+            copy = tensor.half() if tensor.is_floating_point() else tensor.clone()
+            tensors[name] = copy.cpu().contiguous()
+        config = self.network.encoder.config.to_json_string(use_diff=False)
+        return {
+            TENSOR_FILE: np.frombuffer(safetensors.torch.save(tensors), np.uint8),
+            "config": np.array(config.encode()),
+            "tokenizer": np.array(self.tokenizer.to_str().encode()),
+        }
 
-    def passes(
-        self, tokens: TokenIds, places: np.ndarray, dropout: float = 0
-    ) -> Iterator[tuple[np.ndarray, Any]]:
-        """Parts of `places`, each with its logits."""
-        lengths = tokens.offsets[places + 1] - tokens.offsets[places]
-        for part in parts_of_like_length(lengths, self.device.type):
-            present = np.arange(lengths[part].max()) < lengths[part, None]
-            ids = np.full(present.shape, self.padding, np.int64)
-            ids[present] = tokens.ids[ragged_take(tokens.offsets, places[part])[0]]
-            ids, mask = (torch.from_numpy(x).to(self.device).long() for x in (ids, present))
-            yield places[part], self.forward(ids, mask, dropout)
+    @property
+    def max_tokens(self) -> int:
+        """The length at which the tokeniser truncates a text."""
+        truncation = self.tokenizer.truncation
+        assert truncation is not None, "read_pretrained turns it on, and it is saved with the model"
+        return truncation["max_length"]
 
-    def forward(self, ids: Any, mask: Any, dropout: float = 0) -> Any:
+    def tokenise(self, features: PackedStrings, rows: np.ndarray) -> TokenIds:
+        """The token ids of the texts numbered `rows`. A text with none gets one padding id."""
+        most_characters = LONGEST_TOKEN * self.max_tokens
+        ids = []
+        truncated = 0
+        for start in range(0, len(rows), TOKENISED_ROWS):
+            texts = features.take(rows[start : start + TOKENISED_ROWS])
+            for encoding in self.tokenizer.encode_batch([text[:most_characters] for text in texts]):
+                ids.append(np.array(encoding.ids or [self.padding_id], np.int32))
+                if encoding.overflowing:
+                    truncated += 1
+        lengths = np.array(list(map(len, ids)))
+        return TokenIds(np.concatenate(ids), offsets_of(lengths), truncated / len(rows))
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor, dropout: float = 0) -> torch.Tensor:
+        """The logits (texts, outputs), from `ids` and their 0/1 `mask`, both (texts, tokens)."""
         states = self.network.encoder(input_ids=ids, attention_mask=mask)[0]
         mean = (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-        return self.network.last(torch.nn.functional.dropout(mean, dropout, dropout > 0)).float()
+        mean = torch.nn.functional.dropout(mean, dropout, training=dropout > 0)
+        return self.network.last(mean).float()
+
+    def passes(
+        self, tokens: TokenIds, batch: np.ndarray, dropout: float = 0
+    ) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+        """Run the texts numbered `batch` in parts of similar length, so that little is padding.
+
+        Yields the numbers of each part's texts, and their logits (texts, outputs).
+        """
+        lengths = tokens.offsets[batch + 1] - tokens.offsets[batch]
+        for part in parts_of_like_length(lengths, self.device.type):
+            present = np.arange(lengths[part].max()) < lengths[part, None]
+            places, _ = ragged_take(tokens.offsets, batch[part])
+            padded = np.full(present.shape, self.padding_id, np.int64)
+            padded[present] = tokens.ids[places]
+            ids = torch.from_numpy(padded).to(self.device)
+            mask = torch.from_numpy(present).to(self.device).long()
+            yield batch[part], self.forward(ids, mask, dropout)
 
     def logits(self, features: PackedStrings, rows: np.ndarray, threads: int = 1) -> np.ndarray:
-        """A CPU keeps to float32, so that a text's batch does not matter."""
-        tokens = self.token_ids(features, rows)
-        order = np.argsort(np.diff(tokens.offsets), kind="stable")
+        """The logits (len(rows), outputs).
+
+        A CPU predicts in float32, so that a text's result does not depend on the rest of its batch.
+        """
+        tokens = self.tokenise(features, rows)
+        by_length = np.argsort(np.diff(tokens.offsets), kind="stable")
         logits = np.empty((len(rows), self.network.last.out_features), np.float32)
         on_gpu = self.device.type == "cuda"
         with torch.inference_mode(), torch.autocast(self.device.type, enabled=on_gpu):
-            for start in range(0, len(rows), SORTED_ROWS):
-                for places, found in self.passes(tokens, order[start : start + SORTED_ROWS]):
-                    logits[places] = found.cpu().numpy()
+            for start in range(0, len(rows), PREDICTED_ROWS):
+                batch = by_length[start : start + PREDICTED_ROWS]
+                for part, part_logits in self.passes(tokens, batch):
+                    logits[part] = part_logits.cpu().numpy()
         return logits
 
 
-def warn_of_cut_texts(tokens: TokenIds, most: int) -> None:
-    if (share := tokens.cut_rows / (len(tokens.offsets) - 1)) > 0.05:
-        log.warning(f"{share:.0%} of the texts are cut at {most} tokens, by max_tokens or encoder")
+def encoder_config(values: Json) -> transformers.PretrainedConfig:
+    """The config with these values, leaving out private keys and those that could ask for code."""
+    safe = {
+        key: value
+        for key, value in values.items()
+        if not key.startswith("_") and not any(word in key for word in CODE_KEYS)
+    }
+    return transformers.AutoConfig.for_model(**safe)
 
 
-WARM_UP, WEIGHT_DECAY, LONGEST_GRADIENT = 0.1, 0.01, 1.0
-LAST_LAYER_HASTE = 10  # It alone starts from nothing.
-TORCH_LOSSES = {
-    "sigmoid": lambda targets, logits, weight: (
-        weight * targets * torch.nn.functional.softplus(-logits)
-        + (1 - targets) * torch.nn.functional.softplus(logits)
-    ),
-    "softmax": lambda targets, logits, weight: -targets * logits.log_softmax(1),
-}
+def read_pretrained(
+    folder: Path, max_tokens: int
+) -> tuple[transformers.PreTrainedModel, tokenizers.Tokenizer]:
+    """The encoder in `folder`, and its tokeniser, which is set to truncate and not to pad."""
+    config = encoder_config(json.loads((folder / "config.json").read_bytes()))
+    if config.is_encoder_decoder:
+        raise ValueError("it has a decoder too")
+    options = {"config": config, "trust_remote_code": False, "local_files_only": True}
+    wrapper = transformers.AutoTokenizer.from_pretrained(folder, **options)
+    tokenizer = wrapper.backend_tokenizer
+
+    if torch_device().type == "cpu":
+        options["attn_implementation"] = "eager"  # With dropout, a CPU's fused attention is slower.
+    encoder, loading = transformers.AutoModel.from_pretrained(
+        folder, use_safetensors=True, output_loading_info=True, **options
+    )
+
+    # transformers would carry on with random weights, or with a tokeniser that knows no word.
+    missing = [key for key in loading["missing_keys"] if "pooler" not in key]
+    if missing:
+        raise ValueError(f"its file lacks {min(missing)}")
+    if tokenizer.get_vocab_size() <= len(wrapper.all_special_ids):
+        raise ValueError("it has no tokenizer.json")
+
+    if hasattr(config, "max_position_embeddings"):
+        max_tokens = min(max_tokens, config.max_position_embeddings - 2)  # RoBERTa skips two.
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(max_tokens)
+    return encoder, tokenizer
 
 
-def training_precision(device: str, mixed: bool) -> Any:
-    """Half precision where the hardware has it. Emulated, it is many times slower."""
-    if mixed and device == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
-    with suppress(OSError):
-        if mixed and {"avx512_bf16", "amx_bf16"} & set(Path("/proc/cpuinfo").read_text().split()):
-            return torch.bfloat16
-    return torch.float32
+def parts_of_like_length(lengths: np.ndarray, device: str) -> list[np.ndarray]:
+    """Split the places in `lengths` into the parts that cost the least to run, one pass each.
+
+    A part costs its size once padded to its longest text, plus the overhead of a pass. The best
+    parts are runs of the sorted lengths, so dynamic programming finds them: `costs[end]` is the
+    least cost of the `end` shortest texts, and `starts[end]` is where their last part starts.
+    """
+    overhead, most_tokens = PASS_TOKENS[device]
+    order = np.argsort(lengths, kind="stable")
+    costs = np.zeros(len(order) + 1)
+    starts = [0]
+    for end, longest in enumerate(lengths[order].tolist(), start=1):
+        most_texts = max(1, most_tokens // longest)
+        earliest = max(0, end - most_texts)
+        part_sizes = np.arange(end - earliest, 0, -1)
+        cost_by_start = costs[earliest:end] + part_sizes * longest + overhead
+        costs[end] = cost_by_start.min()
+        starts.append(earliest + int(cost_by_start.argmin()))
+
+    parts = []
+    end = len(order)
+    while end > 0:
+        parts.append(order[starts[end] : end])
+        end = starts[end]
+    return parts
 
 
-def rate_share(member: Member, progress: float) -> float:
+def sigmoid_loss(targets: torch.Tensor, logits: torch.Tensor, weight: float) -> torch.Tensor:
+    """Binary cross-entropy (texts, outputs), in which a positive counts `weight` times."""
+    softplus = torch.nn.functional.softplus
+    return weight * targets * softplus(-logits) + (1 - targets) * softplus(logits)
+
+
+def softmax_loss(targets: torch.Tensor, logits: torch.Tensor, weight: float) -> torch.Tensor:
+    """The terms (texts, outputs) of the cross-entropy. It has no positive class to `weight`."""
+    return -targets * logits.log_softmax(1)
+
+
+# The loss for each value of `Task.link`.
+LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss}
+
+
+def training_precision(device: str, mixed: bool) -> torch.dtype:
+    """Half precision if it is asked for and the hardware has it. Emulated, it is far slower."""
+    if not mixed:
+        return torch.float32
+    if device == "cuda":
+        major, _ = torch.cuda.get_device_capability()
+        return torch.bfloat16 if major >= BFLOAT16_CAPABILITY else torch.float16
+    try:
+        cpu_flags = Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return torch.float32
+    return torch.bfloat16 if BFLOAT16_CPU_FLAGS.intersection(cpu_flags) else torch.float32
+
+
+def schedule_factor(member: Member, progress: float) -> float:
+    """What the learning rate is multiplied by, when a fit's `progress` is between 0 and 1."""
     if member.schedule == "constant":
         return 1
-    return min(progress / WARM_UP, (1 - progress) / (1 - WARM_UP))
+    rising = progress / WARM_UP_SHARE
+    falling = (1 - progress) / (1 - WARM_UP_SHARE)
+    return min(rising, falling)
+
+
+def random_batches(random: np.random.Generator, rows: int, count: int) -> Iterator[np.ndarray]:
+    """Batches of row numbers without end: each epoch is a new shuffle, cut into `count` batches."""
+    while True:
+        yield from np.array_split(random.permutation(rows), count)
 
 
 def fit_transformer(
     member: Member, task: Task, features: PackedStrings, fitting: FitInputs
 ) -> FitResult:
+    """Fine-tune the member's encoder on `fitting.rows`."""
     try:
-        return fine_tuned(member, task, features, fitting)
+        return FineTuning(member, task, features, fitting).run()
     finally:
         torch.cuda.empty_cache()  # The GPU's next job may be TensorFlow's.
 
 
-def fine_tuned(
-    member: Member, task: Task, features: PackedStrings, fitting: FitInputs
-) -> FitResult:
-    step_budget, random, rows = (
-        fitting.step_budget,
-        np.random.default_rng(fitting.seed),
-        len(fitting.rows),
-    )
-    folder = find_encoder(member.encoder, member.encoder_revision).folder
-    model = EncoderModel.pretrained(folder, member, task, int(random.integers(2**62)))
-    network, device = model.network, model.device.type
-    tokens = model.token_ids(features, fitting.rows)
-    warn_of_cut_texts(tokens, model.tokenizer.truncation["max_length"])
-    on_device = partial(torch.tensor, dtype=torch.float32, device=device)
-    targets, row_weights = on_device(fitting.targets), on_device(fitting.row_weights)
-    network.last.bias.data = on_device(task.initial_logits(fitting.targets))
-    # The word table is half of a small encoder, and most of its rows would get no gradient.
-    network.encoder.get_input_embeddings().requires_grad_(False)
-    groups = [
-        {"params": [p for p in part.parameters() if p.requires_grad], "haste": haste}
-        for part, haste in ((network.encoder, 1), (network.last, LAST_LAYER_HASTE))
-    ]
-    optimizer = torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY, fused=True)
-    precision = training_precision(device, member.mixed_precision)
-    scaler = torch.amp.GradScaler(device, enabled=precision == torch.float16)
+class FineTuning:
+    """One fit of a transformer: the model, its training rows and its optimiser."""
 
-    def step(batch: np.ndarray) -> float:
-        total = on_device(0)
-        with torch.autocast(device, precision, precision != torch.float32):
-            for part, logits in model.passes(tokens, batch, member.dropout):
-                losses = TORCH_LOSSES[task.link](targets[part], logits, member.positive_weight)
-                loss = (losses * row_weights[part]).sum() / len(batch)
-                with torch.autocast(device, enabled=False):
-                    scaler.scale(loss).backward()
+    def __init__(
+        self, member: Member, task: Task, features: PackedStrings, fitting: FitInputs
+    ) -> None:
+        self.member = member
+        self.fitting = fitting
+        self.loss = LOSSES[task.link]
+        self.random = np.random.default_rng(fitting.seed)
+
+        folder = find_encoder(member.encoder, member.encoder_revision).folder
+        self.model = EncoderModel.pretrained(folder, member, task, self.next_seed())
+        self.device = self.model.device.type
+        self.model.network.last.bias.data = self.tensor(task.initial_logits(fitting.targets))
+
+        self.tokens = self.model.tokenise(features, fitting.rows)
+        self.targets = self.tensor(fitting.targets)
+        self.row_weights = self.tensor(fitting.row_weights)
+        if self.tokens.truncated_share > NOTABLE_TRUNCATION:
+            log.warning(
+                f"{self.tokens.truncated_share:.0%} of the texts are cut at "
+                f"{self.model.max_tokens} tokens, by max_tokens or encoder"
+            )
+
+        self.optimizer = self.make_optimizer()
+        self.precision = training_precision(self.device, member.mixed_precision)
+        # Small gradients would underflow in float16, unless the loss is scaled up first.
+        self.scaler = torch.amp.GradScaler(self.device, enabled=self.precision == torch.float16)
+
+    def next_seed(self) -> int:
+        """A seed for PyTorch that follows from the job's own."""
+        return int(self.random.integers(2**62))
+
+    def tensor(self, values: np.ndarray | float) -> torch.Tensor:
+        """The values in float32, on the model's device."""
+        return torch.tensor(values, dtype=torch.float32, device=self.device)
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        """AdamW for all but the word embeddings, with a higher rate for the last layer."""
+        network = self.model.network
+        # The embeddings are half of a small encoder, and most of their rows would get no gradient.
+        network.encoder.get_input_embeddings().requires_grad_(False)
+        trainable = [weight for weight in network.encoder.parameters() if weight.requires_grad]
+        groups = [
+            {"params": trainable, "rate_factor": 1},
+            {"params": list(network.last.parameters()), "rate_factor": LAST_LAYER_RATE_FACTOR},
+        ]
+        return torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY, fused=True)
+
+    def run(self) -> FitResult:
+        """Take steps until the budget ends, adding a point to the learning curve each epoch."""
+        budget = self.fitting.step_budget
+        rows = len(self.fitting.rows)
+        epoch_steps = math.ceil(rows / self.member.batch_size)
+        epoch_losses: list[float] = []
+        history = []
+        self.model.network.train()
+        budget.begin()
+        for batch in random_batches(self.random, rows, epoch_steps):
+            with seeded_torch(self.next_seed()):
+                loss = self.step(batch)
+            check_finite(loss, f"the loss at step {budget.done + 1}")
+            epoch_losses.append(loss)
+            finished = not budget.advance()
+            if finished or budget.done % epoch_steps == 0:
+                history.append(self.curve_point(budget.done / epoch_steps, epoch_losses))
+                epoch_losses.clear()
+            if finished:
+                break
+        return FitResult(self.model.weights(), history, self.device_name())
+
+    def step(self, batch: np.ndarray) -> float:
+        """Update the weights once from the rows numbered `batch`, and return their mean loss."""
+        loss = self.accumulate_gradients(batch)
+        self.scaler.unscale_(self.optimizer)
+        torch.nn.utils.clip_grad_norm_(self.model.network.parameters(), MAX_GRADIENT_NORM)
+        factor = schedule_factor(self.member, self.fitting.step_budget.progress())
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["rate_factor"] * self.member.learning_rate * factor
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+    def accumulate_gradients(self, batch: np.ndarray) -> torch.Tensor:
+        """Add up the gradient of the batch's mean loss, a pass at a time, and return that loss.
+
+        So a batch can be a random sample of the rows, and still need little padding.
+        """
+        total = self.tensor(0)
+        with torch.autocast(self.device, self.precision, enabled=self.precision != torch.float32):
+            for part, logits in self.model.passes(self.tokens, batch, self.member.dropout):
+                losses = self.loss(self.targets[part], logits, self.member.positive_weight)
+                loss = (losses * self.row_weights[part]).sum() / len(batch)
+                with torch.autocast(self.device, enabled=False):
+                    self.scaler.scale(loss).backward()
                 total += loss.detach()
-        scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(network.parameters(), LONGEST_GRADIENT)
-        for group in optimizer.param_groups:
-            group["lr"] = group["haste"] * member.learning_rate
-            group["lr"] *= rate_share(member, step_budget.progress())
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        return total.item()
+        return total
 
-    epoch_steps, losses, history = math.ceil(rows / member.batch_size), [], []
-    # Batches are random, and only a batch's own parts are of like length.
-    epochs = (np.array_split(random.permutation(rows), epoch_steps) for _ in count())
-    network.train()
-    step_budget.begin()
-    for batch in chain.from_iterable(epochs):
-        with seeded_torch(int(random.integers(2**62))):
-            losses.append(step(batch))
-        check_finite(losses[-1], f"the loss at step {step_budget.done + 1}")
-        going = step_budget.advance()
-        if step_budget.done % epoch_steps == 0 or not going:
-            network.eval()
-            point = {"epoch": step_budget.done / epoch_steps, "loss": float(np.mean(losses))}
-            history.append(point | fitting.curve_point(model))
-            network.train()
-            losses.clear()
-        if not going:
-            break
-    where = f"GPU ({str(precision).removeprefix('torch.')})" if device == "cuda" else "CPU"
-    return FitResult(model.weights(), history, where)
+    def curve_point(self, epoch: float, losses: list[float]) -> dict[str, float]:
+        """The epoch's mean training loss, with the job's own scores of the model as it stands."""
+        self.model.network.eval()
+        scores = self.fitting.curve_point(self.model)
+        self.model.network.train()
+        return {"epoch": epoch, "loss": float(np.mean(losses))} | scores
+
+    def device_name(self) -> str:
+        """Where the fit ran, as the log and the run's record give it."""
+        if self.device == "cuda":
+            return f"GPU ({str(self.precision).removeprefix('torch.')})"
+        return "CPU"

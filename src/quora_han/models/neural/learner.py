@@ -21,8 +21,8 @@ from quora_han.models.learner import (
     Weights,
 )
 
-# A tuned word's trained code is multiplied by this before it corrects the word's vector.
-# The Keras layer and the ONNX graph both read it here, so that exporting needs no TensorFlow.
+# The correction of a tuned word's vector is scaled down by this. Adam moves a rare word's code as
+# fast as any other weight, so at full scale the codes would learn the labels by heart.
 CORRECTION_SCALE = 0.02
 
 
