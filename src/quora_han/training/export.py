@@ -1,4 +1,8 @@
-"""Writes a run as one file, and measures what that cost."""
+"""`quora-han export`: write a run as one file, and measure how far its answers are from the run's.
+
+Each learner makes its own member's files. This module adds the word vectors and the header, and
+`serving` reads them all back.
+"""
 
 import zipfile
 from dataclasses import dataclass
@@ -8,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from quora_han.core.errors import InputError
-from quora_han.core.files import Json, atomic_path, is_stream
+from quora_han.core.files import atomic_path, is_stream
 from quora_han.core.logs import log
+from quora_han.core.settings import Member, Settings, Trait, setting_names
 from quora_han.data.questions import sized_chunks
 from quora_han.data.text_rules import TextRules
 from quora_han.data.vector_lookup import spellings
@@ -24,94 +29,152 @@ from quora_han.serving.model import load_model
 from quora_han.training.folder import check_output
 from quora_han.training.run import Run, texts_of_run
 
-READING_KEYS = ("id_column", "text_column", "label_column", "encoding", "header", "metric")
-MEMBER_KEYS = (
-    *("name", "punctuation", "normalize", "prose", "max_words", "max_sentences"),
-    *("vectors", "vector_weights", "vector_merge", "case_fallback"),
-)
-MEASURED_ROWS, MEASURED_CHARS, NOTABLE_GAP = 2000, 500_000, 0.005
+# The exported model is compared with the run on up to this many texts, and about this much text.
+COMPARED_ROWS = 2000
+COMPARED_CHARACTERS = 500_000
+# If a probability differs from the run's by more than this, the export warns.
+NOTABLE_DIFFERENCE = 0.005
+# A vector set starts with this many rows that are no word's: NULL and UNK.
+SPECIAL_VECTORS = 2
 
 
 @dataclass(frozen=True)
 class Compaction:
-    words: int = 100_000  # The store's commonest, beside the training words.
-    precision: str = "float16"
-    fold: int | None = None  # Only this fold's models.
+    """What an export gives up to make its file smaller."""
+
+    words: int = 100_000  # Keep the vectors of this many common words, beside the training words.
+    precision: str = "float16"  # Of the vectors: float32, float16 or int8.
+    fold: int | None = None  # Keep only this fold's models.
+
+
+def export_run(run: Run, out: Path, source: Path | None, compaction: Compaction) -> dict[str, str]:
+    """Write the run to `out`. `source` names its input, if that has moved since it was trained.
+
+    Returns lines to print, by their headings: what the file holds, and how its answers differ.
+    """
+    check_export(run, out, compaction)
+    train, test = texts_of_run(run, source)
+    sample = sample_of(test or train)
+    with atomic_path(out.resolve()) as unfinished:
+        with zipfile.ZipFile(unfinished, "w") as archive:
+            write_members(archive, run, compaction)
+            vector_count = write_vectors(archive, run, train, compaction)
+            write_header(archive, run)
+        log.info("comparing it with the run on %d texts", len(sample))
+        exported = load_model(unfinished).probabilities(sample)
+        original = run.probabilities(sample)
+
+    changed = run.task.decide(exported, run.decision) != run.task.decide(original, run.decision)
+    differences = np.abs(exported - original).max(axis=1)
+    # One fold's models are bound to differ from the mean of all folds, so that draws no warning.
+    if differences.max() > NOTABLE_DIFFERENCE and compaction.fold is None:
+        log.warning(
+            f"{np.mean(differences > NOTABLE_DIFFERENCE):.2%} of rows are {NOTABLE_DIFFERENCE} "
+            "off. Raise --words or --precision to come closer"
+        )
+
+    lines = {"model": f"{out} ({out.stat().st_size / 1e6:.1f} MB)"}
+    if vector_count:
+        lines["vectors"] = f"{vector_count:,}, as {compaction.precision}"
+    compared = "test rows" if test else "training rows, so no word was missing"
+    lines["compared on"] = f"{len(sample):,} {compared}"
+    lines["largest difference"] = f"{differences.max():.6f}"
+    lines["mean difference"] = f"{differences.mean():.6f}"
+    lines["decisions changed"] = f"{changed.any(axis=1).sum():,}"
+    return lines
 
 
 def check_export(run: Run, out: Path, compaction: Compaction) -> None:
+    """Refuse, before any work, an export that could not finish or would replace another file."""
     check_output(out)
     if is_stream(out):
         raise InputError(f"{out}: not a file. Choose another --out.")
-    if out.exists() and out.stat().st_size and not is_model_file(out):
+    if out.exists() and out.stat().st_size > 0 and not is_model_file(out):
         raise InputError(f"{out}: exists, and is not an exported model. Choose another --out.")
-    if (compaction.fold or 0) >= run.settings.folds:
+    if compaction.fold is not None and compaction.fold >= run.settings.folds:
         raise InputError(f"--fold must be from 0 to {run.settings.folds - 1} for {run.path}.")
     for learner in run.learners.values():
         learner.check_exportable()
-    run.probabilities([""], 0)  # What it lacks to predict is named before any work.
+    # One prediction finds out whether the run lacks its vectors, its weights or a library.
+    run.probabilities([""], 0)
 
 
-def export_run(run: Run, out: Path, source: Path | None, compaction: Compaction) -> Json:
-    """Returns what the file holds, and how its answers differ from the run's."""
-    check_export(run, out, compaction)
-    train, test = texts_of_run(run, source)
-    rows = test or train
-    rows = next(sized_chunks(rows[:: len(rows) // MEASURED_ROWS + 1], len, MEASURED_CHARS))
-    with atomic_path(out.resolve()) as partial:
-        with zipfile.ZipFile(partial, "w") as archive:
-            words = write_model(archive, run, train, compaction)
-        log.info("comparing it with the run on %d texts", len(rows))
-        ours, theirs = load_model(partial).probabilities(rows), run.probabilities(rows)
-    changed = run.task.decide(ours, run.decision) != run.task.decide(theirs, run.decision)
-    gaps = np.abs(ours - theirs).max(axis=1)
-    if gaps.max() > NOTABLE_GAP and compaction.fold is None:
-        remedy = "Raise --words or --precision to come closer"
-        log.warning(f"{np.mean(gaps > NOTABLE_GAP):.2%} of rows are {NOTABLE_GAP} off. {remedy}")
-    return {
-        "model": f"{out} ({out.stat().st_size / 1e6:.1f} MB)",
-        **({"vectors": f"{words:,}, as {compaction.precision}"} if words else {}),
-        "compared on": f"{len(rows):,} "
-        + ("test rows" if test else "training rows, so no word was missing"),
-        "largest difference": f"{gaps.max():.6f}",
-        "mean difference": f"{gaps.mean():.6f}",
-        "decisions changed": f"{changed.any(axis=1).sum():,}",
-    }
+def sample_of(texts: list[str]) -> list[str]:
+    """Evenly spaced texts, few enough to compare the two models quickly."""
+    stride = len(texts) // COMPARED_ROWS + 1
+    return next(sized_chunks(texts[::stride], len, COMPARED_CHARACTERS))
 
 
-def training_words(run: Run, texts: list[str]) -> list[str]:
-    """With the other spellings that a look-up may fall back on."""
-    prepared, words = run.texts(texts), list[str]()
-    for learner in run.learners.values():
-        if learner.uses_vectors:
-            vocabulary = prepared.corpus(TextRules.of(learner.member)).vocabulary
-            words += spellings(vocabulary, learner.member.case_fallback)
-    return words
-
-
-def write_model(archive: zipfile.ZipFile, run: Run, texts: list[str], how: Compaction) -> int:
-    """Returns the number of vectors."""
-    folds = range(run.settings.folds) if how.fold is None else [how.fold]
-    members, count, sets = [], 0, dict[str, None]()
+def write_members(archive: zipfile.ZipFile, run: Run, compaction: Compaction) -> None:
+    """Write a folder for each member, with the models of all its seeds and of the kept folds."""
+    folds = range(run.settings.folds) if compaction.fold is None else [compaction.fold]
+    # Only vectors are ever stored as int8. Under that precision, a member's tables take float16.
+    float_type = np.float32 if compaction.precision == "float32" else np.float16
     for name, learner in run.learners.items():
         log.info("exporting %s", name)
         models = [run.weights(model, fold) for model in run.models[name] for fold in folds]
-        parts = learner.exported_parts(
-            models, np.float32 if how.precision == "float32" else np.float16
-        )
-        write_parts(archive, f"members/{name}/", parts)
-        settings = {key: getattr(learner.member, key) for key in MEMBER_KEYS}
-        members.append({"kind": learner.exported_kind, "settings": settings})
-        sets |= dict.fromkeys(learner.member.vectors * learner.uses_vectors)
-    needed = training_words(run, texts)
-    for at, name in enumerate(sets):
-        parts = vector_parts(run.vectors.source(name), needed, how.words, how.precision)
-        write_parts(archive, f"vectors/{at}/", parts)
-        count += len(parts["scales.npy"]) - 2
-    made_by = f"quora-han {metadata.version('quora-han')}"
-    header: Json = {"format_version": MODEL_VERSION, "made_by": made_by}
-    header |= {key: run.metrics[key] for key in ("task", "classes", "threshold", "blend")}
-    header["prior"] = run.prior
-    header["reading"] = {key: getattr(run.settings, key) for key in READING_KEYS}
-    write_parts(archive, "", {MODEL_HEADER: header | {"members": members, "vectors": list(sets)}})
+        write_parts(archive, f"members/{name}/", learner.exported_parts(models, float_type))
+
+
+def write_vectors(
+    archive: zipfile.ZipFile, run: Run, train: list[str], compaction: Compaction
+) -> int:
+    """Write a folder for each vector set, and return how many words' vectors they hold."""
+    needed = training_words(run, train)
+    count = 0
+    for number, name in enumerate(vector_set_names(run)):
+        store = run.vectors.source(name)
+        parts = vector_parts(store, needed, compaction.words, compaction.precision)
+        write_parts(archive, f"vectors/{number}/", parts)
+        count += len(parts["scales.npy"]) - SPECIAL_VECTORS
     return count
+
+
+def write_header(archive: zipfile.ZipFile, run: Run) -> None:
+    """Write model.json: the task, the blend, and the settings that a prediction needs."""
+    members = [
+        {
+            "kind": learner.exported_kind,
+            "settings": values_with(Trait.EXPORTED_FOR_MEMBER, learner.member),
+        }
+        for learner in run.learners.values()
+    ]
+    header = {
+        "format_version": MODEL_VERSION,
+        "made_by": f"quora-han {metadata.version('quora-han')}",
+        "task": run.metrics["task"],
+        "classes": run.metrics["classes"],
+        "threshold": run.metrics["threshold"],
+        "blend": run.metrics["blend"],
+        "prior": run.prior,
+        "reading": values_with(Trait.EXPORTED_FOR_RUN, run.settings),
+        "members": members,
+        "vectors": vector_set_names(run),
+    }
+    write_parts(archive, "", {MODEL_HEADER: header})
+
+
+def values_with(trait: Trait, settings: Settings | Member) -> dict[str, object]:
+    """The values of the settings that have this trait."""
+    return {key: getattr(settings, key) for key in setting_names(trait)}
+
+
+def members_with_vectors(run: Run) -> list[Member]:
+    """The members that read word vectors."""
+    return [learner.member for learner in run.learners.values() if learner.uses_vectors]
+
+
+def vector_set_names(run: Run) -> list[str]:
+    """The vector sets that the members read, each once, in the order of their first use."""
+    names = (name for member in members_with_vectors(run) for name in member.vectors)
+    return list(dict.fromkeys(names))
+
+
+def training_words(run: Run, train: list[str]) -> list[str]:
+    """The words of the training texts, with the other spellings that a look-up may fall back on."""
+    texts = run.texts(train)
+    words = []
+    for member in members_with_vectors(run):
+        vocabulary = texts.corpus(TextRules.of(member)).vocabulary
+        words += spellings(vocabulary, member.case_fallback)
+    return words

@@ -1,29 +1,24 @@
-"""Which settings a study varies, and over what values.
+"""`quora-han tune`: search for one model's best settings, with Optuna.
 
-Runs a study's trials on the workers, a fold at a time, so that a weak one can be stopped.
-
-A study folder: what it was started with, its trials, and the best settings so far.
+A study is a series of trials, each with its own values from the search space. A trial trains one
+fold at a time, so that a weak one can be pruned early. The study is kept in a folder, from which
+the same command resumes it.
 """
 
 import json
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import optuna
 import pandas as pd
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-)
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from quora_han.core.config import VERSION_1_VALUES, as_version_1, config_text, parse_overrides
@@ -37,13 +32,12 @@ from quora_han.core.files import (
     write_text,
 )
 from quora_han.core.logs import log, progress_bar
-from quora_han.core.settings import ADDED_PARTS, RUN_WIDE_KEYS, SETTING_RULES, Member, Settings
+from quora_han.core.settings import ADDED_PARTS, Member, Settings, Trait, rule_of
 from quora_han.data.dataset import Dataset
 from quora_han.data.inputs import read_inputs
 from quora_han.data.vector_sets import CachedVectorSets, given_sources
 from quora_han.models.learner import Learner
 from quora_han.tasks.blend import cross_fit
-from quora_han.tasks.metrics import average_precision, better_sign, score_of
 from quora_han.tasks.task import Task
 from quora_han.training.claim import PARTIAL
 from quora_han.training.jobs import Job
@@ -51,174 +45,29 @@ from quora_han.training.local import WorkerChoice, workers_for
 from quora_han.training.prepare import RecordedPreparation
 from quora_han.training.workers import Dispatcher, QueuedJob, Worker
 
-Space = dict[str, BaseDistribution]
-
-# Trials share one corpus, one set of vectors and one split.
-SHARED_KEYS = {
-    *RUN_WIDE_KEYS,
-    *("punctuation", "normalize", "max_words", "max_sentences"),
-    *("name", "model", "seeds", "case_fallback", "vector_merge"),
-    *(key for key, rule in SETTING_RULES.items() if rule.each),
-}
-
-
-def search_space(start: Learner, search: Sequence[str], fixed: Collection[str]) -> Space:
-    """The ranges that `search` spells out, or else the usual ones for settings not `fixed`."""
-    if search:
-        space = dict(map(parse_range, search))
-        if both := sorted(space.keys() & fixed):
-            raise InputError(f"{both[0]} is given with both --set and --search. Choose one.")
-        return space
-    if not start.search_ranges():
-        raise InputError(
-            f"model={start.member.model} has no ranges to search by default. Name one with "
-            "--search, such as --search learning_rate=0.001..0.1."
-        )
-    now = start.member.flat()
-    space = {
-        key: CategoricalDistribution(values)
-        if isinstance(values, list)
-        else number_range(key, min(*values, now[key]), max(*values, now[key]))
-        for key, values in start.search_ranges().items()
-        if key not in fixed and (key != "positive_weight" or start.task.link == "sigmoid")
-    }
-    if not space:
-        raise InputError("--set leaves nothing to search. Set less, or name a range with --search.")
-    return space
-
-
-def number_range(key: str, low: Any, high: Any) -> BaseDistribution:
-    """Drawn evenly, or evenly in the logarithm if the range spans a factor of ten."""
-    distribution = IntDistribution if SETTING_RULES[key].kind is int else FloatDistribution
-    return distribution(low, high, log=0 < 10 * low <= high)
-
-
-def parse_range(pair: str) -> tuple[str, BaseDistribution]:
-    key, _, text = (part.strip() for part in pair.partition("="))
-    of_text_rules = {own for rule in ADDED_PARTS["text_rules"].values() for own, _ in rule.values}
-    if key in SHARED_KEYS | of_text_rules:
-        raise InputError(
-            f"{key} cannot be searched: it is a list, or all trials share it. Train a run for each "
-            "value, and use `quora-han compare`."
-        )
-    parts = text.split(".." if ".." in text else ",")
-    values = [parse_overrides([f"{key}={part}"])[key] for part in parts] if text else []
-    if ".." not in text and len(set(values)) > 1:
-        return key, CategoricalDistribution(list(dict.fromkeys(values)))
-    if len(values) == 2 and {*map(type, values)} <= {int, float} and values[0] < values[1]:
-        return key, number_range(key, *values)
-    raise InputError(
-        f"--search takes a range such as units=32..128, or choices such as cell=gru,lstm, "
-        f"not {pair!r}."
-    )
-
-
-def starting_point(start: Member, space: Space) -> Json:
-    """The starting settings as a trial, as far as they lie in the space."""
-
-    def holds(values: Any, value: Any) -> bool:
-        if isinstance(values, CategoricalDistribution):
-            return value in values.choices
-        return values.low <= value <= values.high
-
-    now = start.flat()
-    return {key: now[key] for key in space if key in now and holds(space[key], now[key])}
-
-
-def settled(study: optuna.Study) -> list[FrozenTrial]:
-    """The trials that ended by themselves. An interrupted one does not count."""
-    return [
-        trial
-        for trial in study.trials
-        if trial.state in (TrialState.COMPLETE, TrialState.PRUNED) or "failure" in trial.user_attrs
-    ]
-
-
-def requeue_interrupted(study: optuna.Study) -> None:
-    for trial in study.get_trials(states=[TrialState.RUNNING]):
-        study.enqueue_trial(trial.params)
-        study.tell(trial.number, state=TrialState.FAIL)
-
-
-@dataclass
-class Search:
-    study: optuna.Study
-    space: Space
-    start: Job
-    dataset: Dataset
-    on_trial: Callable[[], None]
-    attempts: dict[QueuedJob, tuple[optuna.Trial, np.ndarray]] = field(default_factory=dict)
-
-    def run(self, count: int, workers: Sequence[Worker]) -> None:
-        unstarted = list(range(count))
-
-        def queue(job: Job, trial: optuna.Trial, probabilities: np.ndarray) -> None:
-            dispatcher.waiting.append(
-                ticket := QueuedJob(job, f"trial {trial.number} fold {job.fold}")
-            )
-            self.attempts[ticket] = trial, probabilities
-
-        def begin_trial(worker: Worker) -> None:
-            if unstarted and worker in dispatcher.lane(self.start):
-                unstarted.pop()
-                trial = self.study.ask(self.space)
-                queue(self.job_for(trial.params), trial, np.zeros(self.dataset.scored()[0].shape))
-
-        dispatcher = Dispatcher(workers, begin_trial)
-        with progress_bar("tune", count, unit="trial") as bar:
-            for ticket in chain.from_iterable(dispatcher.rounds()):
-                trial, probabilities = self.attempts.pop(ticket)
-                if outcome := self.conclude(ticket, trial, probabilities):
-                    log.info("trial %d: %s", trial.number, outcome)
-                    self.on_trial()
-                    bar.update()
-                else:
-                    queue(replace(ticket.job, fold=ticket.job.fold + 1), trial, probabilities)
-
-    def job_for(self, values: Json) -> Job:
-        member = Member.from_flat(self.start.learner.member.flat() | values)
-        return replace(
-            self.start, learner=replace(self.start.learner, member=member), seed=member.seed
-        )
-
-    def conclude(self, ticket: QueuedJob, trial: optuna.Trial, probabilities: np.ndarray) -> str:
-        """Take in a fold's result. Says how the trial ended, or nothing if it goes on."""
-        task, (targets, folds), fold = self.dataset.task, self.dataset.scored(), ticket.job.fold
-        if not ticket.result:
-            trial.set_user_attr("failure", ticket.failure)
-            self.study.tell(trial, state=TrialState.FAIL)
-            return f"failed: {ticket.failure}"
-        probabilities[folds == fold] = task.probabilities(ticket.result.logits["held_out"])
-        # On a part of the rows, average precision is steadier than the score.
-        done = folds <= fold
-        trial.report(
-            better_sign(task) * average_precision(targets[done], probabilities[done]), fold
-        )
-        if done.all():
-            blank = self.dataset.blank["train"]
-            answers, _ = cross_fit(task, targets, probabilities[..., None], folds, blank)
-            score = score_of(task, answers)
-            self.study.tell(trial, score)
-            return f"cross_fold_{task.metric} {score:.4f}, with {describe_values(trial.params)}"
-        if trial.should_prune():
-            self.study.tell(trial, state=TrialState.PRUNED)
-            return f"pruned after fold {fold}, with {describe_values(trial.params)}"
-        return ""
-
-
-def describe_values(values: dict) -> str:
-    return " ".join(
-        f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}"
-        for key, value in values.items()
-    )
-
-
 STUDY_VERSION = 2
-UNGUIDED_TRIALS = 5  # Finished before the sampler learns from them, or any trial is pruned.
-FLATTERED = (
+# This many trials must finish before the sampler learns from them, and before any is pruned.
+STARTUP_TRIALS = 5
+# A range whose high end is at least this many times its low end is drawn on a log scale.
+LOG_SCALE_RATIO = 10
+FLATTERED_NOTE = (
     "The best score is flattered: it was chosen on the rows that it is scored on. Train these "
     "settings and the starting ones with another seed and fold_seed, and compare the runs."
 )
+
+Distribution = CategoricalDistribution | FloatDistribution | IntDistribution
+# The settings that a study varies, each with the values that it may take.
+Space = dict[str, Distribution]
+
+
+class StudyRecord(TypedDict):
+    """What a study was started with, as study.json keeps it. To resume, it must be the same."""
+
+    settings: Json
+    data: str  # A digest of the rows, their targets and their folds.
+    vectors: list[str]  # For each vector set, a digest of a sample of its words' vectors.
+    used_vectors: list[str]  # For each vector set, a digest of every vector that training reads.
+    ranges: dict[str, str]
 
 
 def tune_settings(
@@ -233,54 +82,51 @@ def tune_settings(
     extra_train: Sequence[Path] = (),
     workers: WorkerChoice = 1,
 ) -> str:
-    """Bring the study in `out` up to `trials` trials, and return its summary."""
-    member, open_workers = only_member(settings), workers_for(workers)
+    """Bring the study in `out` up to `trials` trials, and return its summary.
+
+    `search` holds the values of --search, and `fixed` the keys that --set gave.
+    """
+    member = only_member(settings)
+    open_workers = workers_for(workers)
     folder = StudyFolder(out)
     with folder_lock(out):
         folder.claim()
         if folder.is_version_1():
             member = as_version_1(member)
         try:
-            inputs = read_inputs(input_dir, member, extra_train)
-            member = member.with_shared(inputs.chosen)
+            dataset = read_inputs(input_dir, member, extra_train)
+            member = member.with_shared(dataset.chosen)
             vector_sets = CachedVectorSets(given_sources(vectors), input_dir)
-            prepared = RecordedPreparation(
-                replace(member, tensorboard=False), without_test_rows(inputs), vector_sets
-            )
-            prepared.tokenise()
-            prepared.make_jobs(folder.scratch)
-            [job] = prepared.jobs.values()
+            job, vector_records = prepare_trials(member, dataset, vector_sets, folder.scratch)
             space = search_space(job.learner, search, fixed)
             start = starting_point(job.learner.member, space)
-            sets = prepared.vector_records.values()
-            folder.check_or_start(
-                settings=member.flat(),
-                data=inputs.digest(),
-                vectors=[record["digest"] for record in sets],
-                used_vectors=[record["used"]["digest"] for record in sets],
-                ranges={key: repr(values) for key, values in space.items()},
-            )
-            study = folder.open(member.seed, inputs.task)
+
+            folder.start_or_check(study_record(member, dataset, vector_records, space))
+            study = folder.open_study(member.seed, dataset.task)
             if not study.trials:
                 study.enqueue_trial(start)
             requeue_interrupted(study)
-            runner = Search(study, space, job, inputs, lambda: folder.publish(study, member))
-            if (missing := trials - len(settled(study))) > 0:
+
+            write_results = partial(folder.write_results, study, member, dataset.task)
+            missing = trials - len(ended_trials(study))
+            if missing > 0:
                 with open_workers(folder.scratch, [job.learner] * missing) as opened:
-                    runner.run(missing, opened)
-            folder.publish(study, member)
-            return folder.summary(study, start)
+                    TrialRunner(study, space, job, dataset, opened).run(missing, write_results)
+            write_results()
+            return summary(study, start, dataset.task, folder.best_config)
         finally:
             remove_all([folder.scratch])
 
 
 def only_member(settings: Settings) -> Settings:
-    member, *others = settings.named_members().values()
-    if others:
+    """The one model that the settings describe. Several, or a student, are refused."""
+    members = list(settings.named_members().values())
+    if len(members) > 1:
         raise InputError(
-            f"tune searches one model, and these settings have {len(others) + 1} members. "
+            f"tune searches one model, and these settings have {len(members)} members. "
             "Use --preset standard, or a config file of one member."
         )
+    [member] = members
     if member.teacher or member.teach_on_test:
         raise InputError("tune searches a model without teachers. Leave out teacher settings.")
     if member.time_budget or member.seeds != 1:
@@ -288,89 +134,371 @@ def only_member(settings: Settings) -> Settings:
     return member
 
 
-def without_test_rows(rows: Dataset) -> Dataset:
-    kept = slice(len(rows.texts) - len(rows.test_ids))
-    texts, targets, folds = rows.texts[kept], rows.targets[kept], rows.folds[kept]
-    return replace(rows, test_ids=[], texts=texts, targets=targets, folds=folds)
+def prepare_trials(
+    member: Settings, dataset: Dataset, vector_sets: CachedVectorSets, scratch: Path
+) -> tuple[Job, list[Json]]:
+    """Write the features that all trials share into `scratch`.
+
+    Returns the first fold's job at the starting settings, and the record of each vector set.
+    """
+    prepared = RecordedPreparation(
+        replace(member, tensorboard=False), without_test_rows(dataset), vector_sets
+    )
+    prepared.tokenise()
+    prepared.make_jobs(scratch)
+    [job] = prepared.jobs.values()
+    return job, list(prepared.vector_records.values())
+
+
+def without_test_rows(dataset: Dataset) -> Dataset:
+    """The dataset without its test rows, which come last. A trial has no use for them."""
+    kept = len(dataset.texts) - len(dataset.test_ids)
+    return replace(
+        dataset,
+        test_ids=[],
+        texts=dataset.texts[:kept],
+        targets=dataset.targets[:kept],
+        folds=dataset.folds[:kept],
+    )
+
+
+def study_record(
+    member: Settings, dataset: Dataset, vector_records: list[Json], space: Space
+) -> StudyRecord:
+    """All that a trial's score depends on, beside the trial's own values."""
+    return StudyRecord(
+        settings=member.flat(),
+        data=dataset.digest(),
+        vectors=[record["digest"] for record in vector_records],
+        used_vectors=[record["used"]["digest"] for record in vector_records],
+        ranges={key: repr(distribution) for key, distribution in space.items()},
+    )
+
+
+# The search space
+
+
+def search_space(learner: Learner[Any], search: Sequence[str], fixed: Collection[str]) -> Space:
+    """The ranges that `search` spells out, or else the learner's own for settings not `fixed`."""
+    if not search:
+        return default_space(learner, fixed)
+    space = dict(map(parse_range, search))
+    conflicts = space.keys() & fixed
+    if conflicts:
+        raise InputError(f"{min(conflicts)} is given with both --set and --search. Choose one.")
+    return space
+
+
+def default_space(learner: Learner[Any], fixed: Collection[str]) -> Space:
+    """The learner's own ranges, each widened if need be to hold the starting value."""
+    ranges = learner.search_ranges()
+    if not ranges:
+        raise InputError(
+            f"model={learner.member.model} has no ranges to search by default. Name one with "
+            "--search, such as --search learning_rate=0.001..0.1."
+        )
+    start = learner.member.flat()
+    space: Space = {}
+    for key, values in ranges.items():
+        has_no_effect = key == "positive_weight" and not learner.task.has_positive_class
+        if key in fixed or has_no_effect:
+            continue
+        if isinstance(values, list):
+            space[key] = CategoricalDistribution(values)
+        else:
+            low, high = values
+            space[key] = number_range(key, min(low, start[key]), max(high, start[key]))
+    if not space:
+        raise InputError("--set leaves nothing to search. Set less, or name a range with --search.")
+    return space
+
+
+def parse_range(pair: str) -> tuple[str, Distribution]:
+    """Read one value of --search, which is `key=low..high` or `key=first,second`."""
+    key, _, text = (part.strip() for part in pair.partition("="))
+    check_searchable(key)
+
+    def values_between(separator: str) -> list[Any]:
+        return [parse_overrides([f"{key}={part}"])[key] for part in text.split(separator)]
+
+    if ".." in text:
+        ends = values_between("..")
+        are_numbers = all(type(end) in (int, float) for end in ends)
+        if len(ends) == 2 and are_numbers and ends[0] < ends[1]:
+            return key, number_range(key, *ends)
+    elif text:
+        choices = list(dict.fromkeys(values_between(",")))
+        if len(choices) > 1:
+            return key, CategoricalDistribution(choices)
+    raise InputError(
+        "--search takes a range such as units=32..128, or choices such as cell=gru,lstm, "
+        f"not {pair!r}."
+    )
+
+
+def check_searchable(key: str) -> None:
+    """Refuse a setting that trials cannot differ in, since they share their features and folds."""
+    text_rules = ADDED_PARTS["text_rules"].values()
+    text_rule_keys = {own for rule in text_rules for own, _ in rule.values}
+    if Trait.SEARCHABLE not in rule_of(key).traits or key in text_rule_keys:
+        raise InputError(
+            f"{key} cannot be searched: it is a list, or all trials share it. Train a run for each "
+            "value, and use `quora-han compare`."
+        )
+
+
+def number_range(key: str, low: Any, high: Any) -> Distribution:
+    """A range of the setting's own type of number. A wide one is drawn on a log scale."""
+    log_scale = low > 0 and high >= LOG_SCALE_RATIO * low
+    if rule_of(key).kind is int:
+        return IntDistribution(low, high, log=log_scale)
+    return FloatDistribution(low, high, log=log_scale)
+
+
+def starting_point(member: Member, space: Space) -> Json:
+    """The first trial's values: the member's own, as far as they lie in the space."""
+    start = member.flat()
+    return {key: start[key] for key in space if key in start and lies_in(space[key], start[key])}
+
+
+def lies_in(distribution: Distribution, value: Any) -> bool:
+    """Whether a trial could draw this value."""
+    if isinstance(distribution, CategoricalDistribution):
+        return value in distribution.choices
+    return distribution.low <= value <= distribution.high
+
+
+# Running the trials
+
+
+@dataclass
+class RunningTrial:
+    """A trial, and its out-of-fold probabilities (rows, outputs), which fill in fold by fold."""
+
+    trial: optuna.Trial
+    probabilities: np.ndarray
+
+
+class TrialRunner:
+    """Runs trials on the workers. Each has one fold in training at a time."""
+
+    def __init__(
+        self,
+        study: optuna.Study,
+        space: Space,
+        first_job: Job,
+        dataset: Dataset,
+        workers: Sequence[Worker],
+    ) -> None:
+        self.study = study
+        self.space = space
+        self.first_job = first_job
+        self.dataset = dataset
+        self.targets, self.folds = dataset.scored()
+        self.dispatcher = Dispatcher(workers, on_idle=self.start_trial)
+        self.running: dict[QueuedJob, RunningTrial] = {}
+        self.unstarted = 0
+
+    def run(self, count: int, after_trial: Callable[[], None]) -> None:
+        """Run `count` more trials, and call `after_trial` as each one ends."""
+        self.unstarted = count
+        with progress_bar("tune", count, unit="trial") as bar:
+            for ended in chain.from_iterable(self.dispatcher.rounds()):
+                running = self.running.pop(ended)
+                outcome = self.record_fold(ended, running)
+                if outcome is None:
+                    self.queue(replace(ended.job, fold=ended.job.fold + 1), running)
+                else:
+                    log.info("trial %d: %s", running.trial.number, outcome)
+                    after_trial()
+                    bar.update()
+
+    def start_trial(self, idle: Worker) -> None:
+        """Draw a trial for an idle worker. Drawn this late, it learns from all that have ended."""
+        if self.unstarted == 0 or idle not in self.dispatcher.lane(self.first_job):
+            return
+        self.unstarted -= 1
+        trial = self.study.ask(dict(self.space))
+        learner = self.first_job.learner
+        member = Member.from_flat(learner.member.flat() | trial.params)
+        job = replace(self.first_job, learner=replace(learner, member=member), seed=member.seed)
+        self.queue(job, RunningTrial(trial, np.zeros(self.targets.shape)))
+
+    def queue(self, job: Job, running: RunningTrial) -> None:
+        """Put one fold of a trial in line for a worker."""
+        queued = QueuedJob(job, f"trial {running.trial.number} fold {job.fold}")
+        self.dispatcher.waiting.append(queued)
+        self.running[queued] = running
+
+    def record_fold(self, ended: QueuedJob, running: RunningTrial) -> str | None:
+        """Give the study a fold's result. Returns how the trial ended, or None if it goes on."""
+        trial = running.trial
+        if not ended.result:
+            trial.set_user_attr("failure", ended.failure)
+            self.study.tell(trial, state=TrialState.FAIL)
+            return f"failed: {ended.failure}"
+
+        task = self.dataset.task
+        fold = ended.job.fold
+        logits = ended.result.logits["held_out"]
+        running.probabilities[self.folds == fold] = task.probabilities(logits)
+        # Pruning goes by the ranking, which on a part of the rows is steadier than the metric.
+        # The sign makes it improve in the study's direction.
+        done = self.folds <= fold
+        ranking = task.ranking_score(self.targets[done], running.probabilities[done])
+        trial.report(task.better_sign * ranking, step=fold)
+
+        if done.all():
+            score = self.cross_fold_score(running.probabilities)
+            self.study.tell(trial, score)
+            return f"{score_name(task)} {score:.4f}, with {describe_values(trial.params)}"
+        if trial.should_prune():
+            self.study.tell(trial, state=TrialState.PRUNED)
+            return f"pruned after fold {fold}, with {describe_values(trial.params)}"
+        return None
+
+    def cross_fold_score(self, probabilities: np.ndarray) -> float:
+        """The score that `train` would report, with each fold's threshold chosen on the others."""
+        task = self.dataset.task
+        one_member = probabilities[..., None]
+        blank_rows = self.dataset.blank["train"]
+        predictions, _ = cross_fit(task, self.targets, one_member, self.folds, blank_rows)
+        return task.score(predictions)
+
+
+def ended_trials(study: optuna.Study) -> list[FrozenTrial]:
+    """The trials that completed, were pruned or failed. An interrupted one does not count."""
+    return [
+        trial
+        for trial in study.trials
+        if trial.state in (TrialState.COMPLETE, TrialState.PRUNED) or "failure" in trial.user_attrs
+    ]
+
+
+def requeue_interrupted(study: optuna.Study) -> None:
+    """Close the trials that an earlier command left running, and queue their values again."""
+    for trial in study.get_trials(states=[TrialState.RUNNING]):
+        study.enqueue_trial(trial.params)
+        study.tell(trial.number, state=TrialState.FAIL)
+
+
+# The study's files, and its summary
 
 
 class StudyFolder:
+    """A study's folder: study.json, Optuna's study.db, trials.csv and best.toml."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.scratch = path, path / ".quora-han-scratch"
-        self.record, self.best = path / "study.json", path / "best.toml"
+        self.path = path
+        self.record = path / "study.json"
+        self.best_config = path / "best.toml"
+        self.scratch = path / ".quora-han-scratch"
 
     def claim(self) -> None:
-        leftovers = [self.scratch, *self.path.glob(PARTIAL)]
-        if not self.record.exists() and set(self.path.iterdir()) - set(leftovers):
+        """Refuse a folder that holds other files, and clear what a killed command left behind."""
+        leftovers = {self.scratch, *self.path.glob(PARTIAL)}
+        if not self.record.exists() and set(self.path.iterdir()) - leftovers:
             raise InputError(
                 f"{self.path}: holds files that are not a study's. Choose another folder."
             )
-        remove_all(leftovers)
+        remove_all(list(leftovers))
 
     def is_version_1(self) -> bool:
-        return (
-            self.record.exists()
-            and read_versioned_json(self.record, STUDY_VERSION)["format_version"] == 1
-        )
-
-    def check_or_start(self, **record: object) -> None:
+        """Whether the folder holds a study in the first format, whose presets were different."""
         if not self.record.exists():
-            write_json(self.record, {"format_version": STUDY_VERSION} | record)
-        saved = read_versioned_json(self.record, STUDY_VERSION)
-        saved["settings"] = json.loads(json.dumps(VERSION_1_VALUES)) | saved.get("settings", {})
-        saved.setdefault("used_vectors", record["used_vectors"])  # Version 1 only sampled them.
-        for part, now in json.loads(json.dumps(record)).items():
-            if now != (before := saved.get(part)):
-                if isinstance(before, dict):
-                    keys = [key for key in before | now if before.get(key) != now.get(key)]
-                    part += f" ({', '.join(keys)})"
-                raise InputError(
-                    f"{self.path}: cannot resume, because the {part} changed. Repeat the study's "
-                    "first command, or choose another --out."
-                )
+            return False
+        return read_versioned_json(self.record, STUDY_VERSION)["format_version"] == 1
 
-    def open(self, seed: int, task: Task) -> optuna.Study:
-        self.score = f"cross_fold_{task.metric}"
+    def start_or_check(self, record: StudyRecord) -> None:
+        """Write a new study's record, or refuse to resume a study whose record differs."""
+        if not self.record.exists():
+            write_json(self.record, {"format_version": STUDY_VERSION, **record})
+        saved = read_versioned_json(self.record, STUDY_VERSION)
+        # An older record lacks the newer settings, and one of version 1 lacks `used_vectors`.
+        saved["settings"] = as_stored(VERSION_1_VALUES) | saved.get("settings", {})
+        saved.setdefault("used_vectors", record["used_vectors"])
+        for part, now in as_stored(record).items():
+            before = saved.get(part)
+            if before == now:
+                continue
+            if isinstance(before, dict):
+                keys = [key for key in before | now if before.get(key) != now.get(key)]
+                part += f" ({', '.join(keys)})"
+            raise InputError(
+                f"{self.path}: cannot resume, because the {part} changed. Repeat the study's "
+                "first command, or choose another --out."
+            )
+
+    def open_study(self, seed: int, task: Task) -> optuna.Study:
+        """The Optuna study in the folder's database, which is made if it is absent."""
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        connect = partial(sqlite3.connect, self.path / "study.db")  # A URL would need quoting.
-        storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs={"creator": connect})
+        # In a database URL, the path would need quoting.
+        connect = partial(sqlite3.connect, self.path / "study.db")
         study = optuna.create_study(
-            storage=storage,
+            storage=optuna.storages.RDBStorage("sqlite://", engine_kwargs={"creator": connect}),
             study_name="quora-han",
-            direction="maximize" if better_sign(task) > 0 else "minimize",
-            pruner=optuna.pruners.MedianPruner(UNGUIDED_TRIALS),
+            direction="maximize" if task.better_sign > 0 else "minimize",
+            pruner=optuna.pruners.MedianPruner(STARTUP_TRIALS),
             load_if_exists=True,
         )
-        # With its first seed, a resumed study would draw its first trials again.
+        # With the seed that it began with, a resumed study would draw its first trials again.
         seed = (seed + len(study.trials)) % 2**32
-        study.sampler = optuna.samplers.TPESampler(n_startup_trials=UNGUIDED_TRIALS, seed=seed)
+        study.sampler = optuna.samplers.TPESampler(n_startup_trials=STARTUP_TRIALS, seed=seed)
         return study
 
-    def publish(self, study: optuna.Study, member: Settings) -> None:
+    def write_results(self, study: optuna.Study, member: Settings, task: Task) -> None:
+        """Write trials.csv, and best.toml once a trial has completed."""
+        score = score_name(task)
         rows = [
-            {"trial": trial.number, "state": trial.state.name.lower()}
-            | {self.score: trial.value if trial.state == TrialState.COMPLETE else None}
-            | trial.params
-            for trial in settled(study)
+            {
+                "trial": trial.number,
+                "state": trial.state.name.lower(),
+                score: trial.value if trial.state == TrialState.COMPLETE else None,
+                **trial.params,
+            }
+            for trial in ended_trials(study)
         ]
         write_text(self.path / "trials.csv", pd.DataFrame(rows).to_csv(index=False))
         if study.get_trials(states=[TrialState.COMPLETE]):
             best = study.best_trial
-            heading = f"# Trial {best.number}: {self.score} {best.value:.4f}, a flattered score.\n"
-            write_text(
-                self.best, heading + config_text(Settings.from_flat(member.flat() | best.params))
-            )
+            heading = f"# Trial {best.number}: {score} {best.value:.4f}, a flattered score.\n"
+            best_settings = Settings.from_flat(member.flat() | best.params)
+            write_text(self.best_config, heading + config_text(best_settings))
 
-    def summary(self, study: optuna.Study, start: Json) -> str:
-        trials = settled(study)
-        complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
-        if not complete:
-            raise RunError(f"No trial finished. The last: {trials[-1].user_attrs['failure']}")
-        states, best = Counter(trial.state.name.lower() for trial in trials), study.best_trial
-        lines = {"trials": ", ".join(f"{count} {state}" for state, count in states.items())}
-        if baseline := [trial for trial in complete if trial.params == start]:
-            lines[f"starting {self.score}"] = f"{baseline[0].value:.4f}"
-        lines[f"best {self.score}"] = f"{best.value:.4f}  (trial {best.number})"
-        lines["best settings"] = describe_values(best.params)
-        lines["config file"] = str(self.best)
-        return "\n".join([*(f"{name:<23} {value}" for name, value in lines.items()), FLATTERED])
+
+def as_stored(values: object) -> Json:
+    """The values as they would come back from a JSON file, with lists in place of tuples."""
+    return json.loads(json.dumps(values))
+
+
+def summary(study: optuna.Study, start: Json, task: Task, best_config: Path) -> str:
+    """What the command prints: how the trials ended, and the best one beside the starting one."""
+    trials = ended_trials(study)
+    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+    if not complete:
+        raise RunError(f"No trial finished. The last: {trials[-1].user_attrs['failure']}")
+    states = Counter(trial.state.name.lower() for trial in trials)
+    at_start = [trial for trial in complete if trial.params == start]
+    best = study.best_trial
+
+    lines = {"trials": ", ".join(f"{count} {state}" for state, count in states.items())}
+    if at_start:
+        lines[f"starting {score_name(task)}"] = f"{at_start[0].value:.4f}"
+    lines[f"best {score_name(task)}"] = f"{best.value:.4f}  (trial {best.number})"
+    lines["best settings"] = describe_values(best.params)
+    lines["config file"] = str(best_config)
+    table = [f"{heading:<23} {value}" for heading, value in lines.items()]
+    return "\n".join([*table, FLATTERED_NOTE])
+
+
+def score_name(task: Task) -> str:
+    """What a run's metrics call the score that a study optimises."""
+    return f"cross_fold_{task.metric}"
+
+
+def describe_values(values: Json) -> str:
+    """A trial's values as `key=value` pairs, with three digits of each float."""
+    return " ".join(
+        f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}"
+        for key, value in values.items()
+    )
