@@ -6,6 +6,7 @@ train and predict. The peer pads each batch to its longest text. It needs `pip i
 
 import sys
 import tempfile
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -21,26 +22,40 @@ from quora_han.models.learner import FitInputs, StepBudget
 from quora_han.models.transformer import TransformerLearner
 from quora_han.models.transformer_torch import torch, training_precision, transformers
 from quora_han.tasks.binary import Binary
-from quora_han.tasks.metrics import average_precision
 
-FLOOR, GOAL = 1.2, 2
+# How many times as fast as the peer we must be, and would like to be.
+FLOOR = 1.2
+GOAL = 2
+DEFAULT_ROWS = 30_000
+
+# Trains on the first table, and gives the logits (rows, 1) of the second.
+Side = Callable[[Member, pd.DataFrame, pd.DataFrame], np.ndarray]
 
 
 def ours(member: Member, train: pd.DataFrame, held_out: pd.DataFrame) -> np.ndarray:
-    learner, rows = TransformerLearner(member, Binary()), np.arange(len(train))
+    """One fold through `TransformerLearner`."""
+    learner = TransformerLearner(member, Binary())
     texts = Texts([*train.question_text, *held_out.question_text], [member], lambda name: None)
-    features, step_budget = learner.prepare(texts), StepBudget(learner.steps(len(train)))
-    lesson = rows, train[["target"]].to_numpy(), np.ones((len(train), 1))
-    fitted = learner.fit(features, FitInputs(*lesson, (0, 0), step_budget, lambda _: {}))
-    return learner.load(fitted.weights).logits(features, len(train) + np.arange(len(held_out)))
+    features = learner.prepare(texts)
+    fitting = FitInputs(
+        rows=np.arange(len(train)),
+        targets=train[["target"]].to_numpy(),
+        row_weights=np.ones((len(train), 1)),
+        seed=(0, 0),
+        step_budget=StepBudget(learner.steps(len(train))),
+        curve_point=lambda predictor: {},
+    )
+    predictor = learner.load(learner.fit(features, fitting).weights)
+    return predictor.logits(features, len(train) + np.arange(len(held_out)))
 
 
 def peer(member: Member, train: pd.DataFrame, held_out: pd.DataFrame) -> np.ndarray:
+    """The same fold through `Trainer`, whose two logits a row are made into one."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(member.encoder)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(member.encoder)
     model.get_input_embeddings().requires_grad_(False)
 
-    def records(table: pd.DataFrame) -> list[dict]:
+    def records(table: pd.DataFrame) -> list[dict[str, object]]:
         ids = tokenizer(table.question_text.tolist(), truncation=True)["input_ids"]
         return [{"input_ids": x, "label": y} for x, y in zip(ids, table.target, strict=True)]
 
@@ -62,26 +77,34 @@ def peer(member: Member, train: pd.DataFrame, held_out: pd.DataFrame) -> np.ndar
         return np.diff(trainer.predict(records(held_out)).predictions)
 
 
+def seconds_for_a_fold(side: Side, member: Member, table: pd.DataFrame) -> float:
+    """Time one side with every fifth row held out, and print its average precision."""
+    side(member, table[:8], table[:8])  # Imports and downloads are not timed.
+    held_out = table[::5]
+
+    def fold() -> None:
+        logits = side(member, table.drop(held_out.index), held_out)
+        precision = Binary().ranking_score(held_out[["target"]].to_numpy(), logits)
+        print(f"{side.__name__} AP {precision:.3f}")
+
+    return timed(fold)
+
+
 def main(rows: int) -> int:
+    """Print a row of the table in the docs. The exit status is 1 if we fall below the floor."""
     torch.set_num_threads(1)
     table = pd.read_csv(source_folder() / "train.csv", na_filter=False, nrows=rows)
-    held_out = table[::5]
     settings = load_settings("transformer", epochs=2, batch_size=64)
-    member, seconds = resolve_member("transformer", settings, DataShape(rows), {}), []
-    for side in (peer, ours):
-        side(member, table[:8], table[:8])  # Imports and downloads are not timed.
-
-        def fold(side=side) -> None:
-            logits = side(member, table.drop(held_out.index), held_out)
-            print(side.__name__, f"AP {average_precision(held_out[['target']].values, logits):.3f}")
-
-        seconds.append(timed(fold))
-    ratio = seconds[0] / seconds[1]
+    member = resolve_member("transformer", settings, DataShape(rows), {})
+    peer_seconds = seconds_for_a_fold(peer, member, table)
+    our_seconds = seconds_for_a_fold(ours, member, table)
+    ratio = peer_seconds / our_seconds
     work = f"One fold of `transformer` on {len(table):,} rows; `Trainer`"
-    print(f"| {work} | {seconds[0]:.1f} | {seconds[1]:.1f} | {ratio:.2f}× | {FLOOR}× | {GOAL}× |")
+    figures = f"{peer_seconds:.1f} | {our_seconds:.1f} | {ratio:.2f}× | {FLOOR}× | {GOAL}×"
+    print(f"| {work} | {figures} |")
     return int(ratio < FLOOR)
 
 
 if __name__ == "__main__":
     configure_process()
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 30_000))
+    sys.exit(main(int(sys.argv[1]) if len(sys.argv) > 1 else DEFAULT_ROWS))

@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import EXAMPLE, read_result_table, tiny_settings, write_task
+from conftest import EXAMPLE, read_result_table, run_python, tiny_member, tiny_settings, write_task
 from sklearn.metrics import roc_auc_score
 
 import quora_han
 from quora_han.core.sample import SAMPLE
-from quora_han.models.catalog import LEARNERS
+from quora_han.models.catalog import LEARNERS, learner_class
+from quora_han.tasks.binary import Binary
 
 TRAIN, TEST = (pd.read_csv(SAMPLE / f"{name}.csv") for name in ("train", "test"))
 TEXTS = TEST.question_text.tolist()
@@ -32,10 +33,8 @@ def example():
 
 def test_it_fits_saves_loads_and_answers_alike_alone_in_a_batch_and_in_threads(tmp_path, model):
     quora_han.train(SAMPLE, tmp_path / "run", tiny_settings(**model, epochs=12))
-    run, written = (
-        quora_han.load_run(tmp_path / "run"),
-        read_result_table(tmp_path / "run/test.csv"),
-    )
+    run = quora_han.load_run(tmp_path / "run")
+    written = read_result_table(tmp_path / "run/test.csv")
     assert run.metrics["oof_average_precision"] > 0.6
     with ThreadPoolExecutor(4) as threads:
         for found in threads.map(run.predict_proba, [TEXTS] * 24):
@@ -82,3 +81,36 @@ def test_it_follows_the_weights_of_the_rows(tmp_path, model):
     first, second = scored[: len(TRAIN)], scored[len(TRAIN) :]
     assert first.fold.tolist() == second.fold.tolist()
     assert roc_auc_score(first.target, first.probability) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("settings", "gaps"),
+    [
+        ({}, []),
+        ({"cnn": "document", "count_features": True}, ["a CNN branch", "count features"]),
+        ({"pooling": "attention+max"}, ["max pooling"]),
+        ({"pooling": "mean"}, None),
+        ({"model": "flat"}, None),
+        ({"model": "own"}, None),
+        ({"model": "linear"}, None),
+        ({"model": "transformer"}, None),
+    ],
+)
+def test_only_a_han_with_attention_says_what_bypasses_it(settings, gaps):
+    member = tiny_member(**settings)
+    assert learner_class(member)(member, Binary()).attention_gaps() == gaps
+
+
+def test_networks_and_transformers_can_be_students():
+    learners = {name: learner_class(tiny_member(model=name)) for name in [*LEARNERS, "own"]}
+    students = {name for name, learner in learners.items() if learner.can_be_student}
+    assert students == {"han", "flat", "own", "transformer"}
+
+
+def test_the_catalog_imports_no_heavy_library():
+    program = """
+        import sys
+        import quora_han.models.catalog
+        print(*{"onnx", "pandas", "scipy", "tensorflow", "torch"} & set(sys.modules))
+    """
+    assert run_python(program).split() == []

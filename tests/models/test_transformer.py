@@ -1,3 +1,5 @@
+"""Where an encoder may come from, what is refused, and how it trains beside TensorFlow."""
+
 import json
 import pickle
 import shutil
@@ -83,17 +85,18 @@ def test_the_classifier_pickles_and_leaves_the_hosts_generator_alone(tiny_encode
 
     before = torch.get_rng_state()
     model = HANClassifier("transformer", folds=2, epochs=1, settings={"encoder": tiny_encoder})
-    expected = model.fit(TRAIN.question_text, TRAIN.target).predict_proba(["Why?", "cut \ud83d"])
-    assert (
-        pickle.loads(pickle.dumps(model)).predict_proba(["Why?", "cut \ud83d"]) == expected
-    ).all()
+    texts = ["Why?", "cut \ud83d"]
+    expected = model.fit(TRAIN.question_text, TRAIN.target).predict_proba(texts)
+    unpickled = pickle.loads(pickle.dumps(model))
+    assert (unpickled.predict_proba(texts) == expected).all()
     assert torch.equal(before, torch.get_rng_state())
 
 
 def test_it_learns_in_bfloat16(tmp_path, tiny_encoder, monkeypatch):
-    from quora_han.models import transformer_torch as fit
+    from quora_han.models import transformer_torch
 
-    monkeypatch.setattr(fit, "training_precision", lambda *_: fit.torch.bfloat16)
+    bfloat16 = transformer_torch.torch.bfloat16
+    monkeypatch.setattr(transformer_torch, "training_precision", lambda *_: bfloat16)
     settings = settings_for(tiny_encoder, epochs=6, learning_rate=0.002)
     assert quora_han.train(SAMPLE, tmp_path, settings).metrics["oof_average_precision"] > 0.6
 
@@ -105,7 +108,8 @@ def test_parts_cost_the_least_and_keep_within_their_size(tiny_encoder):
         sizes = [len(part) * part.max() for part in parts]
         return sum(sizes) + overhead * len(sizes) if max(sizes) <= most else np.inf
 
-    (overhead, most), random = PASS_TOKENS["cpu"], np.random.default_rng(0)
+    overhead, most = PASS_TOKENS["cpu"]
+    random = np.random.default_rng(0)
     for longest in (5, 100, 100, 3000):
         lengths = random.integers(1, longest, 8)
         parts = parts_of_like_length(lengths, "cpu")

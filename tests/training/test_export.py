@@ -14,8 +14,10 @@ import quora_han
 from quora_han import InputError
 from quora_han.core.sample import SAMPLE
 from quora_han.data.vector_store import open_store
-from quora_han.models.catalog import LEARNERS, learner_class
+from quora_han.models.catalog import LEARNERS, add_learner, learner_class
 from quora_han.models.features import Texts
+from quora_han.models.learner import Learner
+from quora_han.models.linear import LinearLearner
 from quora_han.serving.members import MEMBER_KINDS, Networks
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.training.blending import blend_runs
@@ -44,7 +46,8 @@ def exported(run, out, how=EXACT, source=None):
 
 
 def assert_answers_alike(model, run):
-    close(model.predict_proba(TEXTS), expected := run.predict_proba(TEXTS), atol=1e-5)
+    expected = run.predict_proba(TEXTS)
+    close(model.predict_proba(TEXTS), expected, atol=1e-5)
     close([model.predict_proba([text])[0] for text in TEXTS[-12:]], expected[-12:], atol=1e-5)
     assert model.predict(TEXTS).tolist() == run.predict(TEXTS).tolist()
     assert model.classes == run.classes
@@ -69,8 +72,10 @@ def test_every_built_in_learner_exports_as_a_kind_that_can_be_served():
 def test_every_stage_of_a_network_is_the_same_in_onnx(settings, monkeypatch):
     from quora_han.models.neural.engine import GraphSpec, reader_for
 
-    member, task = tiny_member(**settings, cnn_filters=5), Multiclass(("a", "b", "c"))
-    learner, random = learner_class(member)(member, task), np.random.default_rng(0)
+    member = tiny_member(**settings, cnn_filters=5)
+    task = Multiclass(("a", "b", "c"))
+    learner = learner_class(member)(member, task)
+    random = np.random.default_rng(0)
     shapes = reader_for(GraphSpec(member, task, 8, "packed")).shapes
     models = [
         {name: random.normal(0, 0.7, shape).astype(np.float32) for name, shape in shapes.items()}
@@ -78,7 +83,8 @@ def test_every_stage_of_a_network_is_the_same_in_onnx(settings, monkeypatch):
         for words in (["the", "Why", "is"], ["to", "the"])
     ]
     texts = Texts(TEXTS, [member], lambda name: open_store(STORE))
-    features, rows = learner.prepare(texts), np.arange(len(TEXTS))
+    features = learner.prepare(texts)
+    rows = np.arange(len(TEXTS))
 
     class Parts(dict):
         content = json = dict.__getitem__
@@ -123,7 +129,9 @@ def test_a_transformer_exports_beside_a_network(tmp_path, tiny_encoder):
 
 
 def test_smaller_vectors_make_a_smaller_file_and_the_cost_is_measured(tmp_path, tiny_run):
-    sizes, gaps, expected = [], [], tiny_run.predict_proba(TEXTS[:100])
+    expected = tiny_run.predict_proba(TEXTS[:100])
+    sizes = []
+    gaps = []
     for how in (EXACT, Compaction(), Compaction(precision="int8"), Compaction(0, "int8")):
         facts = export_run(tiny_run, tmp_path / "model", None, how)
         found = quora_han.load_model(tmp_path / "model").predict_proba(TEXTS[:100])
@@ -184,11 +192,23 @@ def test_a_plug_ins_code_is_refused_with_the_reason_and_its_settings_are_left_be
         exported(quora_han.load_run(run.path), tmp_path / "model")
 
 
+def test_a_learner_with_no_exported_form_is_refused_before_any_work(tmp_path):
+    class Unexported(LinearLearner):
+        exported_kind = Learner.exported_kind
+
+    add_learner("unexported", Unexported)
+    run = quora_han.train(SAMPLE, tmp_path / "run", tiny_settings(model="unexported"))
+    with pytest.raises(InputError, match="model=unexported has no exported form"):
+        exported(run, tmp_path / "model", source=tmp_path / "never-read.csv")
+    assert not (tmp_path / "model").exists()
+
+
 def test_a_blend_exports_unless_it_holds_someone_elses_predictions(tmp_path, tiny_run):
     linear = quora_han.train(SAMPLE, tmp_path / "linear", tiny_settings(model="linear"))
     blend = blend_runs([tiny_run, linear], tmp_path / "blend")
     assert_answers_alike(exported(blend, tmp_path / "model"), blend)
-    (theirs := tmp_path / "theirs").mkdir()
+    theirs = tmp_path / "theirs"
+    theirs.mkdir()
     for name in ("oof.csv", "test.csv"):
         shutil.copy(linear.path / name, theirs)
     mixed = blend_runs(runs_or_predictions([tiny_run, theirs]), tmp_path / "mixed")

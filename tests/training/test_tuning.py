@@ -1,3 +1,5 @@
+"""What a study searches, how it prunes and resumes, and what it refuses."""
+
 import pandas as pd
 import pytest
 from click.testing import CliRunner
@@ -7,12 +9,14 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 import quora_han
 from quora_han.cli.training import tune
 from quora_han.core.sample import SAMPLE
-from quora_han.models.neural.learner import NetworkLearner
+from quora_han.models.learner import Learner
+from quora_han.models.neural.learner import HanLearner
 from quora_han.tasks.binary import Binary
+from quora_han.tasks.multiclass import Multiclass
 from quora_han.training import workers
 from quora_han.training.tuning import search_space, starting_point, tune_settings
 
-NETWORK = NetworkLearner(tiny_member(), Binary())
+NETWORK = HanLearner(tiny_member(), Binary())
 LINEAR = tiny_settings(model="linear", train_rows=200)
 
 
@@ -23,10 +27,14 @@ def trials_of(study):
 @pytest.fixture
 def jobs(monkeypatch):
     """Every job that is run, in order."""
-    seen, run_job = [], workers.run_job
-    monkeypatch.setattr(
-        workers, "run_job", lambda job, *rest: seen.append(job) or run_job(job, *rest)
-    )
+    seen = []
+    run_job = workers.run_job
+
+    def record_and_run(job, *rest):
+        seen.append(job)
+        return run_job(job, *rest)
+
+    monkeypatch.setattr(workers, "run_job", record_and_run)
     return seen
 
 
@@ -103,6 +111,34 @@ def test_the_usual_ranges_hold_the_start_and_leave_fixed_settings_alone():
     assert starting_point(tiny_member(), space).keys() == space.keys()
 
 
+def test_positive_weight_is_searched_only_where_there_is_a_positive_class():
+    assert "positive_weight" in search_space(NETWORK, [], [])
+    many_classes = HanLearner(tiny_member(), Multiclass(("a", "b", "c")))
+    assert "positive_weight" not in search_space(many_classes, [], [])
+
+
+def test_a_learner_without_ranges_needs_search():
+    class Plain(HanLearner):
+        search_ranges = Learner.search_ranges
+
+    learner = Plain(tiny_member(), Binary())
+    with pytest.raises(quora_han.InputError, match="Name one with --search"):
+        search_space(learner, [], [])
+    assert search_space(learner, ["epochs=1..3"], []) == {"epochs": IntDistribution(1, 3)}
+
+
+def test_a_setting_that_changes_the_shared_corpus_is_refused_before_any_trial(tmp_path, jobs):
+    with pytest.raises(quora_han.InputError, match="prose cannot be searched"):
+        tune_settings(SAMPLE, tmp_path, LINEAR, 2, search=["prose=true,false"])
+    assert not jobs and not list(tmp_path.iterdir())
+
+
+def test_a_text_rules_own_setting_cannot_be_searched():
+    quora_han.add_text_rule("repeat")(lambda chunk, *, times=1: chunk * times)
+    with pytest.raises(quora_han.InputError, match="times cannot be searched"):
+        search_space(NETWORK, ["times=1..3"], [])
+
+
 def test_ranges_and_choices():
     search = ["units=32..64", "learning_rate=1e-4..0.01", "cell=gru, lstm"]
     assert search_space(NETWORK, search, []) == {
@@ -121,6 +157,9 @@ def test_ranges_and_choices():
         ("units", "takes a range"),
         ("cell=gru..lstm", "takes a range"),
         ("max_words=10,20", "cannot be searched"),
+        ("prose=true,false", "cannot be searched"),
+        ("folds=2..5", "cannot be searched"),
+        ("cnn_widths=1,2", "cannot be searched"),
         ("epochs=1,2", "both --set and --search"),
     ],
 )

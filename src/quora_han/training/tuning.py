@@ -32,7 +32,7 @@ from quora_han.core.files import (
     write_text,
 )
 from quora_han.core.logs import log, progress_bar
-from quora_han.core.settings import ADDED_PARTS, Member, Settings, Trait, rule_of
+from quora_han.core.settings import Member, Settings, Trait, rule_of
 from quora_han.data.dataset import Dataset
 from quora_han.data.inputs import read_inputs
 from quora_han.data.vector_sets import CachedVectorSets, given_sources
@@ -238,9 +238,7 @@ def parse_range(pair: str) -> tuple[str, Distribution]:
 
 def check_searchable(key: str) -> None:
     """Refuse a setting that trials cannot differ in, since they share their features and folds."""
-    text_rules = ADDED_PARTS["text_rules"].values()
-    text_rule_keys = {own for rule in text_rules for own, _ in rule.values}
-    if Trait.SEARCHABLE not in rule_of(key).traits or key in text_rule_keys:
+    if Trait.SEARCHABLE not in rule_of(key).traits:
         raise InputError(
             f"{key} cannot be searched: it is a list, or all trials share it. Train a run for each "
             "value, and use `quora-han compare`."
