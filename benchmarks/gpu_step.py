@@ -2,13 +2,14 @@
 
 Each operation goes where TensorFlow's kernel registry would put it. A copy is a tensor that is
 made in the host's memory and read in the GPU's, or the other way round. Constants are left out,
-as they are sent once. It exits 1 past a floor.
+as they are sent once. The exit code is 1 if a figure is worse than its floor.
 """
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from itertools import islice
+from typing import Literal, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -24,28 +25,42 @@ from quora_han.models.neural.engine import GraphSpec, Trainer
 from quora_han.models.neural.recurrent import LENGTH_GROUPS, padded_order
 from quora_han.tasks.binary import Binary
 
-FULL_ROWS, BATCH = 1_044_898, 512
-FLOORS = {"to the host": 2, "to the GPU": 10, "padding": 2}
+# The training rows of one of five folds of the whole contest. They decide the `auto` settings.
+FULL_ROWS = 1_044_898
+VECTOR_DIM = 300
+# Padding is measured over this many random batches of this many questions.
+BATCHES = 50
+BATCH_SIZE = 512
+# The floors: the worst figures that pass.
+MOST_COPIES_TO_HOST = 2
+MOST_COPIES_TO_GPU = 10
+MOST_STEPS_FOR_EACH_WORD = 2
+# Operations that hold a graph of their own, which the count does not look inside.
+NESTED_GRAPHS = ("While", "StatelessWhile", "If", "StatelessIf", "PartitionedCall")
 
 
 class Copies(NamedTuple):
+    """How many tensors cross between the host and the GPU in one step."""
+
     to_host: int
-    to_card: int
+    to_gpu: int
 
 
 @contextmanager
-def keras_sees_a_card() -> Iterator[None]:
-    """Keras then traces its cuDNN operations."""
+def keras_sees_a_gpu() -> Iterator[None]:
+    """Make Keras believe that there is a GPU, so that it traces its cuDNN operations."""
     with mock.patch("keras.src.backend.tensorflow.rnn._is_gpu_available", return_value=True):
         yield
 
 
 def host_arguments(operation: tf.Operation) -> set[str] | None:
-    """What the operation's GPU kernel keeps on the host, or None if it runs on the CPU."""
+    """The arguments that the operation's GPU kernel keeps on the host. None if it runs on a CPU."""
     from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
+    if "CPU" in operation.device:
+        return None
     kernels = get_registered_kernels_for_op(operation.type).kernel
-    for device in () if "CPU" in operation.device else ("GPU", "DEFAULT"):
+    for device in ("GPU", "DEFAULT"):
         for kernel in kernels:
             if kernel.device_type == device and all(
                 operation.node_def.attr[rule.name].type in rule.allowed_values.list.type
@@ -55,69 +70,98 @@ def host_arguments(operation: tf.Operation) -> set[str] | None:
     return None
 
 
-def on_host(operation: tf.Operation, side: str) -> list[bool]:
+def on_host(operation: tf.Operation, side: Literal["input", "output"]) -> list[bool]:
     """For each of the operation's inputs or outputs, whether it lies in the host's memory."""
-    hosted, attributes, found = host_arguments(operation), operation.node_def.attr, []
+    hosted = host_arguments(operation)
+    attributes = operation.node_def.attr
+    tensors = iter(getattr(operation, f"{side}s"))
+    found = []
     for argument in getattr(operation.op_def, f"{side}_arg"):
-        width = attributes[argument.number_attr].i if argument.number_attr else 1
+        # One argument may be a list of tensors, of mixed types or of one type.
         if argument.type_list_attr:
-            width = len(attributes[argument.type_list_attr].list.type)
-        tensors = getattr(operation, f"{side}s")[len(found) : len(found) + width]
-        # TensorFlow keeps int32 on the host in a list of mixed types too.
-        found += [
-            hosted is None
-            or argument.name in hosted
-            or (bool(argument.type_list_attr) and tensor.dtype == tf.int32)
-            for tensor in tensors
-        ]
+            count = len(attributes[argument.type_list_attr].list.type)
+        elif argument.number_attr:
+            count = attributes[argument.number_attr].i
+        else:
+            count = 1
+        for tensor in islice(tensors, count):
+            # TensorFlow keeps int32 on the host in a list of mixed types too.
+            is_listed_int32 = bool(argument.type_list_attr) and tensor.dtype == tf.int32
+            found.append(hosted is None or argument.name in hosted or is_listed_int32)
     return found
 
 
-def count_copies(graph: tf.Graph) -> Copies:
-    needed, waiting = set(), [*graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
+def needed_operations(graph: tf.Graph) -> set[tf.Operation]:
+    """The operations that the graph's outputs and side effects depend on."""
+    needed = set()
+    waiting = [*graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
     while waiting:
-        if (operation := waiting.pop()) not in needed:
+        operation = waiting.pop()
+        if operation not in needed:
             needed.add(operation)
             waiting += [tensor.op for tensor in operation.inputs]
-    constant, crossings = set(), set()
+    return needed
+
+
+def constant_operations(graph: tf.Graph) -> set[tf.Operation]:
+    """The operations whose results are the same in every step."""
+    constant = set()
     for operation in graph.get_operations():
-        if operation.type in ("While", "StatelessWhile", "If", "StatelessIf", "PartitionedCall"):
-            crossings.add((operation.name, True))  # At the least, its condition comes back.
         varies = operation.type == "Placeholder" or operation.op_def.is_stateful
         if not varies and all(tensor.op in constant for tensor in operation.inputs):
             constant.add(operation)
-        if operation not in needed:
-            continue
-        for tensor, wanted in zip(operation.inputs, on_host(operation, "input"), strict=True):
+    return constant
+
+
+def count_copies(graph: tf.Graph) -> Copies:
+    """Count the tensors that are made in one memory and read in the other."""
+    constant = constant_operations(graph)
+    to_host = set()
+    to_gpu = set()
+    for operation in needed_operations(graph):
+        for tensor, read_on_host in zip(operation.inputs, on_host(operation, "input"), strict=True):
             if tensor.op in constant or tensor.dtype == tf.resource:
                 continue
-            is_fed = tensor.op.type == "Placeholder"
-            if wanted != (is_fed or on_host(tensor.op, "output")[tensor.value_index]):
-                crossings.add((tensor.name, wanted))
-    to_host = sum(wanted for _, wanted in crossings)
-    return Copies(to_host + len(graph.outputs), len(crossings) - to_host)
+            is_argument = tensor.op.type == "Placeholder"
+            made_on_host = is_argument or on_host(tensor.op, "output")[tensor.value_index]
+            if read_on_host and not made_on_host:
+                to_host.add(tensor.name)
+            elif made_on_host and not read_on_host:
+                to_gpu.add(tensor.name)
+    # A loop or a branch sends at least its condition back to the host.
+    nested = [operation for operation in graph.get_operations() if operation.type in NESTED_GRAPHS]
+    return Copies(len(to_host) + len(nested) + len(graph.outputs), len(to_gpu))
 
 
 def step_graph(spec: GraphSpec) -> tf.Graph:
-    with keras_sees_a_card():
+    """The training step as it would be traced beside a GPU. It must use cuDNN."""
+    with keras_sees_a_gpu():
         graph = Trainer(spec).traced_step.graph
     if not any(operation.type.startswith("CudnnRNN") for operation in graph.get_operations()):
         raise SystemExit(f"The {spec.path} path does not use cuDNN.")
     return graph
 
 
-def steps_for_each_word(corpus: Corpus, over: str, groups: int) -> float:
-    """Over random batches: the recurrent steps taken, padding included, for each real one."""
-    random, taken, real = np.random.default_rng(0), 0, 0
-    for _ in range(50):
-        tokens, sentences, documents = corpus.select(random.integers(len(corpus), size=BATCH))
+def steps_for_each_word(corpus: Corpus, within: str, groups: int) -> float:
+    """The recurrent steps taken for each real word, padding included, over random batches.
+
+    The RNN runs `within` "sentences" or whole "texts", in this many groups of similar length.
+    """
+    random = np.random.default_rng(0)
+    steps = 0
+    words = 0
+    for _ in range(BATCHES):
+        tokens, sentences, documents = corpus.select(random.integers(len(corpus), size=BATCH_SIZE))
         texts = np.add.reduceat(sentences, np.cumsum(documents) - documents)
-        order = padded_order(sentences if over == "sentences" else texts, tokens, groups)
-        taken, real = taken + sum(rows.size for rows in order[1 : groups + 1]), real + len(tokens)
-    return taken / real
+        order = padded_order(sentences if within == "sentences" else texts, tokens, groups)
+        forward_groups = order[1 : groups + 1]
+        steps += sum(rows.size for rows in forward_groups)
+        words += len(tokens)
+    return steps / words
 
 
 def main() -> int:
+    """Print a table of the networks in the `ensemble` preset, and return the exit code."""
     texts = pd.read_csv(source_folder() / "train.csv", na_filter=False)["question_text"].tolist()
     print(
         "| Member | Path | Copies to the host | Copies to the GPU | Steps a word | In one group |"
@@ -128,17 +172,19 @@ def main() -> int:
         if asked.model == "linear":
             continue
         member = resolve_member(name, asked, DataShape(FULL_ROWS), {})
-        corpus, over = (
-            build_corpus(texts, TextRules.of(member)),
-            "sentences" if asked.model == "han" else "texts",
-        )
-        padding, ungrouped = (
-            steps_for_each_word(corpus, over, n) for n in (LENGTH_GROUPS[over], 1)
-        )
+        corpus = build_corpus(texts, TextRules.of(member))
+        within = "sentences" if asked.model == "han" else "texts"
+        grouped = steps_for_each_word(corpus, within, LENGTH_GROUPS[within])
+        ungrouped = steps_for_each_word(corpus, within, 1)
         for path in ("mixed", "cudnn"):
-            copies = count_copies(step_graph(GraphSpec(member, Binary(), 300, path)))
-            missed |= any(np.greater([*copies, padding], list(FLOORS.values())))
-            print("", name, path, *copies, f"{padding:.2f}", f"{ungrouped:.2f}", "", sep=" | ")
+            copies = count_copies(step_graph(GraphSpec(member, Binary(), VECTOR_DIM, path)))
+            if (
+                copies.to_host > MOST_COPIES_TO_HOST
+                or copies.to_gpu > MOST_COPIES_TO_GPU
+                or grouped > MOST_STEPS_FOR_EACH_WORD
+            ):
+                missed = True
+            print("", name, path, *copies, f"{grouped:.2f}", f"{ungrouped:.2f}", "", sep=" | ")
     return int(missed)
 
 

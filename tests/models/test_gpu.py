@@ -1,4 +1,4 @@
-"""The GPU's path, as far as it can be known without a GPU."""
+"""The GPU's compute paths, as far as they can be tested without a GPU."""
 
 import numpy as np
 import pandas as pd
@@ -8,27 +8,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import quora_han
-from benchmarks.gpu_step import count_copies, keras_sees_a_card, step_graph, steps_for_each_word
+from benchmarks.gpu_step import count_copies, keras_sees_a_gpu, step_graph, steps_for_each_word
 from quora_han.core.config import DataShape, resolve_member
 from quora_han.core.sample import SAMPLE
 from quora_han.data.corpus import build_corpus
 from quora_han.data.text_rules import TextRules
-from quora_han.models.neural import backend as devices
+from quora_han.models.neural import backend
 from quora_han.models.neural.backend import tf
-from quora_han.models.neural.engine import GraphSpec, Reader, Trainer
+from quora_han.models.neural.engine import ForwardPass, GraphSpec, Trainer
 from quora_han.models.neural.recurrent import LENGTH_GROUPS, padded_order
 from quora_han.tasks.binary import Binary
 
 
 @pytest.fixture
-def card(monkeypatch):
+def pretend_gpu(monkeypatch):
     """The GPU's paths are taken, and run on the CPU."""
-    monkeypatch.setattr(devices, "has_gpu", lambda: True)
-    monkeypatch.setattr(devices, "FAILED_PATHS", set())
+    monkeypatch.setattr(backend, "has_gpu", lambda: True)
+    monkeypatch.setattr(backend, "FAILED_PATHS", set())
 
 
 @pytest.mark.parametrize("preset", ["standard", pytest.param("bilstm", marks=pytest.mark.slow)])
-def test_a_step_uses_cudnn_and_nothing_comes_back_from_the_card(preset):
+def test_a_step_uses_cudnn_and_nothing_comes_back_from_the_gpu(preset):
     member = resolve_member("", quora_han.load_settings(preset, units=4), DataShape(10**6), {})
     assert count_copies(step_graph(GraphSpec(member, Binary(), 6, "mixed"))) == (0, 3)
 
@@ -38,14 +38,15 @@ def test_the_count_sees_a_copy_in_each_direction():
         values.shape.assert_has_rank(2)
         total.assign_add(tf.reduce_sum(tf.gather(values, tf.cast(rows * 2, tf.int32) + 1)))
 
-    total, signature = tf.Variable(0.0), (tf.TensorSpec([None, 2]), tf.TensorSpec([None], tf.int64))
+    total = tf.Variable(0.0)
+    signature = (tf.TensorSpec([None, 2]), tf.TensorSpec([None], tf.int64))
     assert count_copies(tf.function(careless).get_concrete_function(*signature).graph) == (1, 3)
 
 
-def test_prediction_uses_cudnn_first(card):
-    assert devices.compute_paths(mixed_precision=False) == ["cudnn", "plain"]
-    with keras_sees_a_card():
-        graph = Reader(GraphSpec(tiny_member(), Binary(), 6, "cudnn")).outputs.graph
+def test_prediction_uses_cudnn_first(pretend_gpu):
+    assert backend.compute_paths(mixed_precision=False) == ["cudnn", "plain"]
+    with keras_sees_a_gpu():
+        graph = ForwardPass(GraphSpec(tiny_member(), Binary(), 6, "cudnn")).traced_forward.graph
     assert any(operation.type.startswith("CudnnRNN") for operation in graph.get_operations())
 
 
@@ -61,9 +62,9 @@ def test_each_item_lands_once_on_each_side_and_no_group_is_empty(lengths, groups
     rows = np.arange(sum(lengths))
     order = padded_order(np.array(lengths), rows, groups)
     assert len(order) == 2 * (groups + 1)
-    for landing, *parts in (order[: groups + 1], order[groups + 1 :]):
+    for slots, *parts in (order[: groups + 1], order[groups + 1 :]):
         assert all(part.size for part in parts)
-        assert (np.concatenate(parts, axis=None)[landing] == rows).all()
+        assert (np.concatenate(parts, axis=None)[slots] == rows).all()
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_each_item_lands_once_on_each_side_and_no_group_is_empty(lengths, groups
         ({"mixed", "cudnn"}, ["mixed", "cudnn", "plain", "plain"]),
     ],
 )
-def test_the_fallback_goes_step_by_step_and_is_remembered(card, broken, tried):
+def test_the_fallback_goes_step_by_step_and_is_remembered(pretend_gpu, broken, tried):
     def work(path):
         seen.append(path)
         if path in broken:
@@ -81,22 +82,23 @@ def test_the_fallback_goes_step_by_step_and_is_remembered(card, broken, tried):
 
     seen = []
     for _ in range(2):
-        devices.on_best_path(True, work)
+        backend.on_best_path(True, work)
     assert seen == tried
 
 
-def test_a_fault_on_every_path_is_not_blamed_on_any(card):
+def test_a_fault_on_every_path_is_not_blamed_on_any(pretend_gpu):
     with pytest.raises(ZeroDivisionError):
-        devices.on_best_path(True, lambda path: 1 / 0)
-    assert devices.on_best_path(True, str) == "mixed"
+        backend.on_best_path(True, lambda path: 1 / 0)
+    assert backend.on_best_path(True, str) == "mixed"
 
 
-def test_packing_ahead_keeps_the_order():
-    assert list(devices.ready_ahead(lambda number: number * 2, range(4), "cudnn")) == [0, 2, 4, 6]
+def test_prefetching_keeps_the_order():
+    assert list(backend.prefetch(lambda number: number * 2, range(4), "cudnn")) == [0, 2, 4, 6]
+    assert list(backend.prefetch(str, [], "cudnn")) == []
 
 
 @pytest.mark.slow
-def test_the_cards_paths_train_like_the_cpus(tmp_path, tiny_run, card, monkeypatch):
+def test_the_gpus_paths_train_like_the_cpus(tmp_path, tiny_run, pretend_gpu, monkeypatch):
     mixed = quora_han.train(SAMPLE, tmp_path / "mixed", tiny_settings())
     assert {job["device"] for job in mixed.metrics["jobs"]} == {"GPU (mixed)"}
     np.testing.assert_allclose(mixed.oof().probability, tiny_run.oof().probability, atol=0.02)
@@ -116,10 +118,12 @@ def test_the_cards_paths_train_like_the_cpus(tmp_path, tiny_run, card, monkeypat
 @pytest.mark.slow
 def test_a_step_that_overflows_in_float16_changes_no_weight_and_lowers_the_scale():
     spec = GraphSpec(tiny_member(model="flat"), Binary(), 6, "mixed")
-    trainer, batch = Trainer(spec), spec.build()[1]
-    batch = batch._replace(vectors=np.ones((2, 6), np.float32))
-    before, step_inputs = trainer.network.arrays(), trainer.pack(batch, np.ones((1, 1)), (0, 0))
+    trainer = Trainer(spec)
+    batch = spec.example_batch()._replace(vectors=np.ones((2, 6), np.float32))
+    before = trainer.network.weight_values()
+    step_inputs = trainer.pack(batch, np.ones((1, 1)), (0, 0))
     trainer.loss_scale.assign(2.0**60)
     trainer.step(step_inputs, 0.1)
     assert float(trainer.loss_scale) == 2.0**59
-    assert all((before[name] == after).all() for name, after in trainer.network.arrays().items())
+    after = trainer.network.weight_values()
+    assert all((before[name] == after[name]).all() for name in after)

@@ -1,6 +1,7 @@
 """The network against the paper's equations, and the fast path against Keras' own layers."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,15 +15,17 @@ from quora_han.data.text_rules import TextRules
 from quora_han.models.features import BatchMaker, EmbeddedCorpus
 from quora_han.models.neural import engine, recurrent
 from quora_han.models.neural.backend import tf
-from quora_han.models.neural.engine import GraphSpec, Packer, Trainer
+from quora_han.models.neural.engine import GraphSpec, InputLayout, Trainer
 from quora_han.models.neural.fit import NetworkPredictor
 from quora_han.models.neural.layers import NgramCnn
-from quora_han.models.neural.recurrent import padded_order
+from quora_han.models.neural.recurrent import packed_order, padded_order, padded_widths
 from quora_han.tasks.binary import Binary
 
-DIM, WORDS = 6, 30
+DIM = 6
+WORDS = 30
 VECTORS = np.random.default_rng(0).normal(size=(WORDS, DIM)).astype(np.float32)
 VECTORS[0] = 0
+# Documents of sentences of token ids. The last is a text without words.
 DOCUMENTS = [[[1, 2, 3], [4]], [[5]], [[6, 7, 8, 9, 2, 2, 1], [3, 3], [10, 11, 12]], [[0]]]
 EVERYTHING = {
     "pooling": "attention+max",
@@ -39,6 +42,7 @@ VARIANTS = [
 
 
 def embedded(documents):
+    """These documents as a corpus over VECTORS, in which token n is the word "wn"."""
     sentences = [sentence for document in documents for sentence in document]
     corpus = Corpus(
         ["", *(f"w{number}" for number in range(1, WORDS))],
@@ -50,6 +54,7 @@ def embedded(documents):
 
 
 def batch_of(documents):
+    """These documents as one batch, with tokens 2 and 5 as the tuned words."""
     return BatchMaker(embedded(documents), ["w2", "w5"])(np.arange(len(documents)))
 
 
@@ -63,21 +68,23 @@ def assign(network, arrays):
 
 
 def randomise(network):
-    """Biases too, which training would start at zero."""
+    """Give every weight a random value, even the biases, which training would start at zero."""
     random = np.random.default_rng(1)
-    assign(network, {k: random.normal(0, 0.5, v.shape) for k, v in network.arrays().items()})
+    for weight in network.named_weights().values():
+        weight.assign(random.normal(0, 0.5, weight.shape))
     return network
 
 
 def network_for(member, path):
-    return randomise(GraphSpec(member, Binary(), DIM, path).build()[0])
+    return randomise(GraphSpec(member, Binary(), DIM, path).build_network())
 
 
 def outputs_of(network, batch):
-    feed = network.feed(batch, training=False)
-    packer = Packer(feed, DIM, network.compute_path)
-    step_inputs = tuple(map(tf.constant, packer.pack(batch.vectors, feed)))
-    logits, *attention = network(*packer.unpack(step_inputs)[:2])
+    """Each document's logit, followed by any attention on the words and on the sentences."""
+    arrays = network.batch_arrays(batch, training=False)
+    layout = InputLayout(arrays, DIM, network.compute_path)
+    vectors, tensors, _ = layout.split(layout.join(batch.vectors, arrays).as_tensors())
+    logits, *attention = network(vectors, tensors)
     return logits[:, 0], *attention
 
 
@@ -86,6 +93,7 @@ def sigmoid(x):
 
 
 def paper_rnn(inputs, weights, prefix, cell):
+    """One direction over one sequence, in plain numpy: (steps, dim) -> (steps, units)."""
     kernel, recurrent, bias = (
         weights[f"{prefix}.{n}"] for n in ("kernel", "recurrent_kernel", "bias")
     )
@@ -105,21 +113,23 @@ def paper_rnn(inputs, weights, prefix, cell):
     return np.array(states)
 
 
-def paper_level(inputs, weights, level, chosen):
-    forward = paper_rnn(inputs, weights, f"{level}_states.forward", chosen.cell)
-    backward = paper_rnn(inputs[::-1], weights, f"{level}_states.backward", chosen.cell)[::-1]
+def paper_level(inputs, weights, level, member):
+    """The "word" or "sentence" level over one sequence: its pooled vector and its attention."""
+    forward = paper_rnn(inputs, weights, f"{level}_states.forward", member.cell)
+    backward = paper_rnn(inputs[::-1], weights, f"{level}_states.backward", member.cell)[::-1]
     h = np.hstack([forward, backward])
-    if chosen.pooling != "attention":
-        return getattr(h, chosen.pooling)(axis=0), None
+    if member.pooling != "attention":
+        return getattr(h, member.pooling)(axis=0), None
     u = h @ weights[f"{level}_attention.kernel"] + weights[f"{level}_attention.bias"]
-    u = np.tanh(u) if chosen.attention_activation == "tanh" else np.maximum(u, 0)
+    u = np.tanh(u) if member.attention_activation == "tanh" else np.maximum(u, 0)
     alpha = np.exp(u @ weights[f"{level}_attention.context"][:, 0])
     return alpha @ h / alpha.sum(), alpha / alpha.sum()
 
 
-def paper_han(document, weights, chosen):
-    read = [paper_level(VECTORS[sentence], weights, "word", chosen) for sentence in document]
-    vector, attention = paper_level(np.array([v for v, _ in read]), weights, "sentence", chosen)
+def paper_han(document, weights, member):
+    """One document's logit, its attention on each sentence's words, and that on its sentences."""
+    read = [paper_level(VECTORS[sentence], weights, "word", member) for sentence in document]
+    vector, attention = paper_level(np.array([v for v, _ in read]), weights, "sentence", member)
     logit = vector @ weights["classification.kernel"][:, 0] + weights["classification.bias"][0]
     return logit, [alpha for _, alpha in read], attention
 
@@ -136,12 +146,12 @@ def paper_han(document, weights, chosen):
     ],
 )
 def test_forward_pass_follows_the_paper(overrides, path):
-    chosen = small(**overrides)
-    network = network_for(chosen, path)
+    member = small(**overrides)
+    network = network_for(member, path)
     outputs = outputs_of(network, batch_of(DOCUMENTS))
-    expected = [paper_han(document, network.arrays(), chosen) for document in DOCUMENTS]
+    expected = [paper_han(document, network.weight_values(), member) for document in DOCUMENTS]
     np.testing.assert_allclose(outputs[0], [logit for logit, _, _ in expected], atol=1e-5)
-    if chosen.pooling == "attention":
+    if member.pooling == "attention":
         words = np.concatenate([alpha for _, alphas, _ in expected for alpha in alphas])
         np.testing.assert_allclose(outputs[1], words, atol=1e-5)
         sentences = np.concatenate([attention for _, _, attention in expected])
@@ -158,14 +168,15 @@ def loss_and_gradients(trainer, batch):
     step_inputs = trainer.pack(batch, np.c_[np.arange(len(batch.counts)) % 2], (1, 2))
     weights = trainer.network.named_weights()
     with tf.GradientTape() as tape:
-        loss = trainer.loss(*trainer.packer.unpack(tuple(map(tf.constant, step_inputs))))
+        loss = trainer.loss(*trainer.layout.split(step_inputs.as_tensors()))
     found = tape.gradient(loss, list(weights.values()))
     return loss, dict(zip(weights, map(tf.convert_to_tensor, found), strict=True))
 
 
 @pytest.fixture
 def untraced(monkeypatch):
-    monkeypatch.setattr(engine, "traced", lambda function, *_: function)
+    """Skip the seconds of tracing, for a test that calls a trainer's loss directly."""
+    monkeypatch.setattr(engine, "trace", lambda function, *_: function)
 
 
 @pytest.mark.parametrize("overrides", VARIANTS)
@@ -181,7 +192,8 @@ def test_packed_path_matches_keras_layers_in_loss_and_gradients(overrides, untra
 
 def test_written_out_gradients_match_finite_differences(untraced):
     trainer = trainer_for(small(**EVERYTHING), "packed")
-    start, batch = trainer.network.arrays(), batch_of(DOCUMENTS)
+    start = trainer.network.weight_values()
+    batch = batch_of(DOCUMENTS)
     _, gradients = loss_and_gradients(trainer, batch)
     for name in ("word_cnn.kernel", "word_states.forward.kernel", "correction.codes"):
         norm = np.linalg.norm(gradients[name])
@@ -206,8 +218,8 @@ def test_padding_gets_no_attention(monkeypatch):
 
     def poisoned(lengths, rows, groups):
         order = padded_order(lengths, rows, 1)
-        for landing, group in (order[:2], order[2:]):
-            padding = np.setdiff1d(np.arange(group.size), landing)
+        for slots, group in (order[:2], order[2:]):
+            padding = np.setdiff1d(np.arange(group.size), slots)
             assert padding.size
             group.flat[padding] = rows.max() - group.flat[padding]
         return order
@@ -215,7 +227,7 @@ def test_padding_gets_no_attention(monkeypatch):
     monkeypatch.setattr(recurrent, "padded_order", poisoned)
     network = network_for(small(), "plain")
     _, on_words, on_sentences = outputs_of(network, batch_of(DOCUMENTS))
-    expected = [paper_han(document, network.arrays(), small()) for document in DOCUMENTS]
+    expected = [paper_han(document, network.weight_values(), small()) for document in DOCUMENTS]
     words = np.concatenate([alpha for _, alphas, _ in expected for alpha in alphas])
     np.testing.assert_allclose(on_words, words, atol=1e-5)
     np.testing.assert_allclose(on_sentences, np.concatenate([e[2] for e in expected]), atol=1e-5)
@@ -223,18 +235,18 @@ def test_padding_gets_no_attention(monkeypatch):
 
 @pytest.mark.parametrize("path", ["packed", "plain"])
 def test_questions_without_words_give_finite_loss_and_gradients(path, untraced):
-    chosen = small(**EVERYTHING)
-    corpus = build_corpus(["", "?!...", "  "], TextRules.of(chosen))
+    member = small(**EVERYTHING)
+    corpus = build_corpus(["", "?!...", "  "], TextRules.of(member))
     batch = BatchMaker(replace(embedded(DOCUMENTS), corpus=corpus))(np.arange(3))
     assert batch.sentences.tolist() == [1, 1, 1]  # cuDNN never meets an empty row.
-    loss, gradients = loss_and_gradients(trainer_for(chosen, path), batch)
+    loss, gradients = loss_and_gradients(trainer_for(member, path), batch)
     assert np.isfinite(loss)
     assert all(np.isfinite(gradient).all() for gradient in gradients.values())
 
 
 @pytest.fixture(scope="module")
 def weights():
-    return network_for(small(), "packed").arrays()
+    return network_for(small(), "packed").weight_values()
 
 
 sentences = st.lists(st.integers(1, WORDS - 1), min_size=1, max_size=5)
@@ -262,7 +274,7 @@ def test_cnn_reads_only_its_own_segment_and_padding_never_wins():
 
 
 def test_fine_tuning_moves_only_the_chosen_words():
-    correction = network_for(small(tuned_words=2), "packed").stages["correction"]
+    correction = network_for(small(tuned_words=2), "packed").correction
     batch = batch_of([[[1, 2, 3, 5]]])
     tuned = correction(batch.vectors, correction.indices(batch), training=False)
     assert (np.abs(tuned - batch.vectors).sum(axis=1) > 0).tolist() == [False, True, False, True]
@@ -270,13 +282,24 @@ def test_fine_tuning_moves_only_the_chosen_words():
 
 def test_a_word_takes_the_dropout_mask_of_the_first_text_that_has_it():
     batch = batch_of([[[1, 2, 2]], [[3], [1, 4]], [[4, 5, 1]]])
-    network, read = network_for(small(spatial_dropout=0.5), "packed"), []
-    encode = network.encode
-    network.encode = lambda run, table: read.append(table.numpy()) or encode(run, table)
-    packer = Packer(feed := network.feed(batch, training=True), DIM, "packed")
-    step_inputs = packer.pack(np.ones_like(batch.vectors), feed, (0, 2))
-    vectors, feed, seed = packer.unpack(tuple(map(tf.constant, step_inputs)))
-    network(vectors, feed, seed=seed)
-    one, two, three, four, five = map(tuple, read[0])
+    network = network_for(small(spatial_dropout=0.5), "packed")
+    arrays = network.batch_arrays(batch, training=True)
+    layout = InputLayout(arrays, DIM, "packed")
+    step_inputs = layout.join(np.ones_like(batch.vectors), arrays, seed=(0, 2))
+    vectors, tensors, seed = layout.split(step_inputs.as_tensors())
+    [han] = network.branches
+    with mock.patch.object(han, "encode", wraps=han.encode) as encode:
+        network(vectors, tensors, seed=seed)
+    masks = encode.call_args.args[0].numpy()  # The vectors were all ones before dropout.
+    one, two, three, four, five = map(tuple, masks)
     assert one == two and three == four and len({one, three, five}) == 3
-    assert set(read[0].flat) == {0, 2}
+    assert set(masks.flat) == {0, 2}
+
+
+def test_the_examples_in_the_docstrings_are_true():
+    lengths = np.array([2, 3, 1])
+    letters = np.array(list("abcdef"))
+    rows, step_sizes, *_ = packed_order(lengths, np.arange(6))
+    assert "".join(letters[rows]) == "cafdbe"
+    assert step_sizes.tolist() == [3, 2, 1]
+    assert padded_widths(np.array([1, 1, 2, 9]), groups=2).tolist() == [2, 2, 2, 9]

@@ -24,16 +24,18 @@ def test_a_blank_text_gets_the_prior_wherever_it_is_scored(tmp_path, task):
     members = [tiny_settings(model="linear", linear_c=strength) for strength in (1, 10)]
     runs = [quora_han.train(folder, tmp_path / str(at), own) for at, own in enumerate(members)]
     for run in (runs[0], blend_runs(runs, tmp_path / "blend")):
-        oof, chances = run.oof(), run.task.columns("probability")
+        oof = run.oof()
+        probability_columns = run.task.columns("probability")
         targets = oof[run.task.columns("target")]
         export_run(run, tmp_path / "model", None, Compaction())
         for scorer in (run, quora_han.load_model(tmp_path / "model")):
             *blank, other = scorer.probabilities([*BLANK, "Why?"])
-            assert blank == pytest.approx(np.tile(targets.mean(), (3, 1))) and any(
-                other != blank[0]
-            )
-        assert run.table("test.csv").loc[4, chances].tolist() == targets.mean().tolist()
-        assert oof.loc[4, chances].tolist() == targets[oof.fold != oof.fold[4]].mean().tolist()
+            assert blank == pytest.approx(np.tile(targets.mean(), (3, 1)))
+            assert any(other != blank[0])
+        test = run.table("test.csv")
+        assert test.loc[4, probability_columns].tolist() == targets.mean().tolist()
+        other_folds = targets[oof.fold != oof.fold[4]]
+        assert oof.loc[4, probability_columns].tolist() == other_folds.mean().tolist()
 
 
 def test_explain_says_when_there_was_nothing_to_read(tiny_run):
@@ -47,7 +49,8 @@ def test_a_batch_of_long_texts_trains_in_parts_that_weigh_as_the_whole(tmp_path,
     table = pd.read_csv(SAMPLE / "train.csv")[:64]
     table["question_text"] = (table.question_text + " ") * 30
     table.to_csv(tmp_path / "long.csv", index=False)
-    steps, pack = [], engine.Trainer.pack
+    steps = []
+    pack = engine.Trainer.pack
 
     def watched(trainer, batch, targets, seed, weights):
         steps.append((len(batch.words), batch.texts.max(), weights.mean()))
@@ -55,8 +58,11 @@ def test_a_batch_of_long_texts_trains_in_parts_that_weigh_as_the_whole(tmp_path,
 
     monkeypatch.setattr(fit, "PART_TOKENS", 3000)
     monkeypatch.setattr(engine.Trainer, "pack", watched)
-    settings, vectors = tiny_settings(max_sentences=100), [SAMPLE / "embeddings.zip"]
+    settings = tiny_settings(max_sentences=100)
+    vectors = [SAMPLE / "embeddings.zip"]
     run = quora_han.train(tmp_path / "long.csv", tmp_path / "run", settings, vectors=vectors)
     tokens, longest, shares = np.transpose(steps)
     assert [job["steps_taken"] for job in run.metrics["jobs"]] == [2, 2]
-    assert len(steps) > 10 and all(tokens <= 3000 + longest) and shares.sum() == pytest.approx(4)
+    assert len(steps) > 10
+    assert all(tokens <= 3000 + longest)
+    assert shares.sum() == pytest.approx(4)  # Two folds of two batches, each of weight 1.

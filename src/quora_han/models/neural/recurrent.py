@@ -1,259 +1,518 @@
-"""Bidirectional recurrent layers. Their paths share one set of weights.
+"""A bidirectional GRU or LSTM, in one form for a CPU and another for a GPU.
 
-A GRU and an LSTM that do no work on padding, for CPUs.
+The two forms share their weights, whose layout and equations are those of Keras and cuDNN.
 
-The segments advance together, longest first, and each drops out when it ends. The input projection
-arrives as a table with one row for each distinct word. The gradient is written out, because the
-automatic one spends more time saving and slicing tensors than on arithmetic. The equations and
-the weight layout are those of Keras and cuDNN.
+On a CPU the segments are *packed*. They advance together, longest first, and each drops out when
+it ends, so no work is done on padding. The segments [a b], [c d e] and [f] take three steps:
+
+    step 0:  c a f
+    step 1:  d b         the packed order is c a f d b e, and the step sizes are [3 2 1]
+    step 2:  e
+
+The segments that are still running are always the first rows of the state, so a step only has to
+cut the state short. The gradient of this loop is written by hand, because the automatic one spends
+more time saving and slicing tensors than on arithmetic.
+
+On a GPU the segments are *padded* for Keras' own layers, which can use cuDNN. They run in a few
+groups of similar length, so that little of the work is padding.
+
+Throughout, `d_x` is the gradient of the loss with respect to `x`.
 """
 
-from typing import TYPE_CHECKING, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
 from quora_han.core.ragged import offsets_of, positions_within, segment_ids
+from quora_han.core.settings import Member
+from quora_han.models.features import Batch
 from quora_han.models.neural.backend import Tensor, keras, tf
-from quora_han.models.neural.layers import Stage, take
+from quora_han.models.neural.layers import SegmentKind, SegmentLayer, WithGradient, take
 
-if TYPE_CHECKING:
-    from quora_han.core.settings import Member
-    from quora_han.models.features import Batch
-
-
-# A batch runs on a GPU in this many groups of like length. Most documents have one sentence.
+# On a GPU, a batch runs in this many groups of similar length. Most documents have one sentence,
+# so they need fewer groups than words do.
 LENGTH_GROUPS = {"sentences": 4, "texts": 4, "documents": 2}
 
+# One tensor for each step of a loop. Their first dimensions differ, as the step sizes do.
+StepArray: TypeAlias = tf.TensorArray
 
-class BiRnn(Stage):
-    """A GRU or LSTM each way over each segment. Shapes: table (rows, dim) -> (items, 2 * units).
 
-    The `packed` path suits a CPU. The others pad the segments for Keras' own layers: `cudnn` lets
-    those use cuDNN, `mixed` also float16, and `plain` neither.
+class BiRnn(SegmentLayer):
+    """A GRU or an LSTM in each direction over each segment.
+
+    Shapes: values (rows, dim) -> (items, 2 * units), each item's forward and backward state.
+    The compute path "packed" uses the packed form, and the other three the padded one.
     """
 
-    def __init__(self, name: str, over: str, dim: int, member: "Member", path: str) -> None:
-        super().__init__(name, over)
-        self.is_gru, self.is_packed = member.cell == "gru", path == "packed"
+    def __init__(
+        self,
+        name: str,
+        within: SegmentKind,
+        dim: int,
+        member: Member,
+        path: str,
+        reads_word_vectors: bool = False,
+    ) -> None:
+        super().__init__(name, within, reads_word_vectors)
         self.units = member.units
-        kind = keras.layers.GRU if self.is_gru else keras.layers.LSTM
-        options = {"return_sequences": True, "use_cudnn": False if path == "plain" else "auto"}
-        options["dtype"] = "mixed_float16" if path == "mixed" else "float32"
-        self.sides = [kind(self.units, name=name, **options) for name in ("forward", "backward")]
-        for side in self.sides:
-            side.build((None, None, dim))
+        self.is_gru = member.cell == "gru"
+        self.is_packed = path == "packed"
+        # Keras' layers hold the weights on every path, though the packed form never calls them.
+        rnn_class = keras.layers.GRU if self.is_gru else keras.layers.LSTM
+        options = {
+            "return_sequences": True,
+            "use_cudnn": False if path == "plain" else "auto",
+            "dtype": "mixed_float16" if path == "mixed" else "float32",
+        }
+        self.directions = [
+            rnn_class(self.units, name="forward", **options),
+            rnn_class(self.units, name="backward", **options),
+        ]
+        for rnn in self.directions:
+            rnn.build((None, None, dim))
 
     def named_weights(self) -> dict[str, keras.Variable]:
-        return {f"{side.name}.{w.name}": w for side in self.sides for w in side.weights}
+        """The weights of both directions, under names such as "forward.kernel"."""
+        return {
+            f"{rnn.name}.{weight.name}": weight for rnn in self.directions for weight in rnn.weights
+        }
 
-    def indices(self, batch: "Batch") -> list[np.ndarray]:
+    def indices(self, batch: Batch) -> list[np.ndarray]:
+        """The forward direction's arrays, and then as many for the backward direction."""
+        lengths = self.segment_lengths(batch)
+        rows = self.input_rows(batch)
         if self.is_packed:
-            return packed_order(*self.segments(batch))
-        return padded_order(*self.segments(batch), LENGTH_GROUPS[self.over])
+            return packed_order(lengths, rows)
+        return padded_order(lengths, rows, LENGTH_GROUPS[self.within])
 
-    def call(self, table: Tensor, indices: list, training: bool) -> Tensor:
-        run, half = self.packed if self.is_packed else self.padded, len(indices) // 2
-        orders = zip(self.sides, (indices[:half], indices[half:]), strict=True)
-        return tf.concat([run(side, table, order, training) for side, order in orders], 1)
+    def call(self, values: Tensor, indices: list[Tensor], training: bool) -> Tensor:
+        """Run both directions. They differ only in their weights and in the order of the items."""
+        half = len(indices) // 2
+        states = []
+        for rnn, order in zip(self.directions, (indices[:half], indices[half:]), strict=True):
+            if self.is_packed:
+                states.append(self.run_packed(rnn, values, order, training))
+            else:
+                states.append(self.run_padded(rnn, values, order))
+        return tf.concat(states, 1)
 
-    def packed(self, side: keras.Layer, table: Tensor, order: list, training: bool) -> Tensor:
-        kernel, bias = map(tf.convert_to_tensor, (side.cell.recurrent_kernel, side.cell.bias))
-        cell: Cell = GruSteps if self.is_gru else LstmSteps
-        inner_bias = bias[1, -self.units :] if self.is_gru else tf.zeros([self.units])
-        if self.is_gru:  # All but the bias inside the reset gate is added once for each row.
+    def run_packed(
+        self, rnn: keras.Layer, values: Tensor, order: list[Tensor], training: bool
+    ) -> Tensor:
+        """One direction's states (items, units), by our own loop over the weights of `rnn`."""
+        rows, step_sizes, slots, items = order
+        recurrent_kernel = tf.convert_to_tensor(rnn.cell.recurrent_kernel)
+        bias = tf.convert_to_tensor(rnn.cell.bias)
+        cell: Cell
+        if self.is_gru:
+            # Keras gives a GRU two rows of biases: for the input terms and for the recurrent ones.
+            # They are summed beforehand, except for the candidate's, which the reset gate scales.
+            cell = GruCell()
+            candidate_bias = bias[1, -self.units :]
             bias = bias[0] + tf.pad(bias[1, : -self.units], [[0, self.units]])
-        projected = tf.nn.bias_add(tf.matmul(table, side.cell.kernel), bias)
-        states = packed_rnn(cell, projected, kernel, inner_bias, order[:2], training)
-        return permute(states, *order[2:])
+        else:
+            cell = LstmCell()
+            candidate_bias = tf.zeros([self.units])
+        # The input terms do not depend on the state, so one product serves all the steps.
+        input_terms = tf.nn.bias_add(tf.matmul(values, rnn.cell.kernel), bias)
+        loop = PackedLoop(cell, self.units, rows, step_sizes, training)
+        packed_states = loop.run(input_terms, recurrent_kernel, candidate_bias)
+        return permute(packed_states, slots, inverse=items)
 
-    def padded(self, side: keras.Layer, table: Tensor, order: list, training: bool) -> Tensor:
-        states = [tf.reshape(side(take(table, rows)), [-1, self.units]) for rows in order[1:]]
-        return tf.cast(take(tf.concat(states, 0), order[0]), tf.float32)
+    def run_padded(self, rnn: keras.Layer, values: Tensor, order: list[Tensor]) -> Tensor:
+        """One direction's states (items, units), by calling `rnn` on each group of segments."""
+        slots, *groups = order
+        padded_states = []
+        for rows in groups:
+            states = rnn(take(values, rows))  # (segments, steps, units)
+            padded_states.append(tf.reshape(states, [-1, self.units]))
+        return tf.cast(take(tf.concat(padded_states, 0), slots), tf.float32)
+
+
+# The padded form, for a GPU.
+
+
+def padded_order(lengths: np.ndarray, rows: np.ndarray, groups: int) -> list[np.ndarray]:
+    """The indices that pad segments in `groups` groups of similar length.
+
+    `lengths` is (segments,), and `rows` (items,) is each item's row in the layer's input. The
+    result has 1 + groups arrays for the forward direction, and then as many for the backward one:
+
+    - slots (items,): where each item's state is, once the groups' states are laid end to end;
+    - for each group, the row to read at each step (segments in the group, its longest length).
+
+    The backward direction reads each segment reversed, so that padding comes last in both. The
+    padded steps read their segment's final item again, and their states are never used. So cuDNN
+    needs no mask, and never meets an empty row.
+    """
+    by_length = np.argsort(lengths, kind="stable")
+    widths = padded_widths(lengths[by_length], groups)
+
+    ids = segment_ids(lengths)
+    positions = positions_within(lengths)
+    first_slots = offsets_of(widths)[np.argsort(by_length)][ids]
+    forward = [first_slots + positions]
+    backward = [first_slots + lengths[ids] - 1 - positions]
+
+    starts = offsets_of(lengths)[:-1, None]
+    for group in np.split(by_length, np.flatnonzero(np.diff(widths)) + 1):
+        last = lengths[group, None] - 1
+        steps = np.minimum(np.arange(last.max() + 1), last)
+        forward.append(rows[starts[group] + steps])
+        backward.append(rows[starts[group] + last - steps])
+
+    # The traced graph runs every group. One that this batch does not need is given a single item.
+    fillers = [rows[:1, None]] * (1 + groups - len(forward))
+    return forward + fillers + backward + fillers
+
+
+def padded_widths(sorted_lengths: np.ndarray, groups: int) -> np.ndarray:
+    """The width that each segment is padded to: the longest length in its group.
+
+    All start in one group. It is cut up to `groups - 1` times, each time where that saves the most
+    padding. So the lengths [1 1 2 9] in two groups have the widths [2 2 2 9].
+    """
+    widths = np.full_like(sorted_lengths, sorted_lengths[-1])
+    for _ in range(groups - 1):
+        group_starts = np.searchsorted(widths, widths)
+        # A cut after a segment narrows it, and those before it in its group, to its own length.
+        narrowed = np.arange(len(sorted_lengths)) - group_starts + 1
+        cut = np.argmax((widths - sorted_lengths) * narrowed)
+        widths[group_starts[cut] : cut + 1] = sorted_lengths[cut]
+    return widths
+
+
+# The packed form, for a CPU.
 
 
 def packed_order(lengths: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-    """Every segment's first item, longest segment first, then every second item, and so on.
+    """The indices that pack segments: all first items, longest segment first, then all second ones.
 
-    For each side: the rows in that order, the items at each step, and the order and its inverse.
+    `lengths` is (segments,), and `rows` (items,) is each item's row in the layer's input. The
+    result has four arrays for the forward direction, and then four for the backward one:
+
+    - rows (items,): the rows to read, in packed order;
+    - step_sizes (steps,): how many segments are still running at each step;
+    - slots (items,): each item's place in the packed order;
+    - items (items,): the item at each place, which is the inverse of `slots`.
     """
-    owner, place, indices = segment_ids(lengths), positions_within(lengths), []
-    rank, step_sizes = np.argsort(np.argsort(-lengths, kind="stable")), np.bincount(place)
-    for step in (place, lengths[owner] - 1 - place):
-        slots, items = offsets_of(step_sizes)[step] + rank[owner], np.empty_like(owner)
+    ids = segment_ids(lengths)
+    ranks = np.argsort(np.argsort(-lengths, kind="stable"))  # The longest segment has rank 0.
+    forward_steps = positions_within(lengths)
+    backward_steps = lengths[ids] - 1 - forward_steps
+    step_sizes = np.bincount(forward_steps)
+    indices = []
+    for steps in (forward_steps, backward_steps):
+        slots = offsets_of(step_sizes)[steps] + ranks[ids]
+        items = np.empty_like(ids)
         items[slots] = np.arange(len(slots))
         indices += [rows[items], step_sizes, slots, items]
     return indices
 
 
-def padded_order(lengths: np.ndarray, rows: np.ndarray, groups: int) -> list[np.ndarray]:
-    """For each side: where each item's state lands, then each group's (segments, steps) of rows.
+class Cell(ABC):
+    """One step of an RNN, and its gradient, without the matrix products.
 
-    The backward side reads reversed segments, so padding comes last on both. Those steps are never
-    read back, so cuDNN gets no mask, and no row that it could find empty.
-    """
-    order, starts = np.argsort(lengths, kind="stable"), offsets_of(lengths)[:-1, None]
-    widths, owner = padded_widths(lengths[order], groups), segment_ids(lengths)
-    landing, place = offsets_of(widths)[np.argsort(order)][owner], positions_within(lengths)
-    forward, backward = [landing + place], [landing + lengths[owner] - 1 - place]
-    for group in np.split(order, np.flatnonzero(np.diff(widths)) + 1):
-        last = lengths[group, None] - 1
-        steps = np.minimum(np.arange(last.max() + 1), last)
-        forward.append(rows[starts[group] + steps])
-        backward.append(rows[starts[group] + last - steps])
-    unused = [rows[:1, None]] * (groups + 1 - len(forward))  # The graph has room for every group.
-    return forward + unused + backward + unused
-
-
-def padded_widths(ordered: np.ndarray, groups: int) -> np.ndarray:
-    """Cut sorted lengths into groups, each time where that saves the most padding."""
-    widths = np.full_like(ordered, ordered[-1])
-    for _ in range(groups - 1):
-        first = np.searchsorted(widths, widths)
-        cut = np.argmax((widths - ordered) * (np.arange(len(ordered)) - first + 1))
-        widths[first[cut] : cut + 1] = ordered[cut]
-    return widths
-
-
-def through_tanh(output: Tensor, gradient: Tensor) -> Tensor:
-    return tf.raw_ops.TanhGrad(y=output, dy=gradient)
-
-
-def through_sigmoid(output: Tensor, gradient: Tensor) -> Tensor:
-    return tf.raw_ops.SigmoidGrad(y=output, dy=gradient)
-
-
-class GruSteps:
-    """One step each way. `backward` returns the gradients of the gates' inputs, of their
-    recurrent terms, and of the earlier state by every path but those terms.
+    Each gate has an input term x (from the item, with the bias) and a recurrent term a (from the
+    hidden state h, as h U). The state is a list with h first. Each of these tensors is (running
+    segments, units).
     """
 
-    gates, states, saved = 3, 1, 5
+    gates: int  # The number of gates, counting the candidate.
+    state_parts: int  # The number of tensors in the state.
+    saved_parts: int  # The number of tensors that `forward` saves for `backward`.
+    has_candidate_bias: bool  # Whether the last gate's recurrent term has a bias of its own.
 
-    @staticmethod
-    def forward(inputs: list, recurrent: list, state: list) -> tuple[list, list]:
-        update = tf.sigmoid(inputs[0] + recurrent[0])
-        reset = tf.sigmoid(inputs[1] + recurrent[1])
-        candidate = tf.tanh(inputs[2] + reset * recurrent[2])
-        gap = state[0] - candidate
-        return [candidate + update * gap], [update, reset, candidate, gap, recurrent[2]]
+    @abstractmethod
+    def forward(
+        self, x: list[Tensor], a: list[Tensor], state: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Given each gate's two terms, return the next state and what `backward` will need."""
 
-    @staticmethod
-    def backward(d_state: list, saved: list) -> tuple[Tensor, Tensor, list]:
-        update, reset, candidate, gap, recurrent = saved
-        d_kept = d_state[0] * update
-        d_candidate = through_tanh(candidate, d_state[0] - d_kept)
-        d_update = through_sigmoid(update, d_state[0] * gap)
-        d_reset = through_sigmoid(reset, d_candidate * recurrent)
-        d_inputs = tf.concat([d_update, d_reset, d_candidate], 1)
-        return d_inputs, tf.concat([d_update, d_reset, d_candidate * reset], 1), [d_kept]
+    @abstractmethod
+    def backward(
+        self, d_state: list[Tensor], saved: list[Tensor]
+    ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+        """Given the gradient of the next state, return d_x, d_a and that of the previous state.
 
-
-class LstmSteps:
-    gates, states, saved = 4, 2, 6
-
-    @staticmethod
-    def forward(inputs: list, recurrent: list, state: list) -> tuple[list, list]:
-        in_gate, forget, out_gate = (tf.sigmoid(inputs[at] + recurrent[at]) for at in (0, 1, 3))
-        candidate = tf.tanh(inputs[2] + recurrent[2])
-        cell = forget * state[1] + in_gate * candidate
-        squashed = tf.tanh(cell)
-        saved = [in_gate, forget, candidate, out_gate, squashed, state[1]]
-        return [out_gate * squashed, cell], saved
-
-    @staticmethod
-    def backward(d_state: list, saved: list) -> tuple[Tensor, Tensor, list]:
-        in_gate, forget, candidate, out_gate, squashed, earlier_cell = saved
-        d_cell = d_state[1] + through_tanh(squashed, d_state[0] * out_gate)
-        d_in = through_sigmoid(in_gate, d_cell * candidate)
-        d_forget = through_sigmoid(forget, d_cell * earlier_cell)
-        d_out = through_sigmoid(out_gate, d_state[0] * squashed)
-        d_inputs = tf.concat([d_in, d_forget, through_tanh(candidate, d_cell * in_gate), d_out], 1)
-        return d_inputs, d_inputs, [None, d_cell * forget]
+        d_x and d_a have the gates side by side: (running segments, gates * units). The previous
+        state's gradient leaves out what reaches h through a, which the caller adds. It is None
+        where that leaves nothing.
+        """
 
 
-Cell = type[GruSteps] | type[LstmSteps]
-Tape: TypeAlias = tf.TensorArray
+class GruCell(Cell):
+    """The gated recurrent unit (Cho et al. 2014), with the reset gate applied after the product.
 
+    With an update gate z, a reset gate r and a candidate n:
 
-def packed_rnn(
-    cell: Cell, table: Tensor, kernel: Tensor, bias: Tensor, order: list, training: bool
-) -> Tensor:
-    """Run one direction, and return its states in packed order.
-
-    Shapes: table (distinct, gates * units), kernel (units, gates * units), bias (units,), added
-    to the last gate's recurrent term -> (items, units). `order` is each item's row in `table`, and
-    how many segments reach each step.
+        z  = sigmoid(x_z + a_z)         d_x_z = d_h' (h - n) z (1 - z)      d_a_z = d_x_z
+        r  = sigmoid(x_r + a_r)         d_x_r = d_x_n a_n r (1 - r)         d_a_r = d_x_r
+        n  = tanh(x_n + r a_n)          d_x_n = d_h' (1 - z) (1 - n^2)      d_a_n = d_x_n r
+        h' = n + z (h - n)              d_h   = d_h' z, plus what comes through a
     """
-    (rows, step_sizes), units, steps = order, kernel.shape[0], tf.size(order[1])
-    state_shapes = [tf.TensorShape([None, units])] * cell.states
-    scalar, unknown = tf.TensorShape([]), tf.TensorShape(None)
 
-    def tape(values: Tensor = None) -> Tape:
-        kind = tf.float32 if values is None else values.dtype
-        array = tf.TensorArray(kind, steps, infer_shape=False)
-        return array if values is None else array.split(values, step_sizes)
+    gates = 3
+    state_parts = 1
+    saved_parts = 5
+    has_candidate_bias = True
 
-    def run_forward(table: Tensor, kernel: Tensor, bias: Tensor) -> list:
-        # With each gate's block as a row of its own, one gather also splits the gates.
-        blocks, gate_numbers = tf.reshape(table, [-1, units]), tf.range(cell.gates)[:, None]
-        step_rows, kernels = tape(rows * cell.gates), tf.split(kernel, cell.gates, 1)
+    def forward(
+        self, x: list[Tensor], a: list[Tensor], state: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The equations on the left."""
+        x_z, x_r, x_n = x
+        a_z, a_r, a_n = a
+        [h] = state
+        z = tf.sigmoid(x_z + a_z)
+        r = tf.sigmoid(x_r + a_r)
+        n = tf.tanh(x_n + r * a_n)
+        h_minus_n = h - n
+        return [n + z * h_minus_n], [z, r, n, h_minus_n, a_n]
 
-        def step(t: Tensor, state: list, tapes: list) -> tuple:
-            first = step_rows.read(t)
-            state = [tf.slice(part, [0, 0], [tf.size(first), units]) for part in state]
-            inputs = tf.unstack(tf.gather(blocks, first + gate_numbers), cell.gates)
-            recurrent = [tf.matmul(state[0], part) for part in kernels]
-            if cell is GruSteps:
-                recurrent[-1] = tf.nn.bias_add(recurrent[-1], bias)
-            after, saved = cell.forward(inputs, recurrent, state)
-            kept = zip(tapes, [after[0], state[0], *saved], strict=False)
-            after = [tf.ensure_shape(part, [None, units]) for part in after]
-            return t + 1, after, [array.write(t, value) for array, value in kept]
+    def backward(
+        self, d_state: list[Tensor], saved: list[Tensor]
+    ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+        """The equations on the right."""
+        z, r, n, h_minus_n, a_n = saved
+        [d_next_h] = d_state
+        d_h = d_next_h * z
+        d_x_n = tanh_gradient(n, d_next_h - d_h)
+        d_x_z = sigmoid_gradient(z, d_next_h * h_minus_n)
+        d_x_r = sigmoid_gradient(r, d_x_n * a_n)
+        d_x = tf.concat([d_x_z, d_x_r, d_x_n], 1)
+        d_a = tf.concat([d_x_z, d_x_r, d_x_n * r], 1)
+        return d_x, d_a, [d_h]
 
-        tapes = [tape() for _ in range(2 + cell.saved if training else 1)]
-        start = (0, [tf.zeros([step_sizes[0], units])] * cell.states, tapes)
-        shapes = (scalar, state_shapes, [unknown] * len(tapes))
-        return tf.while_loop(lambda t, *_: t < steps, step, start, shapes)[2]
 
-    def run_backward(d_outputs: Tensor, tapes: list, kernel: Tensor, distinct: Tensor) -> tuple:
-        step_gradients, transposed = tape(d_outputs), tf.transpose(kernel)
+class LstmCell(Cell):
+    """Long short-term memory (Hochreiter and Schmidhuber 1997), with a forget gate.
 
-        def step(t: Tensor, d_state: list, d_kernel: Tensor, d_bias: Tensor, d_tape: Tape) -> tuple:
-            d_output = step_gradients.read(t)
-            ended = tf.zeros([tf.shape(d_output)[0] - tf.shape(d_state[0])[0], units])
-            d_state = [tf.concat([part, ended], 0) for part in d_state]
-            earlier, *saved = (array.read(t) for array in tapes[1:])
+    With input, forget and output gates i, f and o, a candidate g and a memory c:
+
+        i  = sigmoid(x_i + a_i)         d_x_i = d_c' g i (1 - i)
+        f  = sigmoid(x_f + a_f)         d_x_f = d_c' c f (1 - f)
+        g  = tanh(x_g + a_g)            d_x_g = d_c' i (1 - g^2)
+        o  = sigmoid(x_o + a_o)         d_x_o = d_h' tanh(c') o (1 - o)
+        c' = f c + i g                  d_c   = d_c' f
+        h' = o tanh(c')                 d_a   = d_x
+
+    d_c' is what the next step hands back, plus d_h' o (1 - tanh(c')^2).
+    """
+
+    gates = 4
+    state_parts = 2
+    saved_parts = 6
+    has_candidate_bias = False
+
+    def forward(
+        self, x: list[Tensor], a: list[Tensor], state: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The equations on the left."""
+        x_i, x_f, x_g, x_o = x
+        a_i, a_f, a_g, a_o = a
+        _, c = state
+        i = tf.sigmoid(x_i + a_i)
+        f = tf.sigmoid(x_f + a_f)
+        o = tf.sigmoid(x_o + a_o)
+        g = tf.tanh(x_g + a_g)
+        next_c = f * c + i * g
+        tanh_next_c = tf.tanh(next_c)
+        return [o * tanh_next_c, next_c], [i, f, g, o, tanh_next_c, c]
+
+    def backward(
+        self, d_state: list[Tensor], saved: list[Tensor]
+    ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+        """The equations on the right."""
+        i, f, g, o, tanh_next_c, c = saved
+        d_next_h, d_next_c = d_state
+        d_next_c = d_next_c + tanh_gradient(tanh_next_c, d_next_h * o)
+        d_x_i = sigmoid_gradient(i, d_next_c * g)
+        d_x_f = sigmoid_gradient(f, d_next_c * c)
+        d_x_o = sigmoid_gradient(o, d_next_h * tanh_next_c)
+        d_x_g = tanh_gradient(g, d_next_c * i)
+        d_x = tf.concat([d_x_i, d_x_f, d_x_g, d_x_o], 1)
+        return d_x, d_x, [None, d_next_c * f]
+
+
+class PackedLoop:
+    """Runs a cell over one batch in one direction, with backpropagation through time by hand.
+
+    `rows` and `step_sizes` come from `packed_order`. Only with `training` does the forward loop
+    save what the gradient needs.
+    """
+
+    def __init__(
+        self, cell: Cell, units: int, rows: Tensor, step_sizes: Tensor, training: bool
+    ) -> None:
+        self.cell = cell
+        self.units = units
+        self.rows = rows
+        self.step_sizes = step_sizes
+        self.training = training
+        self.steps = tf.size(step_sizes)
+        # A `tf.while_loop` has to be told that the state's first dimension changes between steps.
+        self.state_shapes = [tf.TensorShape([None, units])] * cell.state_parts
+
+    def run(self, input_terms: Tensor, kernel: Tensor, candidate_bias: Tensor) -> Tensor:
+        """Return the hidden states in packed order, with a gradient for all three arguments.
+
+        Shapes: input_terms (input rows, gates * units), the recurrent kernel U (units, gates *
+        units) and candidate_bias (units,) -> (items, units).
+        """
+
+        @tf.custom_gradient
+        def states(
+            input_terms: Tensor, kernel: Tensor, candidate_bias: Tensor
+        ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]]:
+            # `stop_gradient` hides the loop from TensorFlow's automatic differentiation.
+            arguments = map(tf.stop_gradient, (input_terms, kernel, candidate_bias))
+            outputs, *history = self.forward(*arguments)
+
+            def gradient(d_outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+                return self.backward(d_outputs, history, kernel, tf.shape(input_terms)[0])
+
+            return tf.ensure_shape(outputs.concat(), [None, self.units]), gradient
+
+        return states(input_terms, kernel, candidate_bias)
+
+    def forward(
+        self, input_terms: Tensor, kernel: Tensor, candidate_bias: Tensor
+    ) -> list[StepArray]:
+        """Run the steps from first to last, and return each step's new hidden state.
+
+        In training, the history follows it: each step's previous hidden state, and then each of the
+        tensors that the cell saved.
+        """
+        cell = self.cell
+        units = self.units
+        # With each gate's term in a row of its own, one gather both finds and splits the terms.
+        gate_terms = tf.reshape(input_terms, [-1, units])
+        gate_numbers = tf.range(cell.gates)[:, None]
+        first_gate_rows = self.split_by_step(self.rows * cell.gates)
+        gate_kernels = tf.split(kernel, cell.gates, 1)
+
+        def step(
+            t: Tensor, state: list[Tensor], records: list[StepArray]
+        ) -> tuple[Tensor, list[Tensor], list[StepArray]]:
+            rows = first_gate_rows.read(t)
+            # The segments that have ended are the last rows of the state.
+            state = [tf.slice(part, [0, 0], [tf.size(rows), units]) for part in state]
+            x = tf.unstack(tf.gather(gate_terms, rows + gate_numbers), cell.gates)
+            a = [tf.matmul(state[0], gate_kernel) for gate_kernel in gate_kernels]
+            if cell.has_candidate_bias:
+                a[-1] = tf.nn.bias_add(a[-1], candidate_bias)
+            next_state, saved = cell.forward(x, a, state)
+
+            values = [next_state[0]]
+            if self.training:
+                values += [state[0], *saved]
+            next_state = self.with_state_shapes(next_state)
+            pairs = zip(records, values, strict=True)
+            return t + 1, next_state, [record.write(t, value) for record, value in pairs]
+
+        records = [self.step_array()]
+        if self.training:
+            records += [self.step_array() for _ in range(1 + cell.saved_parts)]
+        first_state = [tf.zeros([self.step_sizes[0], units])] * cell.state_parts
+        any_shapes = [tf.TensorShape(None)] * len(records)
+        _, _, records = tf.while_loop(
+            lambda t, *_: t < self.steps,
+            step,
+            loop_vars=(0, first_state, records),
+            shape_invariants=(tf.TensorShape([]), self.state_shapes, any_shapes),
+        )
+        return records
+
+    def backward(
+        self, d_outputs: Tensor, history: list[StepArray], kernel: Tensor, input_rows: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Run the steps from last to first, and return the gradients of `run`'s three arguments.
+
+        The cell gives d_x and d_a for each step. Since a = h U + bias, the rest is:
+
+            d_h += d_a U^T        d_U += h^T d_a        d_bias += the sum of d_a's rows
+
+        Shapes: d_outputs (items, units), in packed order. `input_rows` counts the rows of the input
+        terms, and a row that several items read gets the sum of their d_x.
+        """
+        cell = self.cell
+        units = self.units
+        d_step_outputs = self.split_by_step(d_outputs)
+        transposed_kernel = tf.transpose(kernel)
+
+        def step(
+            t: Tensor, d_state: list[Tensor], d_kernel: Tensor, d_bias: Tensor, d_xs: StepArray
+        ) -> tuple[Tensor, list[Tensor], Tensor, Tensor, StepArray]:
+            d_output = d_step_outputs.read(t)
+            # The segments that end at this step join here, with no gradient from later steps.
+            joining = tf.zeros([tf.shape(d_output)[0] - tf.shape(d_state[0])[0], units])
+            d_state = [tf.concat([part, joining], 0) for part in d_state]
+            h, *saved = (record.read(t) for record in history)
             d_state[0] += d_output
-            d_inputs, d_recurrent, d_state = cell.backward(d_state, saved)
-            d_hidden = tf.matmul(d_recurrent, transposed)
-            d_state[0] = d_hidden if d_state[0] is None else d_hidden + d_state[0]
-            d_kernel += tf.matmul(earlier, d_recurrent, transpose_a=True)
-            if cell is GruSteps:
-                d_bias += tf.ensure_shape(tf.reduce_sum(d_recurrent, 0), d_bias.shape)
-            d_state = [tf.ensure_shape(part, [None, units]) for part in d_state]
+
+            d_x, d_a, (d_h_direct, *d_memory) = cell.backward(d_state, saved)
+            d_h = tf.matmul(d_a, transposed_kernel)
+            if d_h_direct is not None:
+                d_h += d_h_direct
+            d_kernel += tf.matmul(h, d_a, transpose_a=True)
+            if cell.has_candidate_bias:
+                d_bias += tf.ensure_shape(tf.reduce_sum(d_a, 0), d_bias.shape)
+
+            d_state = self.with_state_shapes([d_h, *d_memory])
             d_kernel = tf.ensure_shape(d_kernel, kernel.shape)
-            return t - 1, d_state, d_kernel, d_bias, d_tape.write(t, d_inputs)
+            return t - 1, d_state, d_kernel, d_bias, d_xs.write(t, d_x)
 
-        d_state, d_bias = [tf.zeros([0, units])] * cell.states, tf.zeros([cell.gates * units])
-        start = (steps - 1, d_state, tf.zeros_like(kernel), d_bias, tape())
-        shapes = (scalar, state_shapes, kernel.shape, d_bias.shape, unknown)
-        *_, d_kernel, d_bias, d_tape = tf.while_loop(lambda t, *_: t >= 0, step, start, shapes)
-        d_table = tf.math.unsorted_segment_sum(d_tape.concat(), rows, distinct)
-        return d_table, d_kernel, d_bias[-units:]
+        d_state = [tf.zeros([0, units])] * cell.state_parts
+        d_bias = tf.zeros([cell.gates * units])
+        _, _, d_kernel, d_bias, d_xs = tf.while_loop(
+            lambda t, *_: t >= 0,
+            step,
+            loop_vars=(self.steps - 1, d_state, tf.zeros_like(kernel), d_bias, self.step_array()),
+            shape_invariants=(
+                tf.TensorShape([]),
+                self.state_shapes,
+                kernel.shape,
+                d_bias.shape,
+                tf.TensorShape(None),
+            ),
+        )
+        d_input_terms = tf.math.unsorted_segment_sum(d_xs.concat(), self.rows, input_rows)
+        return d_input_terms, d_kernel, d_bias[-units:]  # The candidate is the last gate.
 
-    @tf.custom_gradient
-    def run(table: Tensor, kernel: Tensor, bias: Tensor) -> tuple:
-        tapes = run_forward(*map(tf.stop_gradient, (table, kernel, bias)))
-        outputs = tf.ensure_shape(tapes[0].concat(), [None, units])
-        return outputs, lambda d_outputs: run_backward(d_outputs, tapes, kernel, tf.shape(table)[0])
+    def step_array(self, dtype: tf.DType = tf.float32) -> StepArray:
+        """An empty array with room for one tensor a step."""
+        return tf.TensorArray(dtype, self.steps, infer_shape=False)
 
-    return run(table, kernel, bias)
+    def split_by_step(self, values: Tensor) -> StepArray:
+        """Cut values in packed order (items, ...) into one tensor for each step."""
+        return self.step_array(values.dtype).split(values, self.step_sizes)
+
+    def with_state_shapes(self, state: list[Tensor]) -> list[Tensor]:
+        """The same tensors, marked with the shape that the loop expects of a state."""
+        return [tf.ensure_shape(part, [None, self.units]) for part in state]
+
+
+def tanh_gradient(y: Tensor, d_y: Tensor) -> Tensor:
+    """d_x for y = tanh(x), which is d_y (1 - y^2), in one operation."""
+    return tf.raw_ops.TanhGrad(y=y, dy=d_y)
+
+
+def sigmoid_gradient(y: Tensor, d_y: Tensor) -> Tensor:
+    """d_x for y = sigmoid(x), which is d_y y (1 - y), in one operation."""
+    return tf.raw_ops.SigmoidGrad(y=y, dy=d_y)
 
 
 def permute(values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    """`values[order]`. The gradient of a permutation is one more gather, not a scatter."""
+    """`values[order]` for a permutation, whose gradient is one more gather and not a scatter."""
 
-    def run(values: Tensor) -> tuple:
-        return tf.gather(values, order), lambda gradient: tf.gather(gradient, inverse)
+    def gradient(d_permuted: Tensor) -> Tensor:
+        return tf.gather(d_permuted, inverse)
 
-    return tf.custom_gradient(run)(values)
+    @tf.custom_gradient
+    def gather(values: Tensor) -> WithGradient:
+        return tf.gather(values, order), gradient
+
+    return gather(values)
