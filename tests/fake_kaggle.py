@@ -26,11 +26,15 @@ DROP = object()  # As a scripted reply: do the work, then close the connection w
 HIDE_PACKAGE = "import sys\nsys.modules['quora_han'] = None\n"
 
 
-def run_without_package(arguments, folder, mounts, python=sys.executable, **environment):
-    """Run Python in `folder` as Kaggle does, where neither it nor a worker has the package."""
+def run_without_package(arguments, folder, mounts, python=sys.executable, hidden=(), **environment):
+    """Run Python in `folder` as Kaggle does, where neither it nor a worker has the package.
+
+    The `hidden` libraries cannot be imported either.
+    """
     startup = folder.parent / "startup"
     startup.mkdir(exist_ok=True)
-    (startup / "sitecustomize.py").write_text(HIDE_PACKAGE)
+    hide_libraries = "".join(f"sys.modules[{name!r}] = None\n" for name in hidden)
+    (startup / "sitecustomize.py").write_text(HIDE_PACKAGE + hide_libraries)
     folder.mkdir(exist_ok=True)
     return subprocess.run(
         [python, *arguments],
@@ -113,6 +117,7 @@ class FakeKaggle:
         self.archive = None  # Bytes to serve in place of a zip of `competition_files`.
         self.executes_kernels = False  # If not, each pushed version gets `next_session`.
         self.next_session = Session()
+        self.missing_libraries = []  # An executed kernel cannot import these.
         self.script = defaultdict(list)
         self.requests = defaultdict(list)
         self.blobs = {}  # The bytes at each URL path, for uploads and downloads alike.
@@ -169,8 +174,9 @@ class FakeKaggle:
             write_files(mounts / "competitions" / competition, self.competition_files)
         for dataset in request.get("datasetDataSources", []):
             write_files(mounts / "datasets" / dataset, self.datasets[dataset][-1])
-        (machine / "script.py").write_text(request["text"], encoding="utf-8")
-        done = run_without_package([machine / "script.py"], working, mounts)
+        script = machine / "script.py"
+        script.write_text(request["text"], encoding="utf-8")
+        done = run_without_package([script], working, mounts, hidden=self.missing_libraries)
         files = {
             path.relative_to(working).as_posix(): path.read_bytes()
             for path in sorted(working.rglob("*"))

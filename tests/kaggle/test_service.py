@@ -18,7 +18,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from conftest import write_task
+from conftest import ROOT, write_task
 from fake_kaggle import COMPETITION, DROP, SUBMISSION, FakeKaggle, Session, write_files, zipped
 from warm_client import WarmClient
 
@@ -27,7 +27,7 @@ from quora_han.core.errors import RunError
 from quora_han.data.vector_files import VectorFile
 from quora_han.data.vector_sets import locate_vector_file
 from quora_han.data.vector_store import STORE_FILES, build_store
-from quora_han.kaggle import client
+from quora_han.kaggle import client, project
 
 slow = pytest.mark.slow
 OUTPUT = Path("runs/kaggle/dummy/quora-han-v1")
@@ -44,6 +44,22 @@ def pauses(monkeypatch):
     monkeypatch.setattr(client, "sleep", slept.append)
     monkeypatch.setattr(client, "monotonic", lambda: sum(slept))
     return slept
+
+
+@pytest.fixture(autouse=True, scope="module")
+def each_kernel_built_once():
+    """A push bundles twice, which is most of its time. The source does not change here."""
+    build_script = project.build_script
+    scripts = {}
+
+    def build_once(*arguments):
+        key = repr(arguments)
+        if key not in scripts:
+            scripts[key] = build_script(*arguments)
+        return scripts[key]
+
+    with mock.patch.object(project, "build_script", build_once):
+        yield
 
 
 @pytest.fixture
@@ -165,6 +181,7 @@ def test_a_linear_kernel_for_another_competition_needs_no_vectors(fake, kaggle, 
 def test_an_encoder_is_uploaded_and_the_kernel_runs_from_it(fake, kaggle, tmp_path, tiny_encoder):
     serve_task(fake, tmp_path / "files", "multiclass")
     fake.executes_kernels = True
+    fake.missing_libraries = ["tensorflow"]
     shutil.copytree(tiny_encoder, "My BERT")
     Path("My BERT/pytorch_model.bin").write_text("stays at home")
     settings = ["--set=encoder=My BERT", "--set=folds=2", "--set=epochs=1"]
@@ -173,7 +190,6 @@ def test_an_encoder_is_uploaded_and_the_kernel_runs_from_it(fake, kaggle, tmp_pa
     assert (OUTPUT / "submission.csv").read_text().startswith("id,opening\n")
     attached = json.loads(Path("kernel-metadata.json").read_text())["dataset_sources"]
     assert attached == ["dummy/quora-han-encoder-my-bert"]
-    assert "import tensorflow" not in Path("kernel/kernel.py").read_text()
     fake.executes_kernels = False
     done = kaggle(*PUSH, "--competition", COMPETITION)
     assert "breaks the rules" in done.err and "is unchanged" in done.err
@@ -436,7 +452,7 @@ def test_after_ctrl_c_the_same_version_can_be_followed_again(fake, kaggle):
     fake.next_session = Session("RUNNING")
     with subprocess.Popen(
         [Path(sys.executable).with_name("quora-han"), "kaggle", *PUSH],
-        env=fake.client_environment(),
+        env=fake.client_environment() | {"PYTHONPATH": str(ROOT / "src")},
         stderr=subprocess.PIPE,
         text=True,
         process_group=0,

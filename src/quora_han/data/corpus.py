@@ -96,7 +96,7 @@ class ChunkIndex:
     """Numbers the distinct chunks, in the order in which they first appear.
 
     The dict `ids` holds every chunk and is always right. But to ask it, a chunk must be sliced
-    out as a Python object and hashed, and doing so for every word would be most of the work.
+    out as a Python object and hashed, and that is slow when it is done for every word.
     So a hash table in a numpy array stands in front of it, as a cache:
 
     - A chunk's key is its first 16 bytes, padded with zeros, read as two integers. numpy reads

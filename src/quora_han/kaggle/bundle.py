@@ -119,8 +119,9 @@ import tempfile
 import time
 from pathlib import Path
 
-KERNEL_PLUGINS = {plugins}  # Where the plug-ins were. Their text is below, under plugins/.
-FILES = {{}}
+# Where any plug-ins were when this was bundled. Their text is below, under plugins/.
+KERNEL_PLUGINS = {plugins}
+FILES = {{}}  # The text of each file, by its path. The rest of the kernel fills it in.
 
 
 def unpack_files():
