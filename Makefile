@@ -50,7 +50,7 @@ lock: ## Pin requirements.txt from pyproject.toml
 notebook: $(READY) ## Open the notebooks
 	$(BIN)/jupyter lab notebooks $(ARGS)
 
-bundle: $(READY) ## Assemble kernel/kernel.py from src/
+bundle: $(READY) ## Build kernel/kernel.py from src/
 	@$(RUN) bundle $(ARGS)
 
 download: $(READY) ## Fetch the competition's files into input/

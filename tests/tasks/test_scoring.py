@@ -9,10 +9,9 @@ from quora_han.core.settings import RunSettings
 from quora_han.data.dataset import Questions, dataset_of, split_rows
 from quora_han.tasks.binary import Binary
 from quora_han.tasks.blend import cross_fit, fit_blend
-from quora_han.tasks.metrics import Predictions, average_precision
+from quora_han.tasks.metrics import Predictions, average_precision, best_threshold, smooth_threshold
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.tasks.multilabel import Multilabel
-from quora_han.tasks.thresholds import best_threshold, smooth_threshold
 
 scores = st.sampled_from([0.0, 0.25, 0.5, 1.0]) | st.floats(0, 1)
 BINARY = Binary()

@@ -70,13 +70,13 @@ def test_every_built_in_learner_exports_as_a_kind_that_can_be_served():
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
 def test_every_stage_of_a_network_is_the_same_in_onnx(settings, monkeypatch):
-    from quora_han.models.neural.engine import GraphSpec, reader_for
+    from quora_han.models.neural.engine import GraphSpec, forward_pass_for
 
     member = tiny_member(**settings, cnn_filters=5)
     task = Multiclass(("a", "b", "c"))
     learner = learner_class(member)(member, task)
     random = np.random.default_rng(0)
-    shapes = reader_for(GraphSpec(member, task, 8, "packed")).shapes
+    shapes = forward_pass_for(GraphSpec(member, task, 8, "packed")).shapes
     models = [
         {name: random.normal(0, 0.7, shape).astype(np.float32) for name, shape in shapes.items()}
         | {"tuned_words": np.array(json.dumps(words[: member.tuned_words]).encode())}

@@ -15,8 +15,8 @@ from quora_han import InputError, RunError
 from quora_han.core.files import folder_lock
 from quora_han.core.sample import SAMPLE
 from quora_han.models.neural import fit
-from quora_han.tasks.binary import best_threshold
 from quora_han.tasks.classification import warn_of_shift
+from quora_han.tasks.metrics import best_threshold
 
 TRAIN, TEST = (
     pd.read_csv(SAMPLE / f"{name}.csv", dtype={"qid": str}) for name in ("train", "test")

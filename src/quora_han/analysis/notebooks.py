@@ -24,7 +24,7 @@ def start_notebook() -> Path:
     run's seconds can be compared with the next one's.
     """
     configure_process()
-    for module in ("quora_han.learners.neural.fit", "sklearn.model_selection", "scipy.optimize"):
+    for module in ("quora_han.models.neural.fit", "sklearn.model_selection", "scipy.optimize"):
         import_module(module)
     if Path.cwd().name == "notebooks":
         os.chdir("..")

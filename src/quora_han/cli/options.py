@@ -12,6 +12,7 @@ from quora_han.core.config import load_settings, parse_overrides
 from quora_han.core.errors import COMMAND
 from quora_han.core.plugins import load_plugin
 from quora_han.core.presets import PRESETS
+from quora_han.core.process import MAX_WORKERS
 from quora_han.core.sample import SAMPLE
 from quora_han.core.settings import Settings
 
@@ -23,7 +24,6 @@ Decorator = Callable[[CommandFunction], CommandFunction]
 
 PATH = click.Path(path_type=Path)
 FILE = click.Path(path_type=Path, dir_okay=False)
-MOST_WORKERS = 256
 
 
 class Command(click.Command):
@@ -126,7 +126,7 @@ def training_options(function: CommandFunction) -> CommandFunction:
         ),
         click.option(
             "--workers",
-            type=click.IntRange(1, MOST_WORKERS),
+            type=click.IntRange(1, MAX_WORKERS),
             help="Default: one for each GPU, or for each core.",
         ),
         click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster."),

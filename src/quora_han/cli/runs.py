@@ -151,7 +151,7 @@ def report(run: Path, out: Path | None, vectors: tuple[Path, ...], **how: Any) -
 @plugin_option()
 def mistakes(run: Path, out: Path, source: Path | None) -> None:
     """Write every out-of-fold mistake with its text, the worst first."""
-    from quora_han.analysis.mistakes import write_mistakes
+    from quora_han.analysis.evaluation import write_mistakes
 
     wrong, doubted = write_mistakes(quora_han.load_run(run), out, source)
     click.echo(

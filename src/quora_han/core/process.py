@@ -17,6 +17,7 @@ from pathlib import Path
 
 # A kernel sets this variable to the folder of its mounts, and its workers inherit it.
 KERNEL_INPUT = "QUORA_HAN_KERNEL_INPUT"
+MAX_WORKERS = 256
 WORKER_MEMORY_GIB = 2.0  # What is set aside for each worker process.
 DRIVER_TIMEOUT_SECONDS = 30
 # A process that seems older than this is misread: a container may report its own uptime beside

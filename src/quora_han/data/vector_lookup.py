@@ -216,7 +216,7 @@ def full_digest(vectors: WordVectors, words: list[str]) -> str:
 def are_same_vectors(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     """Whether two runs' records of a set describe the same vectors.
 
-    A record from a kernel or of version 1 has no `used`, so then the sampled words alone decide.
+    A record of version 1, or from an older kernel, has no `used`: the sampled words decide.
     """
     if one["digest"] != other["digest"]:
         return False

@@ -16,9 +16,8 @@ from quora_han.tasks.labels import (
     label_key,
     two_spellings,
 )
-from quora_han.tasks.metrics import Predictions
+from quora_han.tasks.metrics import Predictions, choose_threshold
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
-from quora_han.tasks.thresholds import choose_threshold
 
 
 class Binary(SigmoidOutputs):

@@ -15,11 +15,13 @@ from quora_han.tasks.metrics import (
     RowScorer,
     auc_scorer,
     average_precision,
+    expit,
+    log_odds,
     mean_scorer,
     ratio_scorer,
+    target_rate,
 )
 from quora_han.tasks.task import Cells, Task, Thresholds
-from quora_han.tasks.thresholds import expit, log_odds, target_rate
 
 # Test rows may be flagged this much more or less often, relatively, without a warning.
 TOLERATED_SHIFT = 0.25

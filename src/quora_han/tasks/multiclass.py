@@ -14,9 +14,8 @@ from quora_han.tasks.labels import (
     sorted_classes,
     warn_of_rare,
 )
-from quora_han.tasks.metrics import Predictions
+from quora_han.tasks.metrics import Predictions, target_rate
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
-from quora_han.tasks.thresholds import target_rate
 
 
 class Multiclass(ManyOutputs):

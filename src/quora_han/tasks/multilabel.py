@@ -14,8 +14,8 @@ from quora_han.tasks.labels import (
     split_labels,
     warn_of_rare,
 )
+from quora_han.tasks.metrics import choose_threshold, target_rate
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
-from quora_han.tasks.thresholds import choose_threshold, target_rate
 
 # What may join the labels in a cell of a sample submission, the likeliest first.
 SAMPLE_SEPARATORS = "|;, "

@@ -17,8 +17,8 @@ from quora_han.core.settings import RUN_WIDE_KEYS, Settings
 from quora_han.data.dataset import Dataset
 from quora_han.data.submission import submission_form
 from quora_han.data.vector_lookup import are_same_vectors
+from quora_han.tasks.metrics import target_rate
 from quora_han.tasks.task import Task
-from quora_han.tasks.thresholds import target_rate
 from quora_han.training.claim import ClaimedFolder
 from quora_han.training.folder import RunFolder, job_file, tensor_file
 from quora_han.training.imported import ImportedRun

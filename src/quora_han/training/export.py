@@ -18,9 +18,11 @@ from quora_han.core.settings import Member, Settings, Trait, setting_names
 from quora_han.data.questions import sized_chunks
 from quora_han.data.text_rules import TextRules
 from quora_han.data.vector_lookup import spellings
+from quora_han.data.vector_store import STORE_RESERVED_ROWS
 from quora_han.serving.file import (
     MODEL_HEADER,
     MODEL_VERSION,
+    VECTOR_SCALES,
     is_model_file,
     vector_parts,
     write_parts,
@@ -34,8 +36,6 @@ COMPARED_ROWS = 2000
 COMPARED_CHARACTERS = 500_000
 # If a probability differs from the run's by more than this, the export warns.
 NOTABLE_DIFFERENCE = 0.005
-# A vector set starts with this many rows that are no word's: NULL and UNK.
-SPECIAL_VECTORS = 2
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def write_vectors(
         store = run.vectors.source(name)
         parts = vector_parts(store, needed, compaction.words, compaction.precision)
         write_parts(archive, f"vectors/{number}/", parts)
-        count += len(parts["scales.npy"]) - SPECIAL_VECTORS
+        count += len(parts[VECTOR_SCALES]) - STORE_RESERVED_ROWS
     return count
 
 

@@ -15,6 +15,7 @@ from quora_han.core.config import as_version_1, load_settings
 from quora_han.core.errors import COMMAND, InputError, option_name
 from quora_han.core.logs import log, log_suited_to_notebook
 from quora_han.core.plugins import plugins_for_workers
+from quora_han.core.process import MAX_WORKERS
 from quora_han.core.settings import BUILT_IN_KEYS, Settings
 from quora_han.data.columns import with_columns_of_run
 from quora_han.data.dataset import Dataset, InputFile
@@ -27,7 +28,7 @@ from quora_han.training.folder import RUN_VERSION
 from quora_han.training.plan import PlannedModel
 from quora_han.training.records import Provenance, RunRecord, data_record
 from quora_han.training.run import Run, as_run
-from quora_han.training.stages import MAX_WORKERS, OpenWorkers, Training
+from quora_han.training.stages import OpenWorkers, Training
 from quora_han.training.teaching import mean_of_teachers
 from quora_han.training.workers import Worker, local_workers
 

@@ -153,6 +153,3 @@ def make_learners(
         member = resolve_member(name, asked, shape_under(TextRules.of(asked)), vector_weights)
         learners[name] = kind(member, dataset.task).resolved(asked)
     return learners
-
-
-RecordedPreparation = Preparation

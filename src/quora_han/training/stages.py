@@ -21,6 +21,7 @@ from quora_han.core.logs import (
     stage,
     tell_reader,
 )
+from quora_han.core.process import MAX_WORKERS
 from quora_han.core.settings import RUN_WIDE_KEYS, Settings
 from quora_han.data.dataset import Dataset
 from quora_han.data.vector_sets import VectorSets
@@ -34,7 +35,6 @@ from quora_han.training.scheduler import Scheduler
 from quora_han.training.teaching import OutsideTeacher, Teaching
 from quora_han.training.workers import Worker
 
-MAX_WORKERS = 256
 # Each wave of teachers gets this share of the time that is left.
 TEACHERS_SHARE = 0.7
 # Summing a long plan is slow, so the bar rests this many times as long as it took to draw.

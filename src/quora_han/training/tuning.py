@@ -40,9 +40,10 @@ from quora_han.models.learner import Learner
 from quora_han.tasks.blend import cross_fit
 from quora_han.tasks.task import Task
 from quora_han.training.claim import PARTIAL
+from quora_han.training.folder import SCRATCH_NAME
 from quora_han.training.jobs import Job
 from quora_han.training.local import WorkerChoice, workers_for
-from quora_han.training.prepare import RecordedPreparation
+from quora_han.training.prepare import Preparation
 from quora_han.training.workers import Dispatcher, QueuedJob, Worker
 
 STUDY_VERSION = 2
@@ -141,7 +142,7 @@ def prepare_trials(
 
     Returns the first fold's job at the starting settings, and the record of each vector set.
     """
-    prepared = RecordedPreparation(
+    prepared = Preparation(
         replace(member, tensorboard=False), without_test_rows(dataset), vector_sets
     )
     prepared.tokenise()
@@ -390,7 +391,7 @@ class StudyFolder:
         self.path = path
         self.record = path / "study.json"
         self.best_config = path / "best.toml"
-        self.scratch = path / ".quora-han-scratch"
+        self.scratch = path / SCRATCH_NAME
 
     def claim(self) -> None:
         """Refuse a folder that holds other files, and clear what a killed command left behind."""

@@ -354,7 +354,7 @@ def idle_trainers(spec: GraphSpec) -> list[Trainer]:
     return []
 
 
-def reader_for(spec: GraphSpec) -> ForwardPass:
+def forward_pass_for(spec: GraphSpec) -> ForwardPass:
     """This process's forward pass for a spec, which is traced on first use."""
     with BUILD_LOCK:
         return cached_forward_pass(spec)

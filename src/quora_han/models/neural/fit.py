@@ -18,7 +18,7 @@ from quora_han.core.settings import Member
 from quora_han.models.features import BatchMaker, EmbeddedCorpus
 from quora_han.models.learner import FitInputs, FitResult, Learner, Predictor, Weights, check_finite
 from quora_han.models.neural.backend import check_tensorflow_is_usable, on_best_path, prefetch, tf
-from quora_han.models.neural.engine import GraphSpec, StepInputs, borrowed_trainer, reader_for
+from quora_han.models.neural.engine import GraphSpec, StepInputs, borrowed_trainer, forward_pass_for
 from quora_han.models.neural.layers import commonest_words
 from quora_han.tasks.task import Task
 
@@ -174,7 +174,7 @@ class NetworkPredictor(Predictor[EmbeddedCorpus]):
     ) -> list[list[np.ndarray]]:
         """For each batch of rows, the logits followed by any attention."""
         spec = GraphSpec(self.member, self.task, features.vectors.shape[1], path)
-        forward_pass = reader_for(spec)
+        forward_pass = forward_pass_for(spec)
         shapes = {name: tuple(weight.shape) for name, weight in self.weights.items()}
         if shapes != forward_pass.shapes:
             raise InputError(
@@ -200,7 +200,7 @@ def tensorboard_events(
 
     def graph_on(path: str) -> tf.Graph:
         spec = GraphSpec(member, task, features.vectors.shape[1], path)
-        return reader_for(spec).traced_forward.graph
+        return forward_pass_for(spec).traced_forward.graph
 
     graph = on_best_path(mixed_precision=False, work=graph_on)
     events = [
