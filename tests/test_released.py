@@ -23,34 +23,50 @@ from quora_han.training.tuning import tune_settings
 VERSION_1 = ROOT / "tests/fixtures/version-1"
 TEXTS = pd.read_csv(SAMPLE / "test.csv").question_text.tolist()
 RECORDED = json.loads((VERSION_1 / "probabilities.json").read_text())
+# 9f3d0fe kept every flag and parameter of 7c8a1b1, so these lists are its own.
 TRAINING_FLAGS = (
-    "--input --sample --vectors --extra-train --preset --config --set --workers --scheduler --out"
+    "--input --sample --vectors --extra-train --preset --config --set --workers --scheduler --out "
+    "--plugin"
 )
+KERNEL_FLAGS = "--owner --competition --preset --config --from-run --set --plugin"
 RELEASED_FLAGS = {
     "embed": "--out --member",
-    "train": f"{TRAINING_FLAGS} --resume --overwrite --no-report --require-test",
+    "train": f"{TRAINING_FLAGS} --unlabelled --teacher --resume --overwrite --no-report "
+    "--require-test",
     "tune": f"{TRAINING_FLAGS} --trials --search",
-    "predict": "--out --vectors --set",
-    "explain": "--json --html --vectors",
-    "report": "--out --vectors",
-    "compare": "",
-    "blend": "--out --overwrite",
-    "bundle": "--owner --preset --set --check",
-    "kaggle download": "--input --force",
+    "predict": "--out --lines --threshold --vectors --set --plugin",
+    "export": "--out --words --precision --fold --input --vectors --plugin",
+    "evaluate": "--json --terms --by --vectors --set --plugin",
+    "explain": "--json --class --html --vectors --plugin",
+    "report": "--out --terms --by --input --vectors --plugin",
+    "mistakes": "--out --input --plugin",
+    "runs": "--plugin",
+    "compare": "--plugin",
+    "blend": "--out --overwrite --plugin",
+    "bundle": f"{KERNEL_FLAGS} --check",
+    "kaggle download": "--input --force --competition",
     "kaggle upload-vectors": "--owner --timeout",
-    "kaggle push": "--owner --preset --set --smoke --vectors --resume --version --input --timeout",
-    "kaggle submit": "--version --message -m --again --timeout",
+    "kaggle push": f"{KERNEL_FLAGS} --smoke --vectors --resume --version --input --timeout",
+    "kaggle submit": "--version --message -m --again --timeout --competition --run",
 }
 RELEASED_PARAMETERS = {
     "train": "input_dir out settings vectors extra_train resume overwrite "
-    "workers stream_vectors require_test started",
+    "workers stream_vectors require_test started unlabelled teacher",
+    "HANClassifier": "preset vectors pos_label pos_index folds seed epochs batch_size "
+    "learning_rate max_words max_sentences cell units positive_weight threshold settings workers "
+    "verbose",
     "Run": "path vectors",
     "load_run": "path vectors",
+    "load_model": "path",
     "load_settings": "preset config overrides",
-    "explain": "run text",
+    "load_plugin": "path",
+    "add_loss": "name",
+    "add_network": "name",
+    "add_text_rule": "name",
+    "explain": "run text class_name",
     "explain_mistakes": "run attention",
     "compare": "runs",
-    "write_report": "run out deadline",
+    "write_report": "run out deadline terms by source",
     "question_table": "folder settings",
     "start_notebook": "",
 }
@@ -141,15 +157,20 @@ def test_a_version_1_run_resumes_and_blends(tmp_path):
     assert len(blend_runs([old, run], tmp_path / "blend").members) == 6
 
 
-def test_a_version_1_study_goes_on(tmp_path):
-    study = shutil.copytree(VERSION_1 / "study", tmp_path / "study")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_study_of_each_version_goes_on(tmp_path, version):
+    study = shutil.copytree(ROOT / f"tests/fixtures/version-{version}/study", tmp_path / "study")
+    earlier = pd.read_csv(study / "trials.csv")
     settings = quora_han.load_settings("tfidf", folds=2, train_rows=200)
     assert "3 complete" in tune_settings(SAMPLE, study, settings, 3)
+    assert set(earlier.linear_c) < set(pd.read_csv(study / "trials.csv").linear_c)
 
 
-def test_a_version_1_pickled_classifier_predicts_as_before():
-    model = pickle.loads((VERSION_1 / "classifier.pickle").read_bytes())
-    expected = json.loads((VERSION_1 / "classifier.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pickled_classifier_of_each_release_predicts_as_before(version):
+    folder = ROOT / f"tests/fixtures/version-{version}"
+    model = pickle.loads((folder / "classifier.pickle").read_bytes())
+    expected = json.loads((folder / "classifier.json").read_text())
     model.set_params(vectors=VERSION_1 / "store")
     np.testing.assert_allclose(
         model.predict_proba(TEXTS[:20]), expected["probabilities"], atol=1e-5

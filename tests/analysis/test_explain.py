@@ -13,6 +13,7 @@ from quora_han.analysis import explain as questions
 from quora_han.analysis.explain import attention_notes, read_attention, typed_sentences
 from quora_han.cli.runs import explain
 from quora_han.core.sample import SAMPLE
+from quora_han.models.catalog import learner_class
 from quora_han.data.corpus import build_corpus
 from quora_han.data.text_rules import TextRules
 
@@ -99,7 +100,7 @@ def test_it_says_what_attention_does_not_cover(tiny_run):
     learner = run.learners["han"]
     han = replace(learner.member, cnn="document", pooling="attention+max")
     members = {"flat": replace(han, model="flat"), "han": han}
-    run.learners = {name: replace(learner, member=member) for name, member in members.items()}
+    run.learners = {name: learner_class(one)(one, run.task) for name, one in members.items()}
     run.blend = replace(run.blend, weights=[0.9, 0.1])
     branches, members = attention_notes(run)
     assert "a CNN branch, max pooling" in branches
