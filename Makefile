@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 RUN := $(BIN)/quora-han
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # Paths travel in the environment, so that spaces and quotes in them stay text.
 export QUORA_HAN_INPUT := $(value INPUT)
@@ -32,10 +33,10 @@ submit: $(READY) ## Train on INPUT (default input/, or the sample) and write sub
 	@$(BIN)/python -m quora_han.cli.submit $(ARGS)
 
 test: $(READY) ## Run the quick tests
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
 test-all: $(READY) ## Run every test; needs Chromium and Python 3.13
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 lint: $(READY) ## Run ruff and mypy, and check that the kernel is fresh
 	$(BIN)/ruff check .

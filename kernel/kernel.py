@@ -30,8 +30,6 @@ KERNEL_NETWORKS = {"mine": my_network}
 
 # The loader =======================================================================================
 
-import atexit
-import shutil
 import sys
 import tempfile
 import time
@@ -44,8 +42,9 @@ FILES = {}  # The text of each file, by its path. The rest of the kernel fills i
 
 def unpack_files():
     """Write FILES to a temporary folder, from which this process and its workers import them."""
-    folder = Path(tempfile.mkdtemp(prefix="kernel-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)  # Tracebacks need it until then.
+    global unpacked  # Tracebacks need the folder, so it lasts until the exit or a cell's next run.
+    unpacked = tempfile.TemporaryDirectory(prefix="kernel-", ignore_cleanup_errors=True)
+    folder = Path(unpacked.name)
     for name, text in FILES.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text.removeprefix("\n"), encoding="utf-8")
@@ -111,40 +110,41 @@ def main():
 #  6989  quora_han/kaggle/kernel.py
 #  7251  quora_han/models/__init__.py
 #  7255  quora_han/models/catalog.py
-#  7303  quora_han/models/features.py
-#  7565  quora_han/models/learner.py
-#  7791  quora_han/models/linear.py
-#  8025  quora_han/models/neural/__init__.py
-#  8041  quora_han/models/neural/backend.py
-#  8197  quora_han/models/neural/engine.py
-#  8573  quora_han/models/neural/fit.py
-#  8798  quora_han/models/neural/layers.py
-#  9145  quora_han/models/neural/learner.py
-#  9278  quora_han/models/neural/networks.py
-#  9664  quora_han/models/neural/recurrent.py
-# 10185  quora_han/models/transformer.py
-# 10414  quora_han/models/transformer_torch.py
-# 10877  quora_han/tasks/__init__.py
-# 10881  quora_han/tasks/binary.py
-# 11070  quora_han/tasks/blend.py
-# 11160  quora_han/tasks/catalog.py
-# 11276  quora_han/tasks/classification.py
-# 11574  quora_han/tasks/labels.py
-# 11722  quora_han/tasks/metrics.py
-# 11911  quora_han/tasks/multiclass.py
-# 12022  quora_han/tasks/multilabel.py
-# 12109  quora_han/tasks/task.py
-# 12365  quora_han/training/__init__.py
-# 12369  quora_han/training/folder.py
-# 12580  quora_han/training/jobs.py
-# 12776  quora_han/training/plan.py
-# 12962  quora_han/training/prepare.py
-# 13120  quora_han/training/records.py
-# 13352  quora_han/training/results.py
-# 13612  quora_han/training/scheduler.py
-# 13914  quora_han/training/stages.py
-# 14155  quora_han/training/teaching.py
-# 14349  quora_han/training/workers.py
+#  7303  quora_han/models/encoders.py
+#  7442  quora_han/models/features.py
+#  7707  quora_han/models/learner.py
+#  7933  quora_han/models/linear.py
+#  8167  quora_han/models/neural/__init__.py
+#  8183  quora_han/models/neural/backend.py
+#  8339  quora_han/models/neural/engine.py
+#  8715  quora_han/models/neural/fit.py
+#  8940  quora_han/models/neural/layers.py
+#  9286  quora_han/models/neural/learner.py
+#  9415  quora_han/models/neural/networks.py
+#  9801  quora_han/models/neural/recurrent.py
+# 10322  quora_han/models/transformer.py
+# 10421  quora_han/models/transformer_torch.py
+# 10884  quora_han/tasks/__init__.py
+# 10888  quora_han/tasks/binary.py
+# 11077  quora_han/tasks/blend.py
+# 11167  quora_han/tasks/catalog.py
+# 11283  quora_han/tasks/classification.py
+# 11581  quora_han/tasks/labels.py
+# 11729  quora_han/tasks/metrics.py
+# 11918  quora_han/tasks/multiclass.py
+# 12029  quora_han/tasks/multilabel.py
+# 12116  quora_han/tasks/task.py
+# 12372  quora_han/training/__init__.py
+# 12376  quora_han/training/folder.py
+# 12587  quora_han/training/jobs.py
+# 12783  quora_han/training/plan.py
+# 12969  quora_han/training/prepare.py
+# 13127  quora_han/training/records.py
+# 13359  quora_han/training/results.py
+# 13619  quora_han/training/scheduler.py
+# 13921  quora_han/training/stages.py
+# 14162  quora_han/training/teaching.py
+# 14356  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -7018,7 +7018,7 @@ from quora_han.data.table_files import find_table
 from quora_han.data.vector_sets import VectorSets, by_set_name
 from quora_han.data.vector_store import is_store, open_store
 from quora_han.models.catalog import learner_class
-from quora_han.models.transformer import find_encoder
+from quora_han.models.encoders import find_encoder
 from quora_han.training.folder import RunFolder
 from quora_han.training.results import run_summary
 from quora_han.training.stages import Training
@@ -7300,6 +7300,145 @@ def learner_class(member: MemberSettings) -> type[Learner[Any]]:
     return LEARNERS[member.model]
 '''
 
+FILES["quora_han/models/encoders.py"] = r'''
+"""Finds a pretrained encoder's files: in a folder, among a kernel's datasets, or on the hub."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from quora_han.core.errors import InputError
+from quora_han.core.logs import log
+from quora_han.core.process import KERNEL_INPUT
+
+WEIGHT_FILES = "model*.safetensors"
+# The files of an encoder that are fetched, digested and uploaded. None is code or a pickle.
+ENCODER_FILES = ("*.json", "*.txt", "*.model", WEIGHT_FILES)
+# A revision that starts with this is the digest of a folder. Any other is one of the hub's.
+FOLDER_REVISION = "sha256:"
+# The most characters that Kaggle allows in a dataset's name.
+LONGEST_SLUG = 50
+
+
+def require_extra(*libraries: str) -> None:
+    """Refuse, with the command that installs them, if any of these libraries is missing."""
+    missing = [name for name in libraries if not find_spec(name)]
+    if missing:
+        raise InputError(
+            f"A transformer needs {' and '.join(missing)}. Run `make install EXTRAS=transformer`, "
+            "or `pip install '.[transformer]'`."
+        )
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A pretrained encoder's files on this machine."""
+
+    folder: Path
+    revision: str  # The hub's commit, or a digest of the folder's files.
+
+
+def find_encoder(name: str, revision: str) -> Encoder:
+    """The encoder that the settings `encoder` and `encoder_revision` ask for.
+
+    `name` is tried as a folder, then among a kernel's datasets, and last on the hub.
+    """
+    folder = local_folder(name)
+    if folder is None:
+        snapshot = download_encoder(name, revision)
+        check_holds_encoder(snapshot, name)
+        return Encoder(snapshot, snapshot.name)  # The hub names the folder after its commit.
+    check_holds_encoder(folder, name)
+    found = folder_revision(folder)
+    if revision.startswith(FOLDER_REVISION) and revision != found:
+        raise InputError(f"{folder}: its files are not those of encoder_revision. Restore them.")
+    return Encoder(folder, found)
+
+
+def local_folder(name: str) -> Path | None:
+    """The folder that `name` is, or that stands for it in a kernel, if there is one."""
+    folder = Path(name).expanduser()
+    if name and folder.is_dir():
+        return folder
+    if KERNEL_INPUT in os.environ:
+        return attached_encoder(name, Path(os.environ[KERNEL_INPUT]))
+    return None
+
+
+def attached_encoder(name: str, kernel_input: Path) -> Path | None:
+    """The dataset that `kaggle push` made of the encoder, or else the only encoder attached."""
+    datasets = [*kernel_input.glob("*"), *kernel_input.glob("datasets/*/*")]
+    encoders = sorted({folder.resolve() for folder in datasets if holds_encoder(folder)})
+    for folder in encoders:
+        if folder.name == encoder_slug(name):
+            return folder
+    if len(encoders) == 1:
+        log.warning("taking %s, the only encoder attached, for %s", encoders[0], name)
+        return encoders[0]
+    return None
+
+
+def download_encoder(name: str, revision: str) -> Path:
+    """Fetch the encoder's files into the hub's cache, unless they are there. Gives their folder."""
+    require_extra("huggingface_hub")
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            name,
+            revision=revision or None,
+            allow_patterns=list(ENCODER_FILES),
+            ignore_patterns="*/*",
+        )
+    except Exception as error:  # The hub's client passes on the errors of its HTTP library.
+        cause = " ".join(str(error).split())
+        raise InputError(
+            f"encoder={name}: not a folder, and it cannot be fetched from Hugging Face "
+            f"({cause:.200}). Check the name, or run `hf download NAME --local-dir DIR` where "
+            "there is a network, and pass --set encoder=DIR. In a kernel, `quora-han kaggle push` "
+            "attaches it."
+        ) from None
+    return Path(folder)
+
+
+def holds_encoder(folder: Path) -> bool:
+    """Whether the folder has a model's config, and its weights as safetensors."""
+    return (folder / "config.json").is_file() and any(folder.glob(WEIGHT_FILES))
+
+
+def check_holds_encoder(folder: Path, name: str) -> None:
+    """Refuse a folder from which no encoder can be loaded safely."""
+    if not holds_encoder(folder):
+        raise InputError(
+            f"encoder={name}: it lacks config.json or model.safetensors. Other weights are pickles "
+            "and could run code. If you trust it, convert it with save_pretrained."
+        )
+
+
+def encoder_files(folder: Path) -> list[Path]:
+    """The files in the folder that belong to the encoder, in a fixed order."""
+    paths = (path for pattern in ENCODER_FILES for path in folder.glob(pattern))
+    return sorted(path for path in paths if path.is_file())
+
+
+def folder_revision(folder: Path) -> str:
+    """A digest of the encoder's files, which stands in for a commit."""
+    digest = hashlib.sha256()
+    for path in encoder_files(folder):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return FOLDER_REVISION + digest.hexdigest()
+
+
+def encoder_slug(name: str) -> str:
+    """The name of the Kaggle dataset that `kaggle push` makes of the encoder."""
+    short = re.sub(r"[^a-z0-9]+", "-", Path(name).name.lower()).strip("-")
+    return f"quora-han-encoder-{short}"[:LONGEST_SLUG].strip("-")
+'''
+
 FILES["quora_han/models/features.py"] = r'''
 """Texts in the forms that learners read.
 
@@ -7336,6 +7475,9 @@ from quora_han.data.vector_lookup import (
 
 # How many figures `BatchMaker.counts` gives for each text.
 COUNT_FEATURES = 5
+# The correction of a tuned word's vector is scaled down by this. Adam moves a rare word's code as
+# fast as any other weight, so at full scale the codes would learn the labels by heart.
+CORRECTION_SCALE = 0.02
 # The count features are scaled by constants, so that nothing about them is fitted to the data.
 TYPICAL_TOKENS = 12
 SHARE_SCALE = 4
@@ -8829,9 +8971,8 @@ from quora_han.core.errors import unused_name
 from quora_han.core.ragged import positions_within, segment_ids
 from quora_han.core.settings import Member
 from quora_han.data.corpus import Corpus
-from quora_han.models.features import Batch
+from quora_han.models.features import CORRECTION_SCALE, Batch
 from quora_han.models.neural.backend import Tensor, keras, tf
-from quora_han.models.neural.learner import CORRECTION_SCALE
 
 # The field of a `Batch` that holds the lengths of a layer's segments.
 SegmentKind = Literal["sentences", "documents", "texts"]
@@ -9165,10 +9306,6 @@ from quora_han.models.learner import (
     SearchRanges,
     Weights,
 )
-
-# The correction of a tuned word's vector is scaled down by this. Adam moves a rare word's code as
-# fast as any other weight, so at full scale the codes would learn the labels by heart.
-CORRECTION_SCALE = 0.02
 
 
 class NetworkLearner(Learner[EmbeddedCorpus]):
@@ -10183,28 +10320,21 @@ def permute(values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
 '''
 
 FILES["quora_han/models/transformer.py"] = r'''
-"""A pretrained encoder as a learner, and how its files are found.
+"""A pretrained encoder as a learner.
 
-The files come from a folder, from a dataset attached to a kernel, or from the Hugging Face hub.
 PyTorch is imported only when a transformer fits, predicts or is exported.
 """
 
-import hashlib
 import math
-import os
-import re
-from dataclasses import dataclass, replace
-from importlib.util import find_spec
-from pathlib import Path
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
-from quora_han.core.errors import InputError
 from quora_han.core.logs import log
-from quora_han.core.process import KERNEL_INPUT
 from quora_han.core.settings import Settings
 from quora_han.data.text_rules import TextRules
+from quora_han.models.encoders import find_encoder, require_extra
 from quora_han.models.features import PackedStrings, Texts, packed_strings
 from quora_han.models.learner import (
     FitInputs,
@@ -10216,13 +10346,6 @@ from quora_han.models.learner import (
     Weights,
 )
 
-WEIGHT_FILES = "model*.safetensors"
-# The files of an encoder that are fetched, digested and uploaded. None is code or a pickle.
-ENCODER_FILES = ("*.json", "*.txt", "*.model", WEIGHT_FILES)
-# A revision that starts with this is the digest of a folder. Any other is one of the hub's.
-FOLDER_REVISION = "sha256:"
-# The most characters that Kaggle allows in a dataset's name.
-LONGEST_SLUG = 50
 # A learning rate above this draws a warning, as it would undo the encoder's pretraining.
 DESTRUCTIVE_RATE = 5e-4
 
@@ -10293,122 +10416,6 @@ class TransformerLearner(Learner[PackedStrings]):
         from quora_han.models.transformer_onnx import encoder_parts
 
         return encoder_parts(self.member, self.task, models)
-
-
-def require_extra(*libraries: str) -> None:
-    """Refuse, with the command that installs them, if any of these libraries is missing."""
-    missing = [name for name in libraries if not find_spec(name)]
-    if missing:
-        raise InputError(
-            f"A transformer needs {' and '.join(missing)}. Run `make install EXTRAS=transformer`, "
-            "or `pip install '.[transformer]'`."
-        )
-
-
-@dataclass(frozen=True)
-class Encoder:
-    """A pretrained encoder's files on this machine."""
-
-    folder: Path
-    revision: str  # The hub's commit, or a digest of the folder's files.
-
-
-def find_encoder(name: str, revision: str) -> Encoder:
-    """The encoder that the settings `encoder` and `encoder_revision` ask for.
-
-    `name` is tried as a folder, then among a kernel's datasets, and last on the hub.
-    """
-    folder = local_folder(name)
-    if folder is None:
-        snapshot = download_encoder(name, revision)
-        check_holds_encoder(snapshot, name)
-        return Encoder(snapshot, snapshot.name)  # The hub names the folder after its commit.
-    check_holds_encoder(folder, name)
-    found = folder_revision(folder)
-    if revision.startswith(FOLDER_REVISION) and revision != found:
-        raise InputError(f"{folder}: its files are not those of encoder_revision. Restore them.")
-    return Encoder(folder, found)
-
-
-def local_folder(name: str) -> Path | None:
-    """The folder that `name` is, or that stands for it in a kernel, if there is one."""
-    folder = Path(name).expanduser()
-    if name and folder.is_dir():
-        return folder
-    if KERNEL_INPUT in os.environ:
-        return attached_encoder(name, Path(os.environ[KERNEL_INPUT]))
-    return None
-
-
-def attached_encoder(name: str, kernel_input: Path) -> Path | None:
-    """The dataset that `kaggle push` made of the encoder, or else the only encoder attached."""
-    datasets = [*kernel_input.glob("*"), *kernel_input.glob("datasets/*/*")]
-    encoders = sorted({folder.resolve() for folder in datasets if holds_encoder(folder)})
-    for folder in encoders:
-        if folder.name == encoder_slug(name):
-            return folder
-    if len(encoders) == 1:
-        log.warning("taking %s, the only encoder attached, for %s", encoders[0], name)
-        return encoders[0]
-    return None
-
-
-def download_encoder(name: str, revision: str) -> Path:
-    """Fetch the encoder's files into the hub's cache, unless they are there. Gives their folder."""
-    require_extra("huggingface_hub")
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = snapshot_download(
-            name,
-            revision=revision or None,
-            allow_patterns=list(ENCODER_FILES),
-            ignore_patterns="*/*",
-        )
-    except Exception as error:  # The hub's client passes on the errors of its HTTP library.
-        cause = " ".join(str(error).split())
-        raise InputError(
-            f"encoder={name}: not a folder, and it cannot be fetched from Hugging Face "
-            f"({cause:.200}). Check the name, or run `hf download NAME --local-dir DIR` where "
-            "there is a network, and pass --set encoder=DIR. In a kernel, `quora-han kaggle push` "
-            "attaches it."
-        ) from None
-    return Path(folder)
-
-
-def holds_encoder(folder: Path) -> bool:
-    """Whether the folder has a model's config, and its weights as safetensors."""
-    return (folder / "config.json").is_file() and any(folder.glob(WEIGHT_FILES))
-
-
-def check_holds_encoder(folder: Path, name: str) -> None:
-    """Refuse a folder from which no encoder can be loaded safely."""
-    if not holds_encoder(folder):
-        raise InputError(
-            f"encoder={name}: it lacks config.json or model.safetensors. Other weights are pickles "
-            "and could run code. If you trust it, convert it with save_pretrained."
-        )
-
-
-def encoder_files(folder: Path) -> list[Path]:
-    """The files in the folder that belong to the encoder, in a fixed order."""
-    paths = (path for pattern in ENCODER_FILES for path in folder.glob(pattern))
-    return sorted(path for path in paths if path.is_file())
-
-
-def folder_revision(folder: Path) -> str:
-    """A digest of the encoder's files, which stands in for a commit."""
-    digest = hashlib.sha256()
-    for path in encoder_files(folder):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return FOLDER_REVISION + digest.hexdigest()
-
-
-def encoder_slug(name: str) -> str:
-    """The name of the Kaggle dataset that `kaggle push` makes of the encoder."""
-    short = re.sub(r"[^a-z0-9]+", "-", Path(name).name.lower()).strip("-")
-    return f"quora-han-encoder-{short}"[:LONGEST_SLUG].strip("-")
 '''
 
 FILES["quora_han/models/transformer_torch.py"] = r'''
@@ -10438,6 +10445,7 @@ from quora_han.core.logs import log
 from quora_han.core.process import PROCESS_IS_OURS
 from quora_han.core.ragged import offsets_of, ragged_take
 from quora_han.core.settings import Member
+from quora_han.models.encoders import find_encoder
 from quora_han.models.features import LONGEST_TOKEN, PackedStrings
 from quora_han.models.learner import (
     TENSOR_FILE,
@@ -10447,7 +10455,6 @@ from quora_han.models.learner import (
     Weights,
     check_finite,
 )
-from quora_han.models.transformer import find_encoder
 from quora_han.tasks.task import Task
 
 # PyTorch's CUDA build loads Triton late, and Triton's LLVM crashes beside that of a loaded

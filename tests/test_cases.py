@@ -90,6 +90,7 @@ def test_title_length(tmp_path):
     assert done.returncode == 2 and re.search(r"\b51\b", done.stderr) and "50" in done.stderr
 
 
+@pytest.mark.slow
 def test_unspaced_script(tmp_path, capsys):
     folder = CASES / "unspaced-script"
     random = np.random.default_rng(0)
@@ -116,6 +117,7 @@ def test_other_vector_containers():
         locate_vector_file(CASES / "other-vector-containers/words.bin").lookup(["a"])
 
 
+@pytest.mark.slow
 def test_zip_of_several_widths(tmp_path):
     train = ["train", "--sample", "--out=run", *TINY_ARGUMENTS, "--set=epochs=1", "--vectors"]
     refused = run_command(*train, CASES / "zip-of-several-widths/words.zip", cwd=tmp_path)

@@ -91,6 +91,7 @@ def spelled(X):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -127,6 +128,7 @@ def test_it_must_be_fitted_first():
         HANClassifier().predict(["Why?"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scores_of",
     [

@@ -91,6 +91,7 @@ def test_every_released_parameter_keeps_its_name_and_place():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", RECORDED)
 def test_training_gives_the_released_probabilities(tmp_path, preset, monkeypatch):
     """But for shared dropout masks: in the release each token had a row, and its text's mask."""

@@ -74,6 +74,7 @@ def test_a_toy_task_and_a_toy_learner_train_report_and_predict(contest, tmp_path
     assert effects == pytest.approx({"Why": 2 / 4, "elephants": 8 / 4}, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_built_in_learner_learns_a_toy_task_and_runs_are_compared_by_its_metric(
     contest, tmp_path
 ):

@@ -47,6 +47,7 @@ def test_the_paired_decisions_are_those_of_cross_fold_f1(tiny_run):
     assert Binary().score(tiny_run.answers()) == tiny_run.metrics["cross_fold_f1"]
 
 
+@pytest.mark.slow
 def test_it_shows_only_the_settings_that_differ_and_a_verdict(baseline, tmp_path):
     worse = linear_run(tmp_path / "worse", threshold=0.0)
     comparison = quora_han.compare(baseline, worse, baseline)

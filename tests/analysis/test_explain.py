@@ -13,9 +13,9 @@ from quora_han.analysis import explain as questions
 from quora_han.analysis.explain import attention_notes, read_attention, typed_sentences
 from quora_han.cli.runs import explain
 from quora_han.core.sample import SAMPLE
-from quora_han.models.catalog import learner_class
 from quora_han.data.corpus import build_corpus
 from quora_han.data.text_rules import TextRules
+from quora_han.models.catalog import learner_class
 
 QUESTION = 'I like zzqxv cats. "Why are people so stupid?"'
 FRAGMENTS = ["a", "Don't", " ", "\n", ".", "?", '"', "[math]", "[/math]", "formula", "é", "\0", "-"]

@@ -55,6 +55,7 @@ def test_likely_label_errors_are_mostly_the_planted_ones(tmp_path):
     assert planted[1] > 0.6 > planted[0]
 
 
+@pytest.mark.slow
 def test_runs_are_listed_once_each_with_what_sets_them_apart(tmp_path):
     for name, strength in {"a": 4, "b": 4, "old/c": 0.5}.items():
         run = quora_han.train(

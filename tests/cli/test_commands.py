@@ -98,6 +98,7 @@ def make(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_make_submit_uses_the_sample_only_when_there_is_no_input_at_all(tmp_path, make):
     done = make()
     assert done.returncode == 0 and "SAMPLE" in done.stdout, done.stderr

@@ -290,6 +290,7 @@ def test_a_written_config_starts_with_its_version_and_holds_any_plugins_setting(
     assert load_settings("han", saved(tmp_path, text)) == settings
 
 
+@pytest.mark.slow
 @given(text=st.text(), rate=st.floats(1e-8, 100))
 @example(text="\x7f\x1b\x00\r\n\u2028'''\\", rate=1e-8)
 def test_any_setting_reads_back_from_a_config_file(text, rate):

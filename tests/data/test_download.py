@@ -75,6 +75,7 @@ def test_a_damaged_download_is_not_kept(hub):
     assert open_store(Path(embed_glove())).name == "glove"
 
 
+@pytest.mark.slow
 def test_train_names_the_ways_forward_and_then_finds_the_store(hub):
     with pytest.raises(quora_han.InputError, match=r"embed glove.*--vectors.*--preset tfidf"):
         quora_han.train(SAMPLE / "train.csv", "run", tiny_settings())

@@ -195,7 +195,7 @@ def test_the_submission_has_the_samples_form(tmp_path, labels, sample, metric, e
     truth = rows.targets[:3]
     header, columns = rows.submission(rows.task, rows.test_ids, 0.25 + truth / 2, truth == 1)
     assert header == list(sample or header) and header[0] == next(iter(sample or ["qid"]))
-    assert {name: columns[header.index(name)] for name in expected} == expected
+    assert {name: list(columns[header.index(name)]) for name in expected} == expected
 
 
 def test_a_sample_of_probabilities_draws_a_warning_under_another_metric(tmp_path, capsys):

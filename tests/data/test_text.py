@@ -154,6 +154,7 @@ def test_prose_tokens_keep_their_order_and_plain_words_their_spelling(text):
             assert not token.text.isalnum() or text[token.start : token.end] == token.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prose", [False, True])
 @pytest.mark.parametrize("unit", HOSTILE_UNITS)
 def test_a_huge_question_is_cut_and_leaves_its_neighbours_alone(unit, prose):

@@ -211,6 +211,7 @@ NUMBER_LIKE = (
 )
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=200)
 @given(st.lists(NUMBER_LIKE, min_size=1, max_size=20), st.sampled_from([1, FEW_NUMBERS + 1]))
 def test_decimals_equal_float_bit_for_bit(fields, repeats):

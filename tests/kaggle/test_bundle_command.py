@@ -80,6 +80,7 @@ def test_the_same_sources_give_the_same_bytes():
     assert kernels[0] == kernels[1]
 
 
+@pytest.mark.slow
 def test_check_keeps_the_last_choices_and_notices_an_edit():
     shutil.copytree(ROOT / "src", "src", ignore=shutil.ignore_patterns("__pycache__", "sample"))
     bundle("--owner", "ada", "--preset", "han", "--set", "epochs=2")
@@ -113,6 +114,7 @@ def test_bad_options_write_nothing(arguments):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_the_plain_client_can_push_from_the_root(fake):
     bundle("--owner", "dummy")
     pushed = subprocess.run(
@@ -130,6 +132,7 @@ def test_the_plain_client_can_push_from_the_root(fake):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["standard", "ensemble"])
 def test_a_config_is_shipped_exactly_but_under_the_kernels_budget(preset):
     tested = quora_han.load_settings(preset, units=7, time_budget=60)
@@ -140,6 +143,7 @@ def test_a_config_is_shipped_exactly_but_under_the_kernels_budget(preset):
     assert "up to date" in bundle("--check")
 
 
+@pytest.mark.slow
 def test_a_runs_settings_are_shipped_and_a_kernel_without_networks_asks_for_no_gpu(tiny_run):
     bundle("--from-run", str(tiny_run.path))
     assert read_recipe(KERNEL).combined() == replace(tiny_run.settings, time_budget=6900)
@@ -148,6 +152,7 @@ def test_a_runs_settings_are_shipped_and_a_kernel_without_networks_asks_for_no_g
     assert not json.loads(METADATA.read_text())["enable_gpu"]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_chooses_a_network_written_in_it_is_not_overwritten_by_a_push(fake):
     bundle("--owner", "dummy")
     edited = KERNEL.read_text(encoding="utf-8").replace('"time_budget": 6900', '"model": "mine"')

@@ -31,6 +31,7 @@ def example():
     quora_han.load_plugin(EXAMPLE)
 
 
+@pytest.mark.slow
 def test_it_fits_saves_loads_and_answers_alike_alone_in_a_batch_and_in_threads(tmp_path, model):
     quora_han.train(SAMPLE, tmp_path / "run", tiny_settings(**model, epochs=12))
     run = quora_han.load_run(tmp_path / "run")
@@ -46,6 +47,7 @@ def test_it_fits_saves_loads_and_answers_alike_alone_in_a_batch_and_in_threads(t
     assert max(abs(word.effect) for word in quora_han.explain(run, doubtful).words) > 0.01
 
 
+@pytest.mark.slow
 def test_fits_in_threads_do_not_spoil_each_other(tmp_path, model):
     def train(name, seed):
         return quora_han.train(
@@ -59,6 +61,7 @@ def test_fits_in_threads_do_not_spoil_each_other(tmp_path, model):
         assert (run.path / "train.log").read_text().count("plan: ") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["multiclass", "multilabel"])
 def test_it_learns_every_task(tmp_path, model, task):
     settings = tiny_settings(**model, epochs=12)
@@ -68,6 +71,7 @@ def test_it_learns_every_task(tmp_path, model, task):
     np.testing.assert_allclose(run.predict_proba(TEXTS), written, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_it_follows_the_weights_of_the_rows(tmp_path, model):
     """Every text stands twice, and the copy with the wrong label weighs nothing."""
     right = TRAIN.assign(weight=2)

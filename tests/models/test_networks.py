@@ -179,6 +179,7 @@ def untraced(monkeypatch):
     monkeypatch.setattr(engine, "trace", lambda function, *_: function)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", VARIANTS)
 def test_packed_path_matches_keras_layers_in_loss_and_gradients(overrides, untraced):
     (loss, fast), (plain_loss, plain) = (
@@ -204,6 +205,7 @@ def test_written_out_gradients_match_finite_differences(untraced):
         assert (losses[1] - losses[0]) / 4e-3 == pytest.approx(norm, rel=0.03), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["packed", "plain"])
 @pytest.mark.parametrize("overrides", VARIANTS)
 def test_a_question_scores_the_same_alone_and_beside_longer_ones(overrides, path):

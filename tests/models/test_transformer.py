@@ -59,6 +59,7 @@ def test_an_encoders_code_is_never_run(tmp_path, tiny_encoder, kind):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_run_needs_neither_vectors_nor_its_encoder_and_blends(tmp_path, tiny_encoder, tiny_run):
     encoder = shutil.copytree(tiny_encoder, tmp_path / "encoder")
     tables = shutil.copytree(SAMPLE, tmp_path / "input", ignore=shutil.ignore_patterns("*.zip"))
@@ -92,6 +93,7 @@ def test_the_classifier_pickles_and_leaves_the_hosts_generator_alone(tiny_encode
     assert torch.equal(before, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_it_learns_in_bfloat16(tmp_path, tiny_encoder, monkeypatch):
     from quora_han.models import transformer_torch
 

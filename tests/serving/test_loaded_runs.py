@@ -25,6 +25,7 @@ def classifier():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "load", [lambda: quora_han.load_run(VERSION_1 / "run", [STORE.path]), classifier]
 )

@@ -14,6 +14,7 @@ from quora_han.training.export import Compaction, export_run
 BLANK = ["", " \t\n", "\u00a0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
 def test_a_blank_text_gets_the_prior_wherever_it_is_scored(tmp_path, task):
     folder = write_task(tmp_path / "input", task)
@@ -45,6 +46,7 @@ def test_explain_says_when_there_was_nothing_to_read(tiny_run):
         assert "nothing to read" in explanation.notes[0]
 
 
+@pytest.mark.slow
 def test_a_batch_of_long_texts_trains_in_parts_that_weigh_as_the_whole(tmp_path, monkeypatch):
     table = pd.read_csv(SAMPLE / "train.csv")[:64]
     table["question_text"] = (table.question_text + " ") * 30

@@ -59,6 +59,7 @@ def test_every_built_in_learner_exports_as_a_kind_that_can_be_served():
     assert kinds == set(MEMBER_KINDS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -101,6 +102,7 @@ def test_every_stage_of_a_network_is_the_same_in_onnx(settings, monkeypatch):
     close(many.logits(texts), expected * 3, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["version-1/run", "version-1/two-sets", "version-2/run"])
 def test_a_stored_run_exports_once_its_texts_are_named(tmp_path, name):
     run = quora_han.load_run(FIXTURES / name, [STORE, FIXTURES / "version-1/faint.txt"])
@@ -109,6 +111,7 @@ def test_a_stored_run_exports_once_its_texts_are_named(tmp_path, name):
     assert_answers_alike(exported(run, tmp_path / "model", source=SAMPLE), run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
 def test_each_task_exports_with_its_blend_and_thresholds(tmp_path, task):
     members = [{"model": "linear", "prose": True}, {"model": "linear", "seeds": 2, "linear_c": 0.1}]
@@ -148,6 +151,7 @@ def test_the_training_words_are_kept_however_few_are_asked_for(tmp_path, tiny_ru
     close(model.predict_proba(texts), tiny_run.predict_proba(texts, fold=1), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_texts_are_found_by_their_record_or_named_and_checked(tmp_path, sample_copy):
     run = quora_han.train(sample_copy, tmp_path / "run", tiny_settings(model="linear"))
     export = partial(run_command, "export", run.path, "--out", tmp_path / "model")

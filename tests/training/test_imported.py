@@ -23,6 +23,7 @@ def predictions(folder, run, change=lambda table: table, **form):
     return folder
 
 
+@pytest.mark.slow
 def test_they_blend_as_their_run_does_but_cannot_predict(tmp_path, tiny_run, linear):
     theirs = predictions(tmp_path / "Ann's model", linear, index=False)
     done = run_command("blend", theirs, tiny_run.path, "--out", tmp_path / "blend")
@@ -72,6 +73,7 @@ def test_faults_are_named(tmp_path, linear, change, message):
         quora_han.compare(linear, predictions(tmp_path / "theirs", linear, change))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
 def test_two_folders_blend_without_any_run(tmp_path, task):
     settings = quora_han.load_settings("tfidf", folds=3)

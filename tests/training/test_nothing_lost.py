@@ -111,6 +111,7 @@ def test_a_resume_of_a_finished_run_trains_what_had_failed(tmp_path, monkeypatch
     assert list(quora_han.train(SAMPLE, tmp_path, settings, resume=True).members) == ["linear", "x"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["run/models/linear/seed0-fold0.npz", "twin/oof.csv", "link"])
 @pytest.mark.parametrize("command", ["predict", "export", "report", "explain"])
 def test_no_result_is_written_into_any_run(tmp_path, run, command, place):

@@ -160,6 +160,7 @@ def test_an_invalid_submission_is_caught(tmp_path, content, message):
         check_submission(tmp_path / "submission.csv", ["a", "b"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("event", ["overwritten", "relinked", "moved away from"])
 def test_a_loaded_run_stays_what_it_was_or_refuses(tmp_path, monkeypatch, event):
     def train(out, **overrides):

@@ -158,6 +158,7 @@ def test_cpu_learners_run_beside_the_gpus(budget):
     assert machine.now < 21 * 5 + 5  # The networks' ten jobs on two GPUs, and nothing more.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speed", GPU_SPEEDS)
 def test_the_simulated_contest_trains_every_member_and_keeps_the_gpus_busy(speed):
     contest = simulate(speed)
@@ -181,6 +182,7 @@ def test_a_deadline_shortens_the_steps_and_the_schedule_with_them(allowed, steps
     assert steps < 10 or (max(rates) > 0.9 and rates[-1] < 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [None, 10**6])
 def test_planning_and_publishing_grow_no_faster_than_the_seeds(monkeypatch, budget):
     def models_read(seeds):

@@ -112,6 +112,7 @@ def test_the_report_lists_each_class(run, tmp_path):
     assert ('id="classes"' in page) == (run.task.outputs > 1)
 
 
+@pytest.mark.slow
 def test_a_blend_keeps_the_submissions_form(run, source, tmp_path):
     other = linear(source, tmp_path / "other", linear_c=0.5)
     blend = blend_runs([run, other], tmp_path / "blend")
@@ -119,6 +120,7 @@ def test_a_blend_keeps_the_submissions_form(run, source, tmp_path):
     assert (ours == theirs).to_numpy().mean() > 0.9 and blend.task == run.task
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_repeats_from_its_config(run, source, tmp_path):
     out = shutil.copytree(run.path, tmp_path / "run")
     for name in ("metrics.json", "models/linear/seed0-fold1.npz"):
@@ -129,6 +131,7 @@ def test_a_run_resumes_and_repeats_from_its_config(run, source, tmp_path):
         assert again.files["submission.csv"] == run.files["submission.csv"]
 
 
+@pytest.mark.slow
 def test_with_log_loss_lower_wins_in_compare_and_tune(source, tmp_path):
     weak, strong = (
         linear(source, tmp_path / f"{c}", metric="log_loss", linear_c=c) for c in (1e-4, 30)

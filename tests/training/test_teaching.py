@@ -32,6 +32,7 @@ def fixed_split(monkeypatch):
     monkeypatch.setattr("quora_han.data.dataset.folds_of", lambda s, *_: np.arange(len(s)) % 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finished", [False, True])
 def test_a_folds_student_never_hears_of_its_held_out_labels(tmp_path, fixed_split, finished):
     """The unlabelled texts are copies of the held-out ones, the easiest way for labels to leak."""
@@ -54,6 +55,7 @@ def test_a_folds_student_never_hears_of_its_held_out_labels(tmp_path, fixed_spli
     assert (first[1::2] - second[1::2]).abs().mean() > 0.05
 
 
+@pytest.mark.slow
 def test_a_student_learns_what_only_its_teacher_knows_and_no_label_of_the_file(tmp_path):
     def student(name, files, **teacher):
         members = [
@@ -75,6 +77,7 @@ def test_a_student_learns_what_only_its_teacher_knows_and_no_label_of_the_file(t
     assert alarmed.probability.mean() > plain.probability.mean() + 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["multiclass", "multilabel"])
 def test_every_task_is_taught_in_a_chain_on_the_test_texts(tmp_path, task):
     members = [
@@ -89,6 +92,7 @@ def test_every_task_is_taught_in_a_chain_on_the_test_texts(tmp_path, task):
     assert run.metrics["jobs"][0]["steps_taken"] == 12 * -(-(301 + 100) // 32)
 
 
+@pytest.mark.slow
 def test_a_resumed_student_is_the_same_and_the_run_blends(tmp_path, tiny_run):
     settings, out = taught(teach_on_test=True), tmp_path / "run"
     expected = quora_han.train(SAMPLE, out, settings).oof()
@@ -127,6 +131,7 @@ def test_teaching_that_cannot_work_is_refused_first(tmp_path, settings, message)
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_finished_teacher_must_share_the_folds_and_replaces_the_presets(tmp_path, tiny_run):
     settings = load_settings("distilled", folds=2, epochs=1, units=4, teach_on_test=True)
     run = quora_han.train(SAMPLE, tmp_path / "run", settings, teacher=tiny_run)

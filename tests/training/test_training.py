@@ -121,6 +121,7 @@ def test_each_setting_takes_effect_and_is_kept_for_prediction(tmp_path, tiny_run
     np.testing.assert_allclose(run.predict_proba(TEST.question_text), written, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_job_is_untouched_by_the_jobs_before_it(tmp_path, tiny_run):
     run = train(tmp_path, members=[{"seed": 5}, {"name": "same"}])
     for fold in (0, 1):
@@ -161,6 +162,7 @@ def test_odd_ids_and_empty_questions_keep_their_rows(tmp_path, sample_copy):
     assert "warning: 1 test ids also appear in training" in log_of(run)
 
 
+@pytest.mark.slow
 def test_another_table_with_long_documents_and_no_test_file(tmp_path, sample_copy):
     random = np.random.default_rng(0)
     kinds = {"rant": TRAIN.query("target == 1"), "query": TRAIN.query("target == 0")}
@@ -180,6 +182,7 @@ def test_another_table_with_long_documents_and_no_test_file(tmp_path, sample_cop
     assert not (run.path / "submission.csv").exists()
 
 
+@pytest.mark.slow
 def test_a_warning_when_most_tokens_have_no_vector(tmp_path):
     (tmp_path / "few.txt").write_text("the " + " ".join(["0.5"] * 300) + "\n")
     run = train(tmp_path, options={"vectors": [tmp_path / "few.txt"]})
@@ -194,6 +197,7 @@ def test_a_warning_when_the_positive_share_shifts(capsys, share, rows, warned):
     assert ("predicted positive" in capsys.readouterr().err) == warned
 
 
+@pytest.mark.slow
 def test_a_nan_loss_stops_its_member_and_never_reaches_the_submission(tmp_path, monkeypatch):
     monkeypatch.setattr(fit, "learning_rate_at", lambda *_: float("nan"))
     with pytest.raises(RunError, match="loss by step 10 is nan"):
@@ -204,6 +208,7 @@ def test_a_nan_loss_stops_its_member_and_never_reaches_the_submission(tmp_path, 
     assert "dropped" in run.summary() and (run.path / "submission.csv").exists()
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_each_folds_curves_and_a_graph_with_readable_stages(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -38,6 +38,7 @@ def jobs(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_the_best_config_repeats_the_best_score(tiny_run, tmp_path):
     study = tmp_path / "a study?"
     options = ["--trials=2", "--workers=1", "--search=learning_rate=0.001..0.03", f"--out={study}"]
@@ -54,12 +55,14 @@ def test_the_best_config_repeats_the_best_score(tiny_run, tmp_path):
     assert names == {"best.toml", "study.db", "study.json", "trials.csv"}
 
 
+@pytest.mark.slow
 def test_weak_trials_are_pruned_before_their_last_fold(tmp_path, jobs):
     tune_settings(SAMPLE, tmp_path, LINEAR, 10, search=["linear_c=1e-4..1e4"])
     pruned = (trials_of(tmp_path)["state"] == "pruned").sum()
     assert pruned > 0 and len(jobs) == 2 * 10 - pruned
 
 
+@pytest.mark.slow
 def test_an_interrupted_study_repeats_only_the_unfinished_trial(tmp_path, jobs, monkeypatch):
     submit = workers.ThreadWorker.submit
 

@@ -112,8 +112,6 @@ KERNEL_NETWORKS = {{"mine": my_network}}
 LOADER = '''\
 # The loader =======================================================================================
 
-import atexit
-import shutil
 import sys
 import tempfile
 import time
@@ -126,8 +124,9 @@ FILES = {{}}  # The text of each file, by its path. The rest of the kernel fills
 
 def unpack_files():
     """Write FILES to a temporary folder, from which this process and its workers import them."""
-    folder = Path(tempfile.mkdtemp(prefix="kernel-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)  # Tracebacks need it until then.
+    global unpacked  # Tracebacks need the folder, so it lasts until the exit or a cell's next run.
+    unpacked = tempfile.TemporaryDirectory(prefix="kernel-", ignore_cleanup_errors=True)
+    folder = Path(unpacked.name)
     for name, text in FILES.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text.removeprefix("\\n"), encoding="utf-8")

@@ -24,7 +24,7 @@ from quora_han.kaggle.client import KaggleError, require, run_client, wait_for, 
 from quora_han.kaggle.kernel import QUORA
 from quora_han.kaggle.project import read_ledger, recall, record
 from quora_han.kaggle.recipe import Competition, slugify
-from quora_han.models.transformer import encoder_files, encoder_slug, find_encoder
+from quora_han.models.encoders import encoder_files, encoder_slug, find_encoder
 
 UPLOAD_STAGING = Path(".cache/kaggle")
 UPLOAD_KEY = "upload of "  # In the ledger, before a dataset's owner/slug.

@@ -29,7 +29,7 @@ from quora_han.data.table_files import find_table
 from quora_han.data.vector_sets import VectorSets, by_set_name
 from quora_han.data.vector_store import is_store, open_store
 from quora_han.models.catalog import learner_class
-from quora_han.models.transformer import find_encoder
+from quora_han.models.encoders import find_encoder
 from quora_han.training.folder import RunFolder
 from quora_han.training.results import run_summary
 from quora_han.training.stages import Training

@@ -52,7 +52,7 @@ from quora_han.kaggle.project import (
     write_bundle,
 )
 from quora_han.kaggle.recipe import KernelName, Recipe
-from quora_han.models.transformer import encoder_slug
+from quora_han.models.encoders import encoder_slug
 
 FINAL_STATES = {"COMPLETE", "ERROR", "CANCEL_ACKNOWLEDGED"}
 NOT_STARTED = "not started"  # Our name for the state of a version that is not even queued.

@@ -33,6 +33,9 @@ from quora_han.data.vector_lookup import (
 
 # How many figures `BatchMaker.counts` gives for each text.
 COUNT_FEATURES = 5
+# The correction of a tuned word's vector is scaled down by this. Adam moves a rare word's code as
+# fast as any other weight, so at full scale the codes would learn the labels by heart.
+CORRECTION_SCALE = 0.02
 # The count features are scaled by constants, so that nothing about them is fitted to the data.
 TYPICAL_TOKENS = 12
 SHARE_SCALE = 4

@@ -24,6 +24,7 @@ from quora_han.core.logs import log
 from quora_han.core.process import PROCESS_IS_OURS
 from quora_han.core.ragged import offsets_of, ragged_take
 from quora_han.core.settings import Member
+from quora_han.models.encoders import find_encoder
 from quora_han.models.features import LONGEST_TOKEN, PackedStrings
 from quora_han.models.learner import (
     TENSOR_FILE,
@@ -33,7 +34,6 @@ from quora_han.models.learner import (
     Weights,
     check_finite,
 )
-from quora_han.models.transformer import find_encoder
 from quora_han.tasks.task import Task
 
 # PyTorch's CUDA build loads Triton late, and Triton's LLVM crashes beside that of a loaded

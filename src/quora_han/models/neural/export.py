@@ -16,9 +16,8 @@ import numpy as np
 from onnx import TensorProto
 
 from quora_han.core.settings import Member
-from quora_han.models.features import COUNT_FEATURES
+from quora_han.models.features import CORRECTION_SCALE, COUNT_FEATURES
 from quora_han.models.learner import Parts, Weights
-from quora_han.models.neural.learner import CORRECTION_SCALE
 from quora_han.models.onnx_graph import Graph, Projection, Segments, Table, Value
 
 # The most networks that run side by side in one loop. More would take more memory.

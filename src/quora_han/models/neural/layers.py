@@ -31,9 +31,8 @@ from quora_han.core.errors import unused_name
 from quora_han.core.ragged import positions_within, segment_ids
 from quora_han.core.settings import Member
 from quora_han.data.corpus import Corpus
-from quora_han.models.features import Batch
+from quora_han.models.features import CORRECTION_SCALE, Batch
 from quora_han.models.neural.backend import Tensor, keras, tf
-from quora_han.models.neural.learner import CORRECTION_SCALE
 
 # The field of a `Batch` that holds the lengths of a layer's segments.
 SegmentKind = Literal["sentences", "documents", "texts"]

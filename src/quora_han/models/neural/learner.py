@@ -21,10 +21,6 @@ from quora_han.models.learner import (
     Weights,
 )
 
-# The correction of a tuned word's vector is scaled down by this. Adam moves a rare word's code as
-# fast as any other weight, so at full scale the codes would learn the labels by heart.
-CORRECTION_SCALE = 0.02
-
 
 class NetworkLearner(Learner[EmbeddedCorpus]):
     """What all networks share. They read word vectors, and TensorFlow trains them in batches."""
