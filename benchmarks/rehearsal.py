@@ -20,7 +20,7 @@ from benchmarks.generate import WORK, generate, source_folder
 from quora_han.core.logs import StageCosts
 from quora_han.core.settings import RunSettings
 from quora_han.data.questions import read_ids
-from quora_han.data.submission import check_submission
+from quora_han.kaggle.validation import check_submission
 
 BUDGET_SECONDS = {0.1: 180, 1: 1800}  # By the share of the competition's size.
 GROWTH_ALLOWED = 12.5  # Ten times the size, and a quarter more for the noise of one run.

@@ -1,5 +1,6 @@
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 import quora_han
+from quora_han.cli.main import quora_han as cli
 from quora_han.core.config import DataShape, resolve_member
 from quora_han.core.process import configure_process
 from quora_han.core.sample import SAMPLE
@@ -87,6 +89,18 @@ def run_command(*arguments, cwd=None, **environment):
         text=True,
         timeout=600,
     )
+
+
+@pytest.fixture
+def command(capfd):
+    """Runs a command line in this process, which is far quicker, and returns what it printed."""
+
+    def run(line):
+        capfd.readouterr()
+        cli.main(shlex.split(line), standalone_mode=False, obj=mock.Mock())
+        return capfd.readouterr()
+
+    return run
 
 
 @pytest.fixture(autouse=True, scope="session")

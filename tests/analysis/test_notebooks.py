@@ -1,8 +1,10 @@
+import re
 import shutil
+from itertools import pairwise
 
 import nbformat
 import pytest
-from conftest import ROOT
+from conftest import ROOT, write_task
 from nbclient import NotebookClient
 
 import quora_han
@@ -37,3 +39,17 @@ def test_it_runs_on_the_sample(path, tmp_path):
     assert any("SAMPLE" in output.get("text", "") for output in outputs)
     assert any("text/html" in output.get("data", {}) for output in outputs)
     assert list(folder.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_following_notebook_4_with_ones_own_file_leaves_it_unchanged(tmp_path):
+    own = write_task(tmp_path / "mine", "binary") / "train.csv"
+    own = own.rename(tmp_path / "my.csv")
+    before = own.read_bytes()
+    notebook = nbformat.read(ROOT / "notebooks/4-your-own-table.ipynb", 4)
+    for text, code in pairwise(notebook.cells):
+        if advice := re.search(r"set `(table = .*?)`", text.source):
+            code.source = re.sub(r"(?m)^table = .*", advice[1], code.source)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    assert own.read_bytes() == before
+    assert quora_han.load_run(tmp_path / "runs/notebook-table").settings.label_column == "verdict"

@@ -26,7 +26,7 @@ from gates import Gates
 
 import quora_han
 from quora_han.cli.training import train
-from quora_han.data.submission import check_submission
+from quora_han.kaggle.validation import check_submission
 from quora_han.training import workers
 from quora_han.training.jobs import Cost, run_job
 from quora_han.training.scheduler import Scheduler

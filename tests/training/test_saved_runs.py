@@ -16,7 +16,7 @@ import quora_han
 from quora_han import InputError, RunError
 from quora_han.core.sample import SAMPLE
 from quora_han.data import questions as chunks
-from quora_han.data.submission import check_submission
+from quora_han.kaggle.validation import check_submission
 from quora_han.serving import predict as predicting
 from quora_han.training.blending import blend_runs
 

@@ -54,11 +54,12 @@ class Grouping:
         if self.terms and self.by:
             raise InputError("Pass --terms or --by, not both.")
 
-    def column_values(self, table: Path, settings: RunSettings) -> list[str]:
-        """The table's column `by`, or nothing when the groups come from terms."""
+    def column_values(self, table: Path, settings: RunSettings, rows: np.ndarray) -> list[str]:
+        """These rows' cells in the column `by`, or nothing when the groups come from terms."""
         if not self.by:
             return []
-        return [cells[0] for _, cells in read_table(table, [("--by", self.by)], settings)]
+        column = [cells[0] for _, cells in read_table(table, [("--by", self.by)], settings)]
+        return [column[row] for row in rows.tolist()]
 
     def groups(self, texts: list[str], column_values: list[str]) -> dict[str, np.ndarray]:
         """The numbers of each group's rows."""

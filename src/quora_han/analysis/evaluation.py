@@ -10,14 +10,16 @@ import numpy as np
 import pandas as pd
 
 from quora_han.analysis.bias import Grouping, GroupScore, group_scores, group_table
-from quora_han.core.errors import InputError
 from quora_han.core.files import Json, is_stream, write_output
 from quora_han.core.logs import log, progress_bar
+from quora_han.core.settings import Trait, setting_names
+from quora_han.data.columns import named_columns, refuse_verdicts
+from quora_han.data.preview import TablePreview
 from quora_han.data.questions import read_labelled, sized_chunks
 from quora_han.serving.predict import READING_SETTINGS, reading_settings
-from quora_han.tasks.metrics import Predictions
+from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Task
-from quora_han.training.folder import check_output
+from quora_han.training.outputs import check_output
 from quora_han.training.run import Run, read_training_rows
 
 # The bootstrap draws as many resamples as fit this many cells, within the two limits.
@@ -26,15 +28,17 @@ MIN_RESAMPLES = 200
 MAX_RESAMPLES = 10_000
 # A spreadsheet would run a cell that starts like this as a formula.
 FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+# One that splits at semicolons or tabs ignores our quotes, and would start a formula here too.
+INNER_FORMULA = re.compile(r"""(?<=[;\t\r\n])(?=[ "]{0,20}[=+\-@＝＋－＠])""")
 
 
 class Evaluation(TypedDict):
     """What `evaluate --json` prints. It also has the task's other figures, such as `recall`."""
 
     metric: str
-    score: float
+    score: float | None  # None where it is undefined, as an AUC is with one class.
     rows: int
-    interval: list[float]
+    interval: list[float | None]
     groups: list[GroupScore]
 
 
@@ -42,8 +46,12 @@ def evaluate_file(
     run: Run, source: Path, overrides: Json, grouping: Grouping | None = None
 ) -> Evaluation:
     """Score a table with the run's own blend and thresholds. Nothing is fitted to its rows."""
-    settings = reading_settings(run, source, overrides, (*READING_SETTINGS, "label_column"))
+    allowed = (*READING_SETTINGS, *setting_names(Trait.LABELS))
+    settings = reading_settings(run, source, overrides, allowed)
+    refuse_verdicts(TablePreview(source, named_columns(settings), settings), settings)
     questions, task = read_labelled(source, settings, run.task)
+    if (questions.targets == questions.targets[0]).all():
+        log.warning(f"{source}: every row has the same label, so the score says little")
     if settings.id_column and (seen := set(questions.ids).intersection(run.oof()["qid"])):
         log.warning(
             f"{len(seen)} ids are also in the training table. If the rows are, the score is "
@@ -52,7 +60,8 @@ def evaluate_file(
     groups = {}
     if task.has_false_positives:
         grouping = grouping or Grouping()
-        groups = grouping.groups(questions.texts, grouping.column_values(source, settings))
+        values = grouping.column_values(source, settings, questions.table_rows)
+        groups = grouping.groups(questions.texts, values)
 
     chunks = list(sized_chunks(questions.texts, len))
     bar = progress_bar("evaluate", len(chunks), iterable=chunks, unit="chunk", delay=1)
@@ -60,9 +69,9 @@ def evaluate_file(
     predictions = task.apply(questions.targets, probabilities, run.decision)
     evaluation = {
         "metric": task.metric,
-        "score": task.score(predictions),
+        "score": defined(task.score(predictions)),
         "rows": len(probabilities),
-        "interval": list(score_interval(task, predictions)),
+        "interval": list(map(defined, score_interval(task, predictions))),
         **task.evaluation_figures(predictions),
         "groups": group_scores(predictions, groups),
     }
@@ -71,11 +80,11 @@ def evaluate_file(
 
 def evaluation_summary(evaluation: Evaluation) -> str:
     """The evaluation as text for a terminal."""
-    low, high = evaluation["interval"]
-    lines = {
-        evaluation["metric"]: f"{evaluation['score']:.4f}",
-        "95% interval": f"{low:.4f} to {high:.4f}",
-    }
+    lines = {evaluation["metric"]: "undefined"}
+    if evaluation["score"] is not None:
+        low, high = evaluation["interval"]
+        lines[evaluation["metric"]] = f"{evaluation['score']:.4f}"
+        lines["95% interval"] = f"{low:.4f} to {high:.4f}"
     for name, value in evaluation.items():
         if isinstance(value, float) and name != "score":
             lines[name] = f"{value:.4f}"
@@ -109,7 +118,8 @@ def score_interval(
     for _ in range(np.clip(resamples, MIN_RESAMPLES, MAX_RESAMPLES)):
         counts = random.multinomial(len(kinds), shares).astype(float)
         scores.append(score(counts) - baseline_score(counts) if baseline_score else score(counts))
-    low, high = np.quantile(scores, [0.025, 0.975])
+    kept = [score for score in scores if not np.isnan(score)]  # One that lacks a class has no AUC.
+    low, high = np.quantile(kept or [np.nan], [0.025, 0.975])
     return float(low), float(high)
 
 
@@ -118,12 +128,11 @@ def write_mistakes(run: Run, out: Path, source: Path | None) -> tuple[int, int]:
 
     Returns how many there are, and how many of them are likely label errors.
     """
-    check_output(out)
+    check_output(out, run)
     task = run.task
     oof = run.oof()
     tables, questions, _ = read_training_rows(run, oof["qid"].tolist(), source)
-    if out.resolve() in {table.path.resolve() for table in (tables.train, tables.test) if table}:
-        raise InputError(f"{out}: this is the run's input. Choose another --out.")
+    check_output(out, inputs=tables.paths())
 
     predictions = run.tuned_answers(oof)
     is_wrong = (predictions.targets != predictions.decided).any(axis=1)
@@ -146,13 +155,14 @@ def write_mistakes(run: Run, out: Path, source: Path | None) -> tuple[int, int]:
     content = io.StringIO()
     if not is_stream(out):
         content.write("\ufeff")  # Without the byte-order mark, Excel would not read it as UTF-8.
-    writer = csv.writer(content)
-    writer.writerow(columns)
+    csv.writer(content).writerow(columns)
+    writer = csv.writer(content, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerows(zip(*columns.values(), strict=True))
     write_output(out, content.getvalue())
     return len(rows), int(label_errors.sum())
 
 
 def as_text(cell: str) -> str:
-    """The cell, with the apostrophe that keeps a spreadsheet from running it if it needs one."""
+    """The cell, with an apostrophe wherever a spreadsheet might start to run it as a formula."""
+    cell = INNER_FORMULA.sub("'", cell)
     return f"'{cell}" if FORMULA_START.match(cell) else cell

@@ -13,7 +13,6 @@ from rich.text import Text
 
 from quora_han.core.files import Json, write_output
 from quora_han.core.logs import printable
-from quora_han.training.folder import check_output
 
 # The strongest word gets the full colour only from these on, so that effects which are all tiny,
 # and attention that is spread evenly, stay pale.
@@ -35,7 +34,7 @@ TEMPLATES = Environment(
 TEMPLATES.filters.update(
     thousands="{:,}".format,
     percent="{:.1%}".format,
-    fixed=lambda value, places=3: f"{value:.{places}f}",
+    fixed=lambda value, places=3: "undefined" if value is None else f"{value:.{places}f}",
     signed="{:+z.3f}".format,
 )
 
@@ -179,7 +178,6 @@ def render(template: str, **values: object) -> str:
 
 def write_heat_map(explanation: Explanation, path: Path) -> None:
     """Write the explanation as a page that needs no other file."""
-    check_output(path, but="report.html")
     write_output(path, render("explanation_page.html", explanation=explanation))
 
 

@@ -21,9 +21,10 @@ from quora_han.core.errors import InputError
 from quora_han.core.files import write_output
 from quora_han.core.logs import log
 from quora_han.core.sample import SAMPLE
-from quora_han.tasks.metrics import Predictions
+from quora_han.data.inputs import InputTables
+from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Task
-from quora_han.training.folder import check_output
+from quora_han.training.outputs import check_output
 from quora_han.training.run import Run, as_run, read_training_rows
 
 # What the two slow sections are expected to take, when there is a deadline.
@@ -66,7 +67,8 @@ def write_report(
     path = PagePath(out or run.path / "report.html")
     grouping = Grouping(Path(terms) if terms else None, by)
     report = Report(run, grouping, Path(source) if source else None, deadline)
-    check_output(path, but="report.html")
+    tables = InputTables(Path(source), run.settings).paths() if source else []
+    check_output(path, run, [grouping.terms, *tables], replaces="report")
     page = render(
         run.task.report_template,
         report=report,
@@ -86,7 +88,7 @@ class Band:
     name: str
     rows: int
     positives: int
-    score: float
+    score: float | None
 
 
 class Report:
@@ -149,8 +151,7 @@ class Report:
             if self.source or self.grouping != Grouping():  # The user asked for this section.
                 raise
             return [], f"This needs the training texts. {error}"
-        column = self.grouping.column_values(tables.train.path, tables.settings)
-        values = [column[row] for row in row_numbers] if column else []
+        values = self.grouping.column_values(tables.train.path, tables.settings, row_numbers)
         groups = self.grouping.groups(questions.texts, values)
         return group_scores(self.predictions, groups), "No text holds a term of any group."
 
@@ -182,7 +183,7 @@ def score_by_size(task: Task, sizes: np.ndarray, predictions: Predictions) -> li
         own = predictions.take((low <= sizes) & (sizes <= high))
         name = f"{low}–{high}" if low < high else str(high)
         positives = int(np.count_nonzero(own.targets))
-        bands.append(Band(name, len(own.targets), positives, task.score(own)))
+        bands.append(Band(name, len(own.targets), positives, defined(task.score(own))))
         low = high + 1
     return bands
 

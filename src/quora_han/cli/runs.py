@@ -43,7 +43,7 @@ def run_or_model(path: Path, vectors: tuple[Path, ...]) -> "Scorer":
 
 @command()
 @click.argument("run", type=PATH, metavar="RUN_OR_MODEL")
-@click.argument("file", type=FILE)
+@click.argument("file", type=PATH)
 @click.option("--out", type=FILE, default="-", help="The CSV to write. Default: stdout.")
 @click.option("--lines", is_flag=True, help="FILE has a text on each line, and no header.")
 @click.option("--threshold", type=float, help="In place of the one that training chose.")
@@ -58,11 +58,12 @@ def predict(
     FILE may be - for stdin. Answers then come as the rows do.
     """
     from quora_han.serving.predict import predict_file
-    from quora_han.training.folder import check_output
+    from quora_han.training.outputs import check_output
 
-    check_output(out)
+    model = run_or_model(run, vectors)
+    check_output(out, model, [file, *vectors])
     try:
-        rows = predict_file(run_or_model(run, vectors), file, out, parse_overrides(pairs), **how)
+        rows = predict_file(model, file, out, parse_overrides(pairs), **how)
     except BrokenPipeError:  # The reader has all that it wants, as `head` has.
         return
     if not is_stdout(out):
@@ -120,8 +121,12 @@ def explain(
 ) -> None:
     """Show a question's attention, and each word's effect."""
     from quora_han.analysis.explanation import print_explanation, write_heat_map
+    from quora_han.training.outputs import check_output
 
-    explanation = quora_han.explain(quora_han.load_run(run, vectors), text, class_name)
+    loaded = quora_han.load_run(run, vectors)
+    if html:
+        check_output(html, loaded, vectors)
+    explanation = quora_han.explain(loaded, text, class_name)
     if html:
         write_heat_map(explanation, html)
         log.info("wrote %s", html)
@@ -171,7 +176,7 @@ def runs(folder: Path) -> None:
 
 @command()
 @click.argument("run", type=PATH)
-@click.argument("file", type=FILE)
+@click.argument("file", type=PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @terms_option
 @by_option

@@ -9,7 +9,7 @@ import json
 import math
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -174,6 +174,19 @@ def as_version_1(settings: Settings) -> Settings:
                 values[key] = stand_in
     members = tuple(as_version_1(member) for member in settings.members)
     return Settings.from_flat(values | {"members": members})
+
+
+def without_later_settings(settings: Settings, stored: Container[str]) -> Settings:
+    """The settings for taking up a run or a study whose record has only the keys `stored`.
+
+    A setting that came later, and is at its default, takes the value that keeps the work as it was.
+    """
+    later = {
+        key: value
+        for key, value in VERSION_2_VALUES.items()
+        if key not in stored and getattr(settings, key) == SETTING_RULES[key].default != value
+    }
+    return settings.with_shared(later)
 
 
 def parse_overrides(pairs: Iterable[str]) -> Json:

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, their format versions, and one writer for a folder."""
 
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO, Any
 
 from quora_han.core.errors import InputError
@@ -69,6 +71,21 @@ def read_versioned_json(path: Path, supported: int, data: bytes | None = None) -
     return content
 
 
+def file_digest(path: Path) -> str:
+    """The SHA-256 of a file's bytes."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def visible_files(folder: Path, pattern: str = "*") -> list[Path]:
+    """The folder's files in order, without the hidden ones that systems and editors leave."""
+    return sorted(
+        path
+        for path in folder.glob(pattern)
+        if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
+    )
+
+
 def remove_all(paths: Iterable[Path]) -> None:
     """Remove files and whole folders, where they exist. A link is removed, and never followed."""
     for path in paths:
@@ -86,9 +103,11 @@ def folder_lock(folder: Path, *, wait: bool = False) -> Iterator[None]:
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
         raise InputError(
-            f"{folder}: cannot be made a folder ({error.strerror}). Choose another place."
+            f"{folder}: cannot be made a folder to write in ({error.strerror}). "
+            "Choose another place."
         ) from None
     mode = fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB
     descriptor = os.open(folder, os.O_RDONLY)

@@ -9,13 +9,15 @@ import pickle
 import re
 import runpy
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from quora_han.core.errors import InputError
+from quora_han.core.code_digest import code_digest
+from quora_han.core.errors import InputError, brief_repr
+from quora_han.core.logs import log
 from quora_han.core.settings import (
     ADDED_PARTS,
     BUILT_IN_KEYS,
@@ -42,9 +44,35 @@ class AddedPart:
 
     function: Callable[..., Any]
     values: tuple[tuple[str, Any], ...]
+    choice: str = field(compare=False)  # How the settings choose it, such as "loss=focal".
+    digest: str = field(compare=False)  # Of its code.
 
-    def __call__(self, *arguments: object) -> Any:
-        return self.function(*arguments, **dict(self.values))
+    def __call__(self, *arguments: object, given: str = "") -> Any:
+        """Call it. If it fails, the error names its file and line, and what it was `given`."""
+        try:
+            return self.function(*arguments, **dict(self.values))
+        except Exception as error:
+            raise self.fault(f"failed{given} with {error!r:.300}", error) from error
+
+    def rewrite(self, chunk: str) -> str:
+        """Call a text rule, which must return text."""
+        given = f" on {brief_repr(chunk)}"
+        result = self(chunk, given=given)
+        if not isinstance(result, str):
+            raise self.fault(f"returned {result!r:.40}{given}, and not a string")
+        return result
+
+    @property
+    def file(self) -> Path:
+        """The file that defines it. A notebook's cell has a made-up name."""
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        return Path(code.co_filename if code else "<plug-in>")
+
+    def fault(self, cause: str, error: Exception | None = None) -> InputError:
+        """An error that names the line that raised `error`, or else the function's first."""
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        line = (error and line_of_error(error, self.file)) or (code.co_firstlineno if code else 1)
+        return InputError(f"{self.file}, line {line}: {self.choice} {cause}. Mend the plug-in.")
 
     def of(self, member: MemberSettings) -> "AddedPart":
         """A copy with this member's values in place of the function's defaults."""
@@ -89,9 +117,12 @@ def add_part(key: str, name: str, function: Function) -> Function:
         for parameter in inspect.signature(function).parameters.values()
         if parameter.kind == parameter.KEYWORD_ONLY
     }
-    rules = {own: rule_for(own, default, f"{key}={name}") for own, default in defaults.items()}
+    choice = f"{key}={name}"
+    rules = {own: rule_for(own, default, choice) for own, default in defaults.items()}
     SETTING_RULES.update(rules)
-    ADDED_PARTS[key][name] = AddedPart(function, tuple(defaults.items()))
+    ADDED_PARTS[key][name] = AddedPart(
+        function, tuple(defaults.items()), choice, code_digest(function)
+    )
     keep_text_rules_from_search()
     return function
 
@@ -131,30 +162,67 @@ def added_parts() -> list[tuple[str, str, Callable[..., Any]]]:
     ]
 
 
+def parts_by_choice() -> dict[str, AddedPart]:
+    """Every part of this process, under a key such as "loss=focal"."""
+    return {part.choice: part for parts in ADDED_PARTS.values() for part in parts.values()}
+
+
+def plugin_files() -> list[Path]:
+    """The files that define this process's parts."""
+    return [part.file for part in parts_by_choice().values()]
+
+
+def part_digests(members: Iterable[MemberSettings]) -> dict[str, str]:
+    """The digest of each part that these members use, for a run to record."""
+    chosen = set()
+    for member in members:
+        chosen |= {f"model={member.model}", f"loss={member.loss}"}
+        chosen |= {f"text_rules={name}" for name in member.text_rules}
+    return {key: part.digest for key, part in parts_by_choice().items() if key in chosen}
+
+
+def edited_parts(recorded: dict[str, str]) -> list[str]:
+    """The parts whose code differs from a run's record. One without source cannot be compared."""
+    digests = {key: part.digest for key, part in parts_by_choice().items() if part.digest}
+    return [key for key, then in recorded.items() if then and digests.get(key, then) != then]
+
+
+def warn_of_edited_parts(model: Path, recorded: dict[str, str]) -> None:
+    """Warn of each part whose code has changed since `model` was trained with it."""
+    for key in edited_parts(recorded):
+        log.warning(
+            f"{key} in {parts_by_choice()[key].file} differs from the code that {model} was "
+            "trained with, so its answers may be wrong. Restore the plug-in, or train again"
+        )
+
+
 def load_plugin(path: Path | str) -> None:
     """Run a Python file that adds networks, losses or text rules. Load only what you trust."""
     path = Path(path)
     if not path.is_file():
         raise InputError(f"{path}: no such file. Check the path of the plug-in.")
-    before = added_parts()
+    before = parts_by_choice()
     try:
         runpy.run_path(str(path), run_name="quora_han_plugin")
     except Exception as error:
         cause = error if isinstance(error, InputError) else f"{error!r:.300}. Mend the plug-in."
-        raise InputError(f"{path}, line {line_of_error(error, path)}: {cause}") from None
-    if added_parts() == before:
+        line = line_of_error(error, path) or getattr(error, "lineno", None) or 1
+        raise InputError(f"{path}, line {line}: {cause}") from None
+    for key, part in parts_by_choice().items():
+        earlier = before.get(key, part)
+        if earlier.digest != part.digest and earlier.file.resolve() != part.file.resolve():
+            log.warning(f"{path} and {earlier.file} both add {key}. The one in {path} is used")
+    if parts_by_choice() == before:
         raise InputError(
             f"{path}: adds nothing. Decorate a function with quora_han.add_network, add_loss or "
             "add_text_rule, outside any `if __name__` block."
         )
 
 
-def line_of_error(error: Exception, path: Path) -> int:
+def line_of_error(error: Exception, path: Path) -> int | None:
     """The last line of the plug-in that ran. A syntax error runs none, and carries its own."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frame.filename == str(path) and frame.lineno:
-            return frame.lineno
-    return getattr(error, "lineno", None) or 1
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((frame.lineno for frame in frames if Path(frame.filename) == path), None)
 
 
 def plugins_for_workers() -> Callable[[], None]:

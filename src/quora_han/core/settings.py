@@ -20,6 +20,8 @@ from quora_han.core.files import Json
 MAX_MEMBERS = 200
 MAX_SEED = 2**32 - 1  # scikit-learn takes none larger.
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+# How spreadsheets, pandas, R and databases write a missing value.
+MISSING_LABELS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
 MEMBER_NAME = re.compile(r"[A-Za-z0-9_-]{0,64}")  # It names a folder.
 TARGET_RATE = re.compile(r"(precision|recall):(0?\.\d*[1-9]\d*|1(\.0*)?)")  # Above 0, up to 1.
 LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")  # No UTF-8 file can hold one.
@@ -42,6 +44,8 @@ class Trait(Flag):
     UNTRACED = auto()
     # It says how a table is read, so it may be set again for a file that is scored after training.
     READING = auto()
+    # The same for how labels are read, in a labelled file that is scored after training.
+    LABELS = auto()
     # An exported model stores it once, or for each member.
     EXPORTED_FOR_RUN = auto()
     EXPORTED_FOR_MEMBER = auto()
@@ -62,6 +66,10 @@ NETWORK = Group("The network")
 TRANSFORMER = Group("A transformer, and teaching", see="transformers.md")
 TRAINING = Group("Training")
 PLUGINS = Group("Added by plug-ins", see="extending.md#settings")
+
+
+class UnchosenName(str):
+    """A column's default name. It equals the plain string, but shows that no user asked for it."""
 
 
 class RefusedValueError(Exception):
@@ -101,6 +109,13 @@ def check_label(rule: "Rule", value: Any) -> str:
     if isinstance(value, int):
         value = str(value).lower()
     return check_by_kind(rule, value)
+
+
+def check_separator(rule: "Rule", value: Any) -> str:
+    """Accept any text but none at all, which could part nothing."""
+    if not check_by_kind(rule, value):
+        raise RefusedValueError("auto, none, or the text between two labels (quote a space)")
+    return value
 
 
 def check_encoding(rule: "Rule", value: Any) -> str:
@@ -209,11 +224,12 @@ class RunSettings:
     )
     label_column: str | tuple[str, ...] = setting(
         RUN,
-        "target",
+        UnchosenName("target"),
         "The column of labels. Several are labels of 0 and 1, or with `task=multiclass` one-hot "
         "classes. The default follows from the tables.",
         see="your-data.md#what-is-chosen-for-you",
-        traits=Trait.EXPORTED_FOR_RUN,
+        traits=Trait.LABELS | Trait.EXPORTED_FOR_RUN,
+        kind=str,
         several=True,
     )
     positive_label: str = setting(
@@ -291,6 +307,30 @@ class RunSettings:
         one_of=("auto", "double", "none", "backslash"),
         kw_only=True,
         absent_in_v2="auto",
+    )
+    label_separator: str = setting(
+        RUN,
+        "auto",
+        "What joins several labels in a cell, such as `,`. `auto` follows from the cells, and "
+        "`none` takes each cell whole, as the name of one class.",
+        see="your-data.md#labels",
+        traits=Trait.LABELS,
+        check=check_separator,
+        kw_only=True,
+        absent_in_v2="auto",
+    )
+    missing_labels: tuple[str, ...] = setting(
+        RUN,
+        MISSING_LABELS,
+        "The spellings that mean a row has no label, in any letter case. Such a row is set aside, "
+        "as is one with an empty class. Your list replaces this one.",
+        see="your-data.md#labels",
+        traits=Trait.LABELS,
+        kind=str,
+        each=(0, 100),
+        check=check_label,
+        kw_only=True,
+        absent_in_v2=MISSING_LABELS,
     )
     teach_on_test: bool = setting(
         RUN,
@@ -393,6 +433,18 @@ class MemberSettings:
         kw_only=True,
         absent_in_v2=False,
         v1_stand_in=(True, False),
+    )
+    prose_version: int = setting(
+        TEXT,
+        2,
+        "Which rules `prose` means. An older run keeps 1, which breaks a sentence inside some bare "
+        "links, paths and LaTeX commands.",
+        see="text.md",
+        traits=Trait.EXPORTED_FOR_MEMBER,
+        within=(1, 2),
+        kw_only=True,
+        absent_in_v2=1,
+        v1_stand_in=(2, 1),
     )
     text_rules: tuple[str, ...] = setting(
         TEXT,

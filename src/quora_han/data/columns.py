@@ -1,151 +1,36 @@
 """Works out which columns hold the id, the text and the labels, if a table lacks Quora's names.
 
-The evidence is the first rows of the training table, and the test file and the sample submission
-where there are any. A column that the user named is never replaced. Where the evidence leaves
-several choices, the error gives the `--set` option for each.
+The evidence is a preview of the training table, and the test file and the sample submission where
+there are any. A column that the user named is never replaced. Where the evidence leaves several
+choices, the error gives the `--set` option for each.
 """
 
 import re
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.errors import InputError, brief_list
 from quora_han.core.files import Json
 from quora_han.core.logs import log
-from quora_han.core.settings import RunSettings, column_names
-from quora_han.data.delimited import DelimitedTable
-from quora_han.data.table_files import column_key
-from quora_han.data.tables import LISTED_COLUMNS, open_table, read_columns
-from quora_han.tasks.labels import NO_WORDS, YES_WORDS, label_key
+from quora_han.core.settings import RunSettings, UnchosenName, column_names
+from quora_han.data.preview import LABEL_NAMES, TEXT_WORDS, TablePreview
+from quora_han.data.table_files import column_key, is_folder
+from quora_han.tasks.labels import label_key
 
 COLUMN_KEYS = ("id_column", "text_column", "label_column")  # The settings that can be inferred.
-PREVIEW_ROWS = 2000  # How many rows of a table are looked at.
 OFFERED_COLUMNS = 4  # The most columns for which an error offers an option.
 NOTABLE_TEXT_SCORE = 15  # Above this `text_score`, the log points out a column that is not used.
 
-LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "intent", "y")
+PLAIN_LABEL_NAMES = ("label", "labels")  # No other column wins against one of these in silence.
 # The name of an id column: `id`, `Tweet ID`, `row_index` or `PhraseId`, but not `valid`.
 ID_NAME = re.compile(r"(.*[ _.-])?(?i:id|uid|uuid|guid|idx|index|qid)|.*[a-z](Id|ID)")
-# A name that is common in a header and rare in a row: `label`, `comment_text` or `question1`.
-USUAL_NAME = re.compile(
-    rf"(?i)(\w*[_ ])?({'|'.join(LABEL_NAMES)}|target|(q?id)|index"
-    r"|(text|question|sentence|comment|review|tweet|message|content|title|body)\d?)"
-)
-NOT_A_WORD = re.compile(r"://|^(?=.*\d)[!-~]+$")  # A link, or ASCII with a digit, such as a hash.
-NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")  # `3`, `-0.5` or `1,5`.
-
-
-class TablePreview:
-    """A table's header and its first rows, with the questions that inference asks of a column."""
-
-    def __init__(self, path: Path, likely_names: Sequence[str], settings: RunSettings) -> None:
-        self.path = path
-        self.table = open_table(path, likely_names, settings)
-        self.names = [name.strip() for name in self.table.names if name.strip()]
-        has_likely_name = any(name in self and not name.isdigit() for name in likely_names)
-        if not settings.header:
-            self.warn_of_header()
-        elif settings.header == "auto" and not has_likely_name:
-            self.check_header()
-
-    def __contains__(self, name: str) -> bool:
-        """Whether the table has this column, in any letter case or spacing."""
-        return column_key(name) in map(column_key, self.names)
-
-    @cached_property
-    def values(self) -> dict[str, tuple[str, ...]]:
-        """Each column's first PREVIEW_ROWS cells. They are read only if something asks."""
-        columns = read_columns(self.table, PREVIEW_ROWS)
-        return dict(zip(map(str.strip, self.table.names), columns, strict=True))
-
-    def listed_names(self) -> str:
-        """The columns' names, for a message."""
-        return brief_list([brief_repr(name) for name in self.names], LISTED_COLUMNS)
-
-    def is_unique(self, name: str) -> bool:
-        """Whether the column's cells are all filled and all different, as ids are."""
-        cells = self.values[name]
-        return len({cell.strip() for cell in cells} - {""}) == len(cells)
-
-    def is_yes_or_no(self, name: str) -> bool:
-        """Whether each of the column's cells is a spelling of yes or no, such as 1 or `false`."""
-        return set(map(label_key, set(self.values[name]))) <= YES_WORDS | NO_WORDS
-
-    def could_be_labels(self, name: str) -> bool:
-        """Whether the column is mostly filled, and varies.
-
-        A column of yes or no need not vary, since a rare label may be absent from the first rows.
-        """
-        cells = self.values[name]
-        filled = [cell.strip() for cell in cells if cell.strip()]
-        if 2 * len(filled) <= len(cells):
-            return False
-        return len(set(filled)) > 1 or self.is_yes_or_no(name)
-
-    def has_phrases(self, name: str) -> bool:
-        """Whether any of the column's cells has several words."""
-        return any(" " in cell.strip() for cell in self.values[name])
-
-    def text_score(self, name: str) -> float:
-        """How much text the column holds: the letters in its average cell, less links and hashes.
-
-        The score is lowered for cells that repeat, as labels do, and for single words, as names
-        often are.
-        """
-        cells = self.values[name]
-        words = (word for cell in cells for word in cell.split() if not NOT_A_WORD.search(word))
-        mean_letters = sum(map(str.isalpha, "".join(words))) / len(cells)
-        distinct_share = len(set(cells)) / len(cells)
-        score = mean_letters * distinct_share**0.5
-        return score if self.has_phrases(name) else score / 3
-
-    def check_header(self) -> None:
-        """Refuse a header that looks like a row, because that row would be lost without a sign."""
-        if not isinstance(self.table, DelimitedTable):  # The other formats always name columns.
-            return
-        is_numbered_by_pandas = self.names == [str(number) for number in range(len(self.names))]
-        if is_numbered_by_pandas or any(map(USUAL_NAME.fullmatch, self.names)):
-            return
-        if self.header_looks_like_a_row():
-            raise InputError(
-                f"{self.table.place}: {self.listed_names()} looks like a row, not a header. "
-                f"To name the columns by position, pass {self.headerless_options()}. "
-                "If it is a header, pass --set header=true."
-            )
-
-    def header_looks_like_a_row(self) -> bool:
-        """Whether the names are like the cells below them: repeated there, numbers or sentences."""
-        if any(name in map(str.strip, self.values[name]) for name in self.names):
-            return True
-        numeric = [name for name, cells in self.values.items() if all(map(NUMBER.fullmatch, cells))]
-        if numeric:
-            return all(map(NUMBER.fullmatch, numeric))
-        sentence_words = 4 if len(self.names) > 1 else 2
-        return any(len(name.split()) >= sentence_words for name in self.names)
-
-    def headerless_options(self) -> str:
-        """The options that read this table without a header, with its likeliest text and label."""
-        numbers = {name.strip(): number for number, name in enumerate(self.table.names, 1)}
-        text = max(self.names, key=self.text_score)
-        options = f"--set header=false --set text_column={numbers[text]}"
-        labels = [name for name in self.names if name != text and self.could_be_labels(name)]
-        if labels:  # The one with the fewest distinct values, and of those the last.
-            label = min(reversed(labels), key=lambda name: len(set(self.values[name])))
-            options += f" --set label_column={numbers[label]}"
-        return options
-
-    def warn_of_header(self) -> None:
-        """Warn if a file that is read without a header seems to start with one."""
-        if not self.names or self.names[0] != "1":  # JSON Lines and Parquet keep their names.
-            return
-        first_row = [cells[0] for cells in self.values.values()]
-        usual_names = [cell for cell in first_row if USUAL_NAME.fullmatch(cell)]
-        if len(usual_names) >= min(2, len(first_row)):
-            log.warning(f"{self.path}: its first row may be a header. If so, --set header=true")
+TEXT_NAME = re.compile(rf"(?i)(\w*[_ ])?({TEXT_WORDS})\d?")
+# What an annotator says of a label that a tool has proposed.
+ACCEPTING = {"accept", "accepted"}
+REFUSING = {"reject", "rejected", "ignore", "ignored"}
 
 
 def with_columns(
@@ -154,13 +39,13 @@ def with_columns(
     test: TablePreview | None = None,
     sample: TablePreview | None = None,
 ) -> RunSettings:
-    """The settings, with an inferred column in place of each default one that `train` lacks."""
+    """The settings, with an inferred column in place of each default one that does not suit."""
     settings = with_lists_split(settings, train)
     if lacks_default(train, settings, "id_column"):
         settings = replace(settings, id_column=likely_id(test or train, settings, sample))
     if lacks_default(train, settings, "text_column"):
         settings = replace(settings, text_column=likely_text(train, settings, test))
-    if lacks_default(train, settings, "label_column"):
+    if lacks_default(train, settings, "label_column") or is_target_doubtful(train, settings, test):
         settings = replace(settings, label_column=likely_labels(train, settings, test, sample))
     return settings
 
@@ -173,7 +58,8 @@ def with_columns_of_run(settings: RunSettings, path: Path, given: Json) -> RunSe
     settings = replace(settings, group_column="", weight_column="", quoting="auto")
     settings = replace(settings, **given)
     # The search for a header reads on until it has every name, and a pipe cannot wait for that.
-    sought = settings if path.is_file() else replace(settings, id_column="", label_column="")
+    is_stored = path.is_file() or is_folder(path)
+    sought = settings if is_stored else replace(settings, id_column="", label_column="")
     table = TablePreview(path, named_columns(sought), settings)
     settings = with_lists_split(settings, table)
     if "id_column" not in given and settings.id_column and settings.id_column not in table:
@@ -198,6 +84,34 @@ def log_columns(settings: RunSettings, keys: Iterable[str]) -> None:
         names = brief_list(column_names(getattr(settings, key)))
         choices.append(f"{key}={names or '(row numbers)'}")
     log.info("columns: %s", "; ".join(choices))
+
+
+def review_unused_columns(table: TablePreview, settings: RunSettings) -> None:
+    """Name the training table's columns that are left out, and warn of one that splits its rows."""
+    unused = unclaimed_columns(table, settings)
+    if unused:
+        log.info("columns left out: %s", brief_list(unused, 20))
+    for name in filter(table.is_split, unused):
+        log.warning(
+            f"{table.path}: the column {name!r} seems to split the rows, but it is not used: all "
+            "rows are cross-validated. To score the held-out rows alone, move them to a file of "
+            "their own, and after training run `quora-han evaluate RUN FILE`"
+        )
+
+
+def refuse_verdicts(table: TablePreview, settings: RunSettings) -> None:
+    """Refuse an annotation tool's export in which some labels are only rejected proposals."""
+    for name in unclaimed_columns(table, settings):
+        keys = table.keys(name)
+        # Under another name, an accept and a reject alone may be about anything, such as a paper.
+        is_about_labels = column_key(name) == "answer" or len(keys) > 2
+        if is_about_labels and keys <= ACCEPTING | REFUSING and keys & REFUSING:
+            raise InputError(
+                f"{table.table.place}: the column {name!r} marks some rows as rejected or ignored, "
+                "so their labels are not true. Keep only the accepted rows. Or, to learn whether "
+                f"one label applies, pass {set_option('label_column', [name])} "
+                "--set positive_label=accept --set missing_labels=ignore."
+            )
 
 
 def with_lists_split(settings: RunSettings, table: TablePreview) -> RunSettings:
@@ -242,7 +156,7 @@ def likely_id(table: TablePreview, settings: RunSettings, sample: TablePreview |
 
 
 def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview | None) -> str:
-    """The text column: the one whose `text_score` is at least twice that of any other."""
+    """The text column: the one called `text`, or whose `text_score` is twice that of any other."""
     names = unclaimed_columns(table, settings)
     if test:
         names = preferring(names, lambda name: name in test)
@@ -250,13 +164,62 @@ def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview |
     best_score = max(scores.values(), default=0)
     candidates = [name for name, score in scores.items() if 2 * score > best_score]
     candidates = preferring(candidates, lambda name: column_key(name) not in LABEL_NAMES)
+    if (plain := table.spelled("text")) in scores:
+        # Without a letter in it, it may be a flag or a count, so the user is asked.
+        candidates = [plain] if scores[plain] else [plain, *candidates]
     if len(candidates) != 1:
         raise unclear_column(table, "text_column", candidates, offer_all=True)
-    notable = [name for name, score in scores.items() if score > NOTABLE_TEXT_SCORE]
-    if len(notable) > 1:
-        option = set_option("text_column", notable)
-        log.info("other columns hold text too. %s reads them all", option)
-    return candidates[0]
+
+    [chosen] = candidates
+    rivals = [name for name in scores if scores[name] and TEXT_NAME.fullmatch(name)]
+    notable = [name for name in scores if scores[name] > NOTABLE_TEXT_SCORE or name == chosen]
+    if rivals and chosen not in rivals:
+        log.warning(
+            f"{table.path}: the text is read from {chosen!r}, which holds the most. If it is "
+            f"{rivals[0]!r}, pass {set_option('text_column', rivals[:1])}"
+        )
+    elif len(notable) > 1:
+        log.info(
+            "other columns hold text too. %s reads them all", set_option("text_column", notable)
+        )
+    return chosen
+
+
+def is_target_doubtful(
+    train: TablePreview, settings: RunSettings, test: TablePreview | None
+) -> bool:
+    """Whether a column called `target` may not be the label, though that is the default name.
+
+    It may be what a text is about. That shows if the test file has it and lacks other columns, or
+    if another column is called `label` and says something else.
+    """
+    is_quora = settings.text_column == RunSettings.text_column
+    if is_quora or not isinstance(settings.label_column, UnchosenName):
+        return False
+    target = train.spelled(settings.label_column)
+    others = unclaimed_columns(train, settings)
+    if test and (withheld := withheld_columns([target, *others], test)):
+        if target not in withheld:
+            return any(map(train.could_be_labels, withheld))
+        others = [name for name in others if name in withheld]
+    plain = [name for name in others if column_key(name) in PLAIN_LABEL_NAMES]
+    return not all(are_one_to_one(train, target, name) for name in plain)
+
+
+def withheld_columns(names: list[str], test: TablePreview) -> list[str]:
+    """Those that the test file lacks. A label's column with only a placeholder counts as absent."""
+
+    def is_placeholder(name: str) -> bool:
+        is_label = column_key(name) in (*LABEL_NAMES, RunSettings.label_column)
+        return is_label and len(test.keys(test.spelled(name))) < 2
+
+    return [name for name in names if name not in test or is_placeholder(name)]
+
+
+def are_one_to_one(table: TablePreview, one: str, other: str) -> bool:
+    """Whether two columns say the same in other words, as a class's number and its name do."""
+    pairs = set(zip(table.values[one], table.values[other], strict=True))
+    return len(pairs) == len(set(table.values[one])) == len(set(table.values[other]))
 
 
 def likely_labels(
@@ -267,34 +230,63 @@ def likely_labels(
 ) -> str | tuple[str, ...]:
     """The label column, or the yes-or-no columns of a task with several labels.
 
-    The label is the column that `train` has and `test` lacks. If there are several, the sample
-    submission decides, or failing that the columns' values and names.
+    It is among the columns that `train` has and `test` lacks. The sample submission decides between
+    them, or failing that their names and values.
     """
-    names = unclaimed_columns(train, settings)
-    if test:
-        names = preferring(names, lambda name: name not in test)
+    every = unclaimed_columns(train, replace(settings, label_column=""))
+    withheld = withheld_columns(every, test) if test else []
+    names = withheld or every
+
     in_sample = [name for name in names if sample and name in sample]
+    if len(in_sample) == 1:
+        return in_sample[0]
     if in_sample:
-        candidates = in_sample
-    else:
-        candidates = preferring(names, lambda name: not train.is_unique(name))
-        candidates = preferring(candidates, train.could_be_labels)
+        if all(map(train.is_yes_or_no, in_sample)):
+            return tuple(in_sample)
+        raise unclear_column(train, "label_column", in_sample, offer_all=False)
+
+    candidates = preferring(names, lambda name: not train.is_split(name))
+    candidates = preferring(candidates, lambda name: not train.is_unique(name))
+    usual = [name for name in candidates if column_key(name) in LABEL_NAMES]
+    candidates = preferring(candidates, train.could_be_labels)
+    plain = [name for name in every if column_key(name) in PLAIN_LABEL_NAMES]
+    if plain:
+        rivals = [name for name in names if column_key(name) == RunSettings.label_column]
+        if plain[0] not in names:  # The test file has it too.
+            rivals += filter(train.could_be_labels, candidates)
+        if len(plain) == 1 and not rivals:
+            return plain[0]
+        raise unclear_column(train, "label_column", plain + rivals, offer_all=False)
+
+    # A column with a label's name that is mostly empty may still be the label.
+    sparse = [name for name in usual if name not in candidates and len(train.keys(name)) > 1]
+    if sparse and len(sparse) == len(usual):
+        raise unclear_column(train, "label_column", sparse + candidates, offer_all=False)
+    chosen = label_by_values(train, candidates, sample, are_withheld=bool(withheld))
+    if target := train.spelled(RunSettings.label_column):
+        log.warning(
+            f"{target!r} is in the test file too, so it is not taken for the label. If it is the "
+            f"label, pass {set_option('label_column', [target])}"
+        )
+    return chosen
+
+
+def label_by_values(
+    train: TablePreview, candidates: list[str], sample: TablePreview | None, are_withheld: bool
+) -> str | tuple[str, ...]:
+    """The label among `candidates`, none of which the sample names or is called `label`."""
     if len(candidates) == 1:
         return candidates[0]
-
-    # Two yes-or-no columns could be a label and a feature, unless another file shows otherwise.
+    shown = classes_shown_in(sample, train, candidates) if sample else []
+    if len(shown) == 1 and not train.is_yes_or_no(shown[0]):  # Any sample may hold 0 and 1.
+        return shown[0]
+    usual = [name for name in candidates if column_key(name) in LABEL_NAMES]
+    if len(usual) == 1:
+        return usual[0]
+    # Two yes-or-no columns could be a label and a feature, unless the test file lacks both.
     all_yes_or_no = all(map(train.is_yes_or_no, candidates))
-    none_in_test = test is not None and not any(name in test for name in candidates)
-    if candidates and all_yes_or_no and (in_sample or none_in_test or len(candidates) > 2):
+    if candidates and all_yes_or_no and (are_withheld or len(candidates) > 2):
         return tuple(candidates)
-
-    if not in_sample:
-        shown = classes_shown_in(sample, train, candidates) if sample else []
-        if len(shown) == 1 and not train.is_yes_or_no(shown[0]):  # Any sample may hold 0 and 1.
-            return shown[0]
-        usual = [name for name in candidates if column_key(name) in LABEL_NAMES]
-        if len(usual) == 1:
-            return usual[0]
     raise unclear_column(train, "label_column", candidates, offer_all=all_yes_or_no)
 
 
@@ -324,8 +316,9 @@ def unclear_column(
     elif offer_all and len(candidates) > 1:
         options.append(f"for them all, {set_option(key, candidates)}")
     how_many = "several" if len(candidates) > 1 else "none"
+    default = getattr(RunSettings, key)
+    found = "its columns are" if default in table else f"no column {default!r} among"
     return InputError(
-        f"{table.table.place}: no column {getattr(RunSettings, key)!r} among "
-        f"{table.listed_names()}, and {how_many} could be the {key.removesuffix('_column')}. "
-        f"Pass {' or '.join(options)}."
+        f"{table.table.place}: {found} {table.listed_names()}, and {how_many} could be the "
+        f"{key.removesuffix('_column')}. Pass {' or '.join(options)}."
     )

@@ -42,6 +42,8 @@ class Questions:
     targets: np.ndarray = field(default_factory=lambda: np.empty(0))  # (rows, outputs)
     weights: np.ndarray | None = None  # (rows,)
     groups: np.ndarray | None = None  # (rows,). Rows with the same value share a fold.
+    # Where each row is in its table, if `read_labelled` gave them. It leaves out unlabelled rows.
+    table_rows: np.ndarray = field(default_factory=lambda: np.empty(0, int))
 
     def take(self, rows: np.ndarray) -> "Questions":
         """The labelled rows with these numbers, in that order."""
@@ -93,6 +95,8 @@ class Dataset:
     sources: list[InputFile] = field(default_factory=list)
     blank: BlankRows = field(default_factory=lambda: BlankRows(train=[], test=[]))
     submission: SubmissionMaker = default_submission
+    # The test row for each row of the submission, if the submission has no ids that tell.
+    submission_order: list[int] = field(default_factory=list)
 
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
         """The targets and the folds of the training rows."""

@@ -136,7 +136,7 @@ def refuse_json(first_line: str, file: TableFile) -> None:
     """Raise an InputError if the file holds JSON, whose commas would pass for separators."""
     if first_line.lstrip("[ ").startswith('{"'):
         remedy = "End its name in .jsonl" if file.path.is_file() else "Pass it as a .jsonl file"
-        raise InputError(f"{file}, line 1: this is JSON Lines. {remedy}.")
+        raise InputError(f"{file}, line 1: this is JSON. {remedy}.")
 
 
 def numbered_header(file: TableFile) -> TableHeader:
@@ -185,23 +185,36 @@ class DelimitedTable:
         self.place = f"{file}, line {max(self.header.line, 1)}"
 
     def rows(self, positions: list[int], keys: Sequence[str] = ()) -> NumberedRows:
-        """Each row's values in the columns at `positions`. All are text, so `keys` is unused."""
+        """Each row's values in the columns at `positions`. All are text, so none is refused."""
         pick = column_picker(positions)
         repeated_headers = self.repeated_headers()
         quoting = self.guess_quoting() if self.quoting == "auto" else self.quoting
         is_unsure = self.quoting == "auto" and quoting == "double"
-        is_empty = True
+        skipped: list[int] = []
+        last_line = 0
         try:
-            for line, row in self.parse(quoting, check_merges=is_unsure):
-                if row not in repeated_headers:
-                    is_empty = False
+            for line, row in self.parse(quoting, is_unsure, skipped):
+                if row in repeated_headers:
+                    skipped.append(line)
+                else:
+                    last_line = line
                     yield line, pick(row)
         except MisreadError as error:
             if is_unsure:
                 raise self.with_quoting_advice(error) from None
             raise
-        if is_empty:
+        if not last_line:
             raise no_rows(self.place, "no rows below the header")
+        if set(keys) == {"text_column"}:  # Without ids, only its place ties an answer to a row.
+            self.warn_of_shift([line for line in skipped if line < last_line])
+
+    def warn_of_shift(self, skipped: list[int]) -> None:
+        """Say which lines between the rows were skipped, since no answer stands for them."""
+        if skipped:
+            log.warning(
+                f"{self.file}: skipped {len(skipped):,} blank lines or repeated headers, from line "
+                f"{skipped[0]} on, so later answers move up. An id column ties each to its row"
+            )
 
     def repeated_headers(self) -> list[list[str]]:
         """The rows to skip: files that were joined repeat their header, byte-order mark and all."""
@@ -214,10 +227,13 @@ class DelimitedTable:
         """The lines below the header."""
         return islice(self.file.lines(), self.header.line, None)
 
-    def parse(self, quoting: str, check_merges: bool = False) -> ParsedRows:
+    def parse(
+        self, quoting: str, check_merges: bool = False, skipped: list[int] | None = None
+    ) -> ParsedRows:
         """Each row that is not blank. One that does not fit the header raises a MisreadError.
 
-        With `check_merges`, each row of several lines goes through `check_merge`.
+        With `check_merges`, each row of several lines goes through `check_merge`. The lines of
+        blank rows are added to `skipped`.
         """
         width = len(self.names)
         start = self.header.line + 1  # The first line of the row that is being parsed,
@@ -240,6 +256,8 @@ class DelimitedTable:
                     if check_merges and len(row_lines) > 1:
                         self.check_merge(row_lines, start)
                     yield start, row
+                elif skipped is not None:
+                    skipped.append(start)
                 start += len(row_lines)
                 row_lines.clear()
                 row_chars = 0

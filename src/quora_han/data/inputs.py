@@ -1,19 +1,24 @@
 """Reads an input folder or one table, and checks all that can be checked before training."""
 
+import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from quora_han.core.errors import InputError, brief_list
+from quora_han.core.files import visible_files
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.columns import (
     COLUMN_KEYS,
-    TablePreview,
     log_columns,
     named_columns,
+    refuse_verdicts,
+    review_unused_columns,
     with_columns,
 )
 from quora_han.data.dataset import (
@@ -24,13 +29,23 @@ from quora_han.data.dataset import (
     text_key,
     training_part,
 )
+from quora_han.data.preview import HELD_OUT_WORDS, TablePreview
 from quora_han.data.questions import read_labelled, read_questions
-from quora_han.data.submission import submission_form
-from quora_han.data.table_files import TABLE_SUFFIXES, column_key, find_table
+from quora_han.data.submission import Sample, SampleSubmission
+from quora_han.data.table_files import (
+    DOUBTFUL_SUFFIXES,
+    SAMPLE_NAME,
+    TABLE_SUFFIXES,
+    class_folders,
+    find_sample,
+    find_table,
+    text_files,
+)
 from quora_han.data.tables import read_columns
 from quora_han.tasks.task import Task
 
-COMPETITION_STEMS = ("train", "test", "sample_submission")
+# The name of a file or folder with rows that were set apart for validation.
+HELD_OUT_NAME = re.compile(rf"(?i)(.*[_.-])?({HELD_OUT_WORDS})([_.-].*)?")
 
 
 def read_inputs(
@@ -42,13 +57,16 @@ def read_inputs(
 
     train, task = tables.labelled(tables.train)
     log_columns(settings, COLUMN_KEYS)
+    review_unused_columns(tables.train, settings)
+    warn_of_held_out_files(source, [tables.train.path, *extra_train])
     log.info("task: %s, scored by %s; %s", task.name, task.metric, task.describe_classes())
     sources = [InputFile("train", tables.train.path, len(train.ids))]
     train = training_part(train, task, settings, tables.train.path)
 
     extras = []
     for path in distinct_files(extra_train):
-        extra, _ = tables.labelled(TablePreview(path, named_columns(settings), settings), task)
+        table = TablePreview(path, named_columns(settings), settings, whole=True)
+        extra, _ = tables.labelled(table, task)
         sources.append(InputFile("extra", path, len(extra.ids)))
         extras.append(without_leaks(extra, train))
 
@@ -63,11 +81,28 @@ def read_inputs(
     dataset.chosen = {key: getattr(settings, key) for key in COLUMN_KEYS}
     dataset.sources = sources
     if tables.sample and tables.test:
-        sample = tables.sample.table.names, read_columns(tables.sample.table)
-        test_columns = set(map(column_key, tables.test.names))
-        form = submission_form(tables.sample.path, sample, task, test.ids, settings, test_columns)
-        dataset.submission = form or dataset.submission
+        sample = SampleSubmission(tables.sample.path, whole_table(tables.sample), task, settings)
+        read_test = partial(whole_table, tables.test)
+        form = sample.form(test.ids, tables.train.names, tables.test.names, read_test)
+        if form:
+            dataset.submission = form
+            dataset.submission_order = [] if form.is_by_id else form.rows.tolist()
+    elif tables.test and not is_quora(settings):
+        log.warning(
+            f"{source}: no sample submission was found, so submission.csv has a header of our own. "
+            "If the competition has one, put it there as sample_submission.csv"
+        )
     return dataset
+
+
+def whole_table(table: TablePreview) -> Sample:
+    """A table's header, and all of its cells."""
+    return table.table.names, read_columns(table.table)
+
+
+def is_quora(settings: RunSettings) -> bool:
+    """Whether the columns are those of Quora's contest, whose submission is our default."""
+    return all(getattr(settings, key) == getattr(RunSettings, key) for key in COLUMN_KEYS)
 
 
 class InputTables:
@@ -78,9 +113,9 @@ class InputTables:
 
     def __init__(self, source: Path, asked: RunSettings, require_test: bool = False) -> None:
         train, test, sample = find_input_files(source, require_test)
-        self.train = TablePreview(train, named_columns(asked), asked)
+        self.train = TablePreview(train, named_columns(asked), asked, whole=True)
         likely_names = [*self.train.names, *named_columns(asked)]
-        self.test = TablePreview(test, likely_names, asked) if test else None
+        self.test = TablePreview(test, likely_names, asked, whole=True) if test else None
         self.sample = None
         if sample and test:  # A sample has a header, whatever the other tables have.
             with_header = replace(asked, header=True, quoting="auto")
@@ -92,13 +127,21 @@ class InputTables:
         else:  # A column's number in one file says nothing about another file.
             self.settings = with_columns(asked, self.train)
 
+    def paths(self) -> list[Path]:
+        """Where the tables are."""
+        return [table.path for table in (self.train, self.test, self.sample) if table]
+
     def labelled(self, table: TablePreview, task: Task | None = None) -> tuple[Questions, Task]:
         """The rows of a training table. Without a `task`, its labels decide on one."""
+        refuse_verdicts(table, self.settings)
+        return read_labelled(table.path, self.settings_for(table), task)
+
+    def settings_for(self, table: TablePreview) -> RunSettings:
+        """How to read a training table. It need not have an id that came from the test file."""
         settings = self.settings
-        # An id column that was inferred from the test file need not be in this one.
         if settings.id_column != self.asked.id_column and settings.id_column not in table:
-            settings = replace(settings, id_column="")
-        return read_labelled(table.path, settings, task)
+            return replace(settings, id_column="")
+        return settings
 
     def unlabelled(self, table: TablePreview) -> Questions:
         """The rows of a test table."""
@@ -116,9 +159,13 @@ class InputTables:
 
 def find_input_files(source: Path, require_test: bool) -> tuple[Path, Path | None, Path | None]:
     """The training table, the test table and the sample submission at `source`."""
-    train, test, sample = (find_table(source, stem) for stem in COMPETITION_STEMS)
+    train = find_table(source, "train")
+    test = find_table(source, "test")
+    sample = find_sample(source)
     if source.is_file():
         train = source
+    elif train is None and (texts := find_texts(source)):
+        train, test = texts
     elif not (train or test or sample) and len(others := other_tables(source)) == 1:
         train = others[0]
         log.info("training on %s, the folder's only table", train)
@@ -133,17 +180,53 @@ def find_input_files(source: Path, require_test: bool) -> tuple[Path, Path | Non
     return train, test, sample
 
 
+def find_texts(folder: Path) -> tuple[Path, Path | None] | None:
+    """The training texts and the test texts, if they are fastText's files or folders of files."""
+    by_name = {path.name.lower(): path for path in folder.glob("*")}
+    if "train.txt" in by_name:
+        return by_name["train.txt"], by_name.get("test.txt")
+    if "train" in by_name and has_classes(by_name["train"]):
+        test = by_name.get("test")
+        return by_name["train"], test if test and text_files(test) else None
+    if has_classes(folder) and not other_tables(folder):
+        return folder, None
+    return None
+
+
+def has_classes(folder: Path) -> bool:
+    """Whether this holds a folder of texts for each class. A vector set's has only one file."""
+    classes = class_folders(folder)
+    return len(classes) > 1 and any(len(visible_files(path)) > 1 for path in classes)
+
+
 def other_tables(folder: Path) -> list[Path]:
     """The folder's tables that do not have a competition's names."""
-    # A bare zip is as likely to hold vectors.
-    suffixes = tuple(suffix for suffix in TABLE_SUFFIXES if suffix != ".zip")
-    return [
+    files = [
         path
-        for path in sorted(folder.glob("[!.]*"))
-        if path.is_file()
-        and path.name.lower().endswith(suffixes)
-        and path.name.lower().partition(".")[0] not in COMPETITION_STEMS
+        for path in visible_files(folder)
+        if path.name.lower().partition(".")[0] not in ("train", "test")
+        and not SAMPLE_NAME.search(path.name)
     ]
+    for suffixes in (TABLE_SUFFIXES, DOUBTFUL_SUFFIXES):
+        endings = tuple(set(suffixes) - {".zip"})  # A bare zip is as likely to hold vectors.
+        if tables := [path for path in files if path.name.lower().endswith(endings)]:
+            return tables
+    return []
+
+
+def warn_of_held_out_files(folder: Path, used: Sequence[Path]) -> None:
+    """Point out a validation file in the input folder, which training does not read."""
+    read = {path.resolve() for path in used}
+    if folder.resolve() in read:  # Its folders are classes.
+        return
+    endings = (*TABLE_SUFFIXES, *DOUBTFUL_SUFFIXES, ".txt")
+    for path in sorted(folder.glob("[!.]*")):
+        is_unread = HELD_OUT_NAME.fullmatch(path.name) and path.resolve() not in read
+        if is_unread and (path.name.lower().endswith(endings) or class_folders(path)):
+            log.warning(
+                f"{path} is not used, since the training rows are cross-validated. To score it, "
+                f"run `quora-han evaluate RUN {shlex.quote(str(path))}` after training"
+            )
 
 
 def missing_input(folder: Path, names: list[str]) -> InputError:

@@ -59,11 +59,36 @@ MARKUP = re.compile(
   | • | ⁃ | ‣ | ◦ | ▪
   | \\(?:
         (?P<windows_path> (?<=\b[C-F]:\\)\S++ )  # Matched only so that C:\new is passed over.
-      | (?:r\\)? n (?! eq\b | abla\b | otin\b )  # A written \n or \r\n, but not LaTeX's \neq.
+      | (?P<written> (?:r\\)? n ) (?! eq\b | abla\b | otin\b )  # \n or \r\n, but not LaTeX's \neq.
     )
     """,
     re.VERBOSE,
 )
+# What follows the backslash in LaTeX's commands that begin with an n.
+LATEX_COMMAND = re.compile(
+    r"""
+    n(?:
+        u | um | e(?!\.g|-) | e[gq] | (?<=\s\\n)i | ot(?:in|ag)? | abla | atural | [ew]arrow | mid
+      | less | gtr | [lg]eq(?:slant)? | sim | cong | parallel | exists | su[bp]set(?:eq)? | icefrac
+      | (?:[Ll]eft|[Rr]ight|[Ll]eftright)arrow | ew(?:line|page|command|theorem|environment)
+      | o(?:indent|number|limits|break|cite|de|rm|rmalsize|rmalfont)
+    )(?![A-Za-z])
+    """,
+    re.VERBOSE,
+)
+# The start of a path, up to a backslash: `Z:`, `%APPDATA%`, `..`, `\\server` or `C:\Program Files`.
+PATH_START = re.compile(
+    r"""
+    (?: \b[B-PR-Zb-pr-z]: | %\w+% | (?<!\S)(?:\.\.?|~|\\\\\w+) | \\[^\W\dnrtux]\w+ )
+    (?: \\[\w.()-]+ (?:[ ][A-Z(][\w()]*)* )* \Z
+    """,
+    re.VERBOSE,
+)
+# The rest of a path, from after a backslash: `new\file` or `notes.txt`.
+PATH_END = re.compile(
+    r"[\w.-]+(\\[^\W\dnrtux]|(\\[\w.-]+)*\.(txt|csv|exe|dll|ini|log|py|json|xml|docx?|xlsx?|pdf)\b)"
+)
+PATH_REACH = 80  # How many characters of a path are read on each side of a backslash.
 # All markup starts with one of these, and they are much quicker to find than the pattern.
 MARKUP_STARTS = "<\n\r\u2029•⁃‣◦▪\\"
 
@@ -142,15 +167,31 @@ def entities(text: str) -> Edits:
         yield found.start(), found.end(), html.unescape(EXTRA_ESCAPES.sub("&", found[0]))
 
 
-def markup(text: str) -> Edits:
-    """Replace each inline tag with a space, and all other markup with a sentence break."""
+def markup(text: str, version: int) -> Edits:
+    """Replace each inline tag with a space, and all other markup with a sentence break.
+
+    `version` is the setting `prose_version`.
+    """
     if not any(start in text for start in MARKUP_STARTS):
         return
     for found in MARKUP.finditer(text):
         if found["inline"]:
             yield found.start(), found.end(), " "
+        elif found["written"] == "n" and version > 1 and starts_word(text, found.start()):
+            continue
         elif not found["windows_path"]:
             yield found.start(), found.end(), SENTENCE_BREAK
+
+
+def starts_word(text: str, backslash: int) -> bool:
+    """Whether the n after this backslash begins a LaTeX command, or a name in a path."""
+    if LATEX_COMMAND.match(text, backslash + 1):
+        return True
+    if not text[backslash + 2 : backslash + 3].islower():
+        return False
+    before = text[max(backslash - PATH_REACH, 0) : backslash].rpartition(DOCUMENT_BREAK)[2]
+    after = text[backslash + 1 : backslash + PATH_REACH]
+    return bool(PATH_START.search(before) or PATH_END.match(after))
 
 
 def list_items(text: str) -> Edits:

@@ -7,7 +7,7 @@ chunks, so that its memory depends on neither the number of rows nor their lengt
 import math
 import threading
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -19,7 +19,7 @@ from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.dataset import Questions
 from quora_han.data.table_files import TableFile
 from quora_han.data.tables import line_word, read_table, table_member
-from quora_han.tasks.catalog import task_of_labels
+from quora_han.data.targets import read_targets
 from quora_han.tasks.task import RowLocator, Task
 
 Row = TypeVar("Row")
@@ -52,7 +52,7 @@ def identified_rows(
             yield line, str(number), values
         return
 
-    unit = line_word(path)
+    unit = line_word(path, settings)
     first_lines: dict[str, int] = {}
     for line, values in rows:
         question_id = values[-1].strip()
@@ -73,24 +73,27 @@ def text_rows(path: Path, settings: RunSettings, *keys: str) -> Iterator[TextRow
     for line, question_id, values in identified_rows(path, settings, "text_column", *keys):
         text = values[0] if text_columns == 1 else "\n\n".join(filter(None, values[:text_columns]))
         if len(text) > MAX_QUESTION_CHARS:
-            raise overlong_question(path, line, text)
+            raise overlong_question(f"{path}, {line_word(path, settings)} {line}", text)
         yield line, question_id, text, values[text_columns:]
 
 
 def line_rows(path: Path, settings: RunSettings, *_: str) -> Iterator[TextRow]:
-    """`text_rows` for a file with a text on each line. Blank lines count, and ids start at 0."""
-    file = TableFile(path, table_member(path), settings.encoding)
+    """`text_rows` for a file with a text on each line. Blank lines count, and ids start at 0.
+
+    Only a line feed ends a line, as for `wc -l` and `paste`, so each gets exactly one answer.
+    """
+    file = TableFile(path, table_member(path), settings.encoding, line_end="\n")
     for number, line in enumerate(file.lines(), 1):
-        text = line.removesuffix("\n")
+        text = line.removesuffix("\n").removesuffix("\r")
         if len(text) > MAX_QUESTION_CHARS:
-            raise overlong_question(path, number, text)
+            raise overlong_question(f"{path}, line {number}", text)
         yield number, str(number - 1), text, ()
 
 
-def overlong_question(path: Path, line: int, text: str) -> InputError:
+def overlong_question(place: str, text: str) -> InputError:
     """The error for a text that passes MAX_QUESTION_CHARS."""
     return InputError(
-        f"{path}, {line_word(path)} {line}: the question has {len(text):,} characters, "
+        f"{place}: the question has {len(text):,} characters, "
         f"past the limit of {MAX_QUESTION_CHARS:,}. Shorten it, or remove the row."
     )
 
@@ -112,18 +115,26 @@ def read_questions(path: Path, settings: RunSettings) -> Questions:
 def read_labelled(
     path: Path, settings: RunSettings, task: Task | None = None
 ) -> tuple[Questions, Task]:
-    """The questions with their targets, weights and groups. Without a `task`, the labels decide."""
+    """The questions that have a label, with their targets, weights and groups.
+
+    Without a `task`, the labels decide on one.
+    """
     optional = [key for key in ("group_column", "weight_column") if getattr(settings, key)]
-    questions, columns, place = read_with_columns(path, settings, "label_column", *optional)
-    # The optional columns come off the end, which leaves the labels.
+    every, columns, place = read_with_columns(path, settings, "label_column", *optional)
+    label_columns = len(columns) - len(optional)
+    task, rows, targets = read_targets(columns[:label_columns], place, settings, task)
+
+    def labelled(cells: list[str]) -> list[str]:
+        return cells if len(rows) == len(cells) else [cells[row] for row in rows.tolist()]
+
+    questions = Questions(labelled(every.ids), labelled(every.texts), targets, table_rows=rows)
+    cells_of = dict(zip(optional, map(labelled, columns[label_columns:]), strict=True))
     if settings.weight_column:
-        questions.weights = checked_weights(columns.pop(), place)
+        questions.weights = checked_weights(cells_of["weight_column"], lambda at: place(rows[at]))
     if settings.group_column:
         # A row without a value is a group by itself, named after its place in the file.
-        groups = [value.strip() or place(row) for row, value in enumerate(columns.pop())]
-        questions.groups = np.array(groups, object)
-    task = task or task_of_labels(columns, place, settings)
-    questions.targets = task.encode(columns, place)
+        values = zip(rows.tolist(), cells_of["group_column"], strict=True)
+        questions.groups = np.array([value.strip() or place(row) for row, value in values], object)
     return questions, task
 
 
@@ -146,7 +157,7 @@ def read_with_columns(
     width = len(cells) // len(lines)
     wanted_columns = width - 1 if settings.id_column else width  # The id's column comes last.
     columns = [cells[position::width] for position in range(wanted_columns)]
-    label = f"{path}, {line_word(path)}"
+    label = f"{path}, {line_word(path, settings)}"
     return Questions(ids, texts), columns, lambda row: f"{label} {lines[row]}"
 
 
@@ -173,9 +184,13 @@ def checked_weights(values: Sequence[Any] | np.ndarray, place: RowLocator) -> np
 
 def checked_texts(texts: Iterable[str]) -> list[str]:
     """The texts as a list, after checking that each is a string and is not too long."""
-    # A string or a DataFrame would iterate without complaint, over letters or column names.
-    if isinstance(texts, str) or hasattr(texts, "columns"):
+    # A string, a dict or a DataFrame would iterate without complaint, over letters or names.
+    if isinstance(texts, str | bytes) or hasattr(texts, "columns"):
         raise InputError("Pass a list or a column of strings, not one string or a whole table.")
+    if isinstance(texts, Mapping) or not np.iterable(texts):
+        raise InputError(
+            f"Pass a list or a column of strings, not {texts!r:.40}. Of a dict, pass its values."
+        )
     texts = list(texts)
     for index, text in enumerate(texts):
         if not isinstance(text, str):

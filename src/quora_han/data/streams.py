@@ -34,7 +34,8 @@ FAILED_DOWNLOADS: Signatures = {
 STILL_PACKED: Signatures = {
     # A zip, which includes .xlsx, or an .xls workbook.
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": (
-        "a workbook or an archive. Save it as plain text, or end its name in .zip if it is a zip"
+        "a workbook or an archive. Save it as .xlsx or plain text, or end its name in .zip if it "
+        "is a zip"
     ),
     rb"\x1f\x8b": "gzip data. Unpack it, or end its name in .gz",
     rb"BZh\d1AY&SY": "bzip2 data. Unpack it, or end its name in .bz2",
@@ -96,11 +97,14 @@ def zip_members(path: Path) -> dict[str, zipfile.ZipInfo]:
 
 
 @contextmanager
-def open_input_bytes(path: Path, member: str | None, refused: Signatures) -> Iterator[IO[bytes]]:
+def open_input_bytes(
+    path: Path, member: str | None, refused: Signatures, is_archive: bool = False
+) -> Iterator[IO[bytes]]:
     """Open a file, or its `member` if it is a zip, and yield the unpacked bytes.
 
-    `refused` adds the formats that this caller cannot read to those that nobody can. Any failure
-    to read inside the block becomes an InputError.
+    `refused` adds the formats that this caller cannot read to those that nobody can. Packed data
+    is among them, unless the format `is_archive`, as a workbook is. Any failure to read inside the
+    block becomes an InputError.
     """
     label = source_label(path, member)
     suffix = path.suffix.lower()
@@ -117,5 +121,6 @@ def open_input_bytes(path: Path, member: str | None, refused: Signatures) -> Ite
                 ) from None
         elif suffix in UNPACKERS:
             stream = stack.enter_context(UNPACKERS[suffix](stream))
-        refuse_signatures(stream, label, refused | FAILED_DOWNLOADS | STILL_PACKED)
+        packed = {} if is_archive else STILL_PACKED
+        refuse_signatures(stream, label, refused | FAILED_DOWNLOADS | packed)
         yield stream

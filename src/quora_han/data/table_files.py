@@ -1,21 +1,23 @@
 """Table files below the level of their format: finding one, its lines, and reading from a pipe.
 
 `OpenTable` is what the reader of each format offers. `delimited.py` has the one for CSV and TSV,
-and `tables.py` has those for JSON Lines and Parquet.
+and `record_tables.py` has the others.
 """
 
 import codecs
+import hashlib
 import io
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PosixPath, PurePosixPath
 from tempfile import TemporaryFile
 from typing import IO, Any, Protocol
 
 from quora_han.core.errors import InputError
+from quora_han.core.files import file_digest, visible_files
 from quora_han.data.streams import (
     UNPACKERS,
     Signatures,
@@ -41,7 +43,16 @@ TABLE_SUFFIXES = [
     ".ndjson",
     ".parquet",
 ]
+# These are as often something else, such as settings or notes, so they come second.
+DOUBTFUL_SUFFIXES = [".json", ".json.zip", ".json.gz", ".xlsx"]
+# The name of a file with one text in a folder of such. Newsgroup posts have only a number.
+TEXT_FILE_NAME = re.compile(r"(?i).*\.(txt|text|md|eml)|[^.]+|[\d.]+|\d+\.[0-9a-f]{32}")
+# A name such as sample_submission, sampleSubmission or sample_submission_null.
+SAMPLE_NAME = re.compile(
+    r"(?i)(sample|example)[_ -]?(sub|solution)|submission[_ -]?(sample|example|format|template)"
+)
 MAX_ROW_CHARS = 4_000_000  # So that an unclosed quote cannot pull a whole file into memory.
+START_CHARS = 100
 BYTE_ORDER_MARK = "\ufeff"
 # A byte that does not decode is read as a lone surrogate, so that its line can be named.
 UNDECODED_BYTE = re.compile(r"[\ud800-\udfff]")
@@ -72,11 +83,12 @@ class OpenTable(Protocol):
 
 @dataclass(frozen=True)
 class TableFile:
-    """Where a table is stored: in a file, or in the `member` of a zip."""
+    """Where a table is stored: in a file, in the `member` of a zip, or in a folder."""
 
     path: Path
     member: str | None
     encoding: str
+    line_end: str | None = None  # The only thing that ends a line, if a lone "\r" must not.
 
     def __str__(self) -> str:
         """How a message names it."""
@@ -110,10 +122,28 @@ class TableFile:
             except UnicodeError:
                 raise wrong_encoding(f"{self}, line {number}", self.encoding) from None
 
+    def start(self) -> str:
+        """The first few characters after any white space, which may tell the format."""
+        with open_input_bytes(self.path, self.member, NOT_TEXT) as stream, suppress(UnicodeError):
+            return self.decoded(stream).read(START_CHARS).removeprefix(BYTE_ORDER_MARK).lstrip()
+        return ""  # Reading its lines will name the fault.
+
+    def text(self) -> str:
+        """The whole decoded text, however long its lines are."""
+        with open_input_bytes(self.path, self.member, NOT_TEXT) as stream:
+            try:
+                text = self.decoded(stream).read().removeprefix(BYTE_ORDER_MARK)
+            except UnicodeError:
+                raise wrong_encoding(str(self), self.encoding) from None
+        if fault := UNDECODED_BYTE.search(text) or re.match(r".?\0", text):
+            line = text.count("\n", 0, fault.start()) + 1
+            raise wrong_encoding(f"{self}, line {line}", self.encoding)
+        return text
+
     def decoded(self, stream: IO[bytes]) -> io.TextIOWrapper:
         """The stream as text, in which each byte that does not decode is an UNDECODED_BYTE."""
         try:
-            return io.TextIOWrapper(stream, self.encoding, errors="surrogateescape")
+            return io.TextIOWrapper(stream, self.encoding, "surrogateescape", self.line_end)
         except LookupError:
             raise InputError(
                 f"{self}: the `encoding` setting {self.encoding!r} is not a text encoding. "
@@ -125,11 +155,49 @@ def find_table(folder: Path, stem: str) -> Path | None:
     """The folder's table called `stem`, plain or compressed, in any letter case."""
     files = sorted(path for path in folder.glob("*") if path.is_file() or path.is_symlink())
     by_name = {path.name.lower(): path for path in files}
-    for suffix in TABLE_SUFFIXES:
+    for suffix in TABLE_SUFFIXES + DOUBTFUL_SUFFIXES:
         name = stem.lower() + suffix
         if name in by_name:
             return by_name[name]
     return None
+
+
+def find_sample(folder: Path) -> Path | None:
+    """The folder's sample submission, under its usual name or else the shortest like it."""
+    stems = {path.name.partition(".")[0] for path in folder.glob("*")}
+    likely = sorted(filter(SAMPLE_NAME.search, stems), key=lambda stem: (len(stem), stem))
+    tables = (find_table(folder, stem) for stem in ("sample_submission", *likely))
+    return next(filter(None, tables), None)
+
+
+def is_text_file(path: Path) -> bool:
+    """Whether a file's name suits a single text."""
+    return bool(TEXT_FILE_NAME.fullmatch(path.name))
+
+
+def class_folders(folder: Path) -> list[Path]:
+    """The folders inside `folder` that each hold one class's texts, a file for each."""
+    return [path for path in sorted(folder.glob("[!.]*")) if holds_texts(path)]
+
+
+def text_files(folder: Path) -> list[Path]:
+    """The files that are a folder's rows, in order. One beside the classes' folders is a note."""
+    nested = [path for one in class_folders(folder) for path in visible_files(one, "**/*")]
+    return list(filter(is_text_file, nested or visible_files(folder)))
+
+
+def table_digest(path: Path) -> str:
+    """The SHA-256 of a table's file, or of the names and the digests of a folder's texts."""
+    if not path.is_dir():
+        return file_digest(path)
+    lines = (f"{file.relative_to(path)} {file_digest(file)}" for file in text_files(path))
+    return hashlib.sha256(os.fsencode("\n".join(lines))).hexdigest()
+
+
+def holds_texts(folder: Path) -> bool:
+    """Whether this is a folder in which at least half of the files are single texts."""
+    files = visible_files(folder)
+    return 0 < len(files) <= 2 * sum(map(is_text_file, files))
 
 
 def column_key(name: str) -> str:
@@ -165,8 +233,13 @@ def no_rows(place: str, cause: str) -> InputError:
 
 
 def is_pipe(path: Path) -> bool:
-    """Whether the path is `-`, for standard input, or exists but is not a regular file."""
-    return str(path) == "-" or (path.exists() and not path.is_file())
+    """Whether the path is `-`, for standard input, or exists but is neither file nor folder."""
+    return str(path) == "-" or (path.exists() and not path.is_file() and not path.is_dir())
+
+
+def is_folder(path: Path) -> bool:
+    """Whether the path is a folder. A pipe is none, even if one happens to be called `stdin`."""
+    return not isinstance(path, PipePath) and path.is_dir()
 
 
 class PipeReader(io.RawIOBase):

@@ -12,7 +12,7 @@ each token was typed.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 from unicodedata import category, normalize
 
@@ -80,13 +80,19 @@ DOMAIN = r"""
     \.(?:com|org|net|edu|gov|io|ly|co|uk)\b
     (?:\.\w\w\b)?  # A country, as in `.com.au`.
 """
-# `https://a.org/b?c=1`, `www.a.org` or `t.co/xyz`.
-LINK = rf"""
-    (?: (?i: (?:https?|ftp):// | www\.(?=\w) ) | {DOMAIN}(?=/\w) )
-    # The rest is visible ASCII other than quotation marks and angle brackets. Marks at its end
-    # belong to the sentence.
-    (?: [!#-;=?-~]* [\w/=] )?
-"""
+# A host that has no scheme, but goes on as a link does. By `prose_version`.
+BARE_LINK_START = {
+    1: rf"{DOMAIN}(?=/\w)",
+    2: rf"""
+        {DOMAIN} (?= (?::\d+)?/ | \?[\w-]+= | \#[\w!/] )  # A path, a query or a fragment follows.
+      | (?<![\w.@-]) [\w-]++ (?:\.[\w-]+){{0,4}}           # A rarer ending needs a path.
+        \.(?:info|biz|app|dev|xyz|ai|me|tv|gg|gl|eu|us|ca|au|in|be|ch|de|es|fr|it|nl|pl|ru|br|cn|jp)
+        (?= (?::\d+)?/ )
+    """,
+}
+# What follows a link's start is visible ASCII other than quotation marks and angle brackets. Marks
+# at its end belong to the sentence.
+LINK_REST = r"(?: [!#-;=?-~]* [\w/=] )?"
 EMAIL = r"(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)+"  # `ann.lee@example.org`.
 HANDLE = r"(?<!\w)@\w++(?:\.[a-z]\w*+)*"  # `@ann` or `@ann.lee`, but only `@ann` of `@ann.Then`.
 # An arrow, symbol or picture, with its modifiers: colour, skin tone, or the tags of a region.
@@ -99,20 +105,26 @@ EMOJI = rf"""
   | [#*\d]\ufe0f?\u20e3                # A keycap.
   | {PICTURE} (?:\u200d{PICTURE})*+    # Joined pictures: a woman and a palette are an artist.
 """
-# One token of a chunk under `prose`, which keeps more things whole.
-PROSE_TOKEN_PATTERN = re.compile(
-    rf"""
-    (?P<address> {LINK} | {EMAIL} | {HANDLE} | {DOMAIN} )
-  | (?P<emoji> {EMOJI} )
-  | (?P<sentence_mark> \x03 )
-  | {TOKEN}
-    """,
-    re.VERBOSE,
-)
+# One token of a chunk under `prose`, which keeps more things whole. By `prose_version`.
+PROSE_TOKEN_PATTERNS = {
+    version: re.compile(
+        rf"""
+        (?P<address>
+            (?: (?i: (?:https?|ftp):// | www\.(?=\w) ) | {bare_start} ) {LINK_REST}
+          | {EMAIL} | {HANDLE} | {DOMAIN}
+        )
+      | (?P<emoji> {EMOJI} )
+      | (?P<sentence_mark> \x03 )
+      | {TOKEN}
+        """,
+        re.VERBOSE,
+    )
+    for version, bare_start in BARE_LINK_START.items()
+}
 # The host of a link: `a.org` in `https://www.a.org/b`. Other addresses do not match.
 LINK_HOST = re.compile(
     r"""
-    (?: \w+:// | (?= www\. | [^/]+/ ) )  # A link has a scheme, or `www.`, or a path.
+    (?: \w+:// | (?= www\. | [^/?#]+[/?#] ) )  # A link has a scheme, or `www.`, or goes on.
     (?:www\.)?
     (?P<host> [^/?#]* )
     """,
@@ -143,6 +155,7 @@ class TextRules:
     max_sentences: int  # In a text.
     added: tuple[AddedPart, ...] = ()  # The rules of plug-ins.
     prose: bool = False  # Whether the rules of `prose.py` apply.
+    prose_version: int = MemberSettings.prose_version
 
     @classmethod
     def of(cls, member: MemberSettings) -> "TextRules":
@@ -156,6 +169,7 @@ class TextRules:
             max_sentences=sentences if isinstance(sentences, int) else MOST_AUTO_SENTENCES,
             added=tuple(ADDED_PARTS["text_rules"][name].of(member) for name in member.text_rules),
             prose=member.prose,
+            prose_version=member.prose_version,
         )
 
     def editors(self, sentences: bool = True) -> list[Editor]:
@@ -164,7 +178,7 @@ class TextRules:
         if self.added:
             editors.append(plugin_editor(self.added))
         if self.prose:
-            editors += [entities, markup]
+            editors += [entities, partial(markup, version=self.prose_version)]
             if sentences:
                 editors += [list_items, sentence_ends]
         return editors
@@ -203,7 +217,7 @@ def plugin_editor(rules: Sequence[AddedPart]) -> Editor:
     @cache
     def rewritten(chunk: str) -> str:
         for rule in rules:
-            chunk = rule(chunk)
+            chunk = rule.rewrite(chunk)
         return chunk
 
     def editor(text: str) -> Edits:
@@ -237,7 +251,7 @@ def split_chunk(chunk: str, rules: TextRules) -> list[Token]:
     if not rules.prose:
         return plain_tokens(chunk, rules)
     tokens = []
-    for match in PROSE_TOKEN_PATTERN.finditer(chunk):
+    for match in PROSE_TOKEN_PATTERNS[rules.prose_version].finditer(chunk):
         tokens += prose_tokens(match, rules)
     return tokens
 
@@ -281,7 +295,7 @@ def follows_abbreviation(matches: list[re.Match[str]], index: int) -> bool:
 
 
 def prose_tokens(match: re.Match[str], rules: TextRules) -> list[Token]:
-    """The tokens of one match of PROSE_TOKEN_PATTERN."""
+    """The tokens of one match of PROSE_TOKEN_PATTERNS."""
     text = match[0]
     start, end = match.span()
     if match["word"]:

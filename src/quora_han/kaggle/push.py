@@ -20,8 +20,8 @@ from quora_han.core.files import folder_lock
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
 from quora_han.data.questions import read_ids
-from quora_han.data.submission import check_against_sample, check_submission, filled_columns
-from quora_han.data.table_files import find_table
+from quora_han.data.submission import filled_columns
+from quora_han.data.table_files import find_sample, find_table
 from quora_han.data.tables import open_table, read_columns
 from quora_han.data.vector_store import open_store
 from quora_han.kaggle.client import (
@@ -52,6 +52,7 @@ from quora_han.kaggle.project import (
     write_bundle,
 )
 from quora_han.kaggle.recipe import KernelName, Recipe
+from quora_han.kaggle.validation import check_against_sample, check_submission
 from quora_han.models.encoders import encoder_slug
 
 FINAL_STATES = {"COMPLETE", "ERROR", "CANCEL_ACKNOWLEDGED"}
@@ -333,8 +334,8 @@ def check_output(version: Version, folder: Path, input_dir: Path) -> None:
             f"{version} finished, but its output holds no submission.csv.\n"
             + end_of_log(version, folder)
         )
-    stem = "test" if version.competition == QUORA else "sample_submission"
-    ids_file = find_table(input_dir, stem)
+    is_quora = version.competition == QUORA
+    ids_file = find_table(input_dir, "test") if is_quora else find_sample(input_dir)
     try:
         rows = count_valid_rows(submission, version.competition, ids_file)
     except (InputError, RunError) as error:
@@ -344,8 +345,15 @@ def check_output(version: Version, folder: Path, input_dir: Path) -> None:
             f"{error}\nIf {ids_file} is not the competition's file, name the folder that holds "
             f"it: {version.resume_command} --input DIR"
         ) from None
-    against = f"one for each id in {ids_file}" if ids_file else f"no {stem}.csv in {input_dir}"
-    log.info("The submission is valid: %d rows (%s)", rows, against)
+    if ids_file:
+        log.info("The submission is valid: %d rows (one for each id in %s)", rows, ids_file)
+    elif is_quora:
+        log.info("The submission is valid: %d rows (no test.csv in %s)", rows, input_dir)
+    else:
+        log.warning(
+            f"The submission has {rows} rows. Its header and ids are not checked, as there is no "
+            f"sample submission in {input_dir}"
+        )
 
 
 def count_valid_rows(submission: Path, competition: str, ids_file: Path | None) -> int:

@@ -15,12 +15,12 @@ from pathlib import Path
 from quora_han.core.errors import InputError, RunError
 from quora_han.core.files import folder_lock
 from quora_han.core.logs import log, printable
-from quora_han.data.submission import check_against_sample
 from quora_han.kaggle.client import KaggleError, require, run_client, wait_for, with_retries
 from quora_han.kaggle.kernel import SMOKE_MARKER
 from quora_han.kaggle.project import recall, record
 from quora_han.kaggle.push import Version
 from quora_han.kaggle.recipe import Competition
+from quora_han.kaggle.validation import check_against_sample
 
 UNANSWERED = "sent, no answer"
 FINAL_STATES = {"COMPLETE", "ERROR"}

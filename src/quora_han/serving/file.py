@@ -26,7 +26,7 @@ from quora_han.data.vector_store import (
 )
 from quora_han.models.learner import Parts
 
-MODEL_VERSION = 1
+MODEL_VERSION = 2
 MODEL_HEADER = "model.json"
 VECTOR_SCALES = "scales.npy"
 SCALED_PEAK = 127  # A vector's largest number is scaled to this, the most that int8 holds.
@@ -51,6 +51,7 @@ class ModelHeader(TypedDict):
     blend: Json  # The arguments of `Blend`.
     prior: NotRequired[list[float] | None]  # The answer for a text without words.
     reading: Json  # The settings for reading a table.
+    inputs: NotRequired[list[str]]  # The SHA-256 of each table of training. Not in version 1.
     members: list[MemberEntry]
     vectors: list[str]  # The names of the sets, in the order of their folders.
 

@@ -13,6 +13,7 @@ from typing import cast
 
 import numpy as np
 
+from quora_han.core.config import VERSION_2_VALUES
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json, check_version
 from quora_han.core.settings import Member, Settings
@@ -81,6 +82,7 @@ class Model(Scorer):
         self.classes = list(header["classes"])
         self.threshold = header["threshold"]
         self.prior = header.get("prior")
+        self.inputs = header.get("inputs", [])
         self.settings = Settings(**header["reading"])
         self.task = named_task(header["task"], tuple(self.classes), self.settings)
         self.blend = Blend(**header["blend"], task=self.task)
@@ -88,7 +90,10 @@ class Model(Scorer):
             name: compact_store(path, name, parts.within(f"vectors/{index}"))
             for index, name in enumerate(header["vectors"])
         }
-        self.members = [Member(**with_tuples(entry["settings"])) for entry in header["members"]]
+        self.members = [
+            Member.from_flat(VERSION_2_VALUES | with_tuples(entry["settings"]))
+            for entry in header["members"]
+        ]
         self.predictors = [
             MEMBER_KINDS[entry["kind"]](member, parts.within(f"members/{member.name}"))
             for entry, member in zip(header["members"], self.members, strict=True)
@@ -105,6 +110,10 @@ class Model(Scorer):
     def holds(self, path: Path) -> bool:
         """Whether `path` is the model's own file."""
         return path.resolve() == self.path
+
+    def input_digests(self) -> list[str]:
+        """Those in the header. A version 1 model has none."""
+        return self.inputs
 
     def texts(self, strings: list[str]) -> Texts:
         """Wrap `strings` for the members to read, in the quickest way for their number."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json, is_stream, user_output
-from quora_han.core.logs import progress_bar
+from quora_han.core.logs import log_only_to, progress_bar
 from quora_han.core.settings import RunSettings, Trait, setting_names
 from quora_han.data.columns import log_columns, with_columns_of_run
 from quora_han.data.questions import (
@@ -59,6 +59,14 @@ class Scorer(ABC):
         """Whether writing to `path` would damage the model."""
         return False
 
+    def input_paths(self) -> list[Path]:
+        """Where the files that training read were, as far as the model knows."""
+        return []
+
+    def input_digests(self) -> list[str]:
+        """The SHA-256 of each table that training read, as far as the model knows."""
+        return []
+
     @property
     def decision(self) -> Thresholds:
         """`threshold` in the form that the task decides by."""
@@ -103,9 +111,6 @@ def predict_file(
     """
     thresholds = chosen_thresholds(scorer, threshold)
     is_piped = is_pipe(source)
-    if scorer.holds(out) or (not is_piped and out.resolve() == source.resolve()):
-        raise InputError(f"{out}: this is the input, or part of the model. Choose another --out.")
-
     with ExitStack() as stack:
         if is_piped:
             source = stack.enter_context(opened_pipe(source, once=lines))
@@ -118,7 +123,8 @@ def predict_file(
             settings = reading_settings(scorer, source, overrides, READING_SETTINGS)
             read_rows = text_rows
         # A first pass over a file finds any fault in seconds, before the slow work.
-        total = None if is_piped else sum(1 for _ in read_rows(source, settings))
+        with log_only_to():  # The second pass gives the same warnings.
+            total = None if is_piped else sum(1 for _ in read_rows(source, settings))
 
         file = stack.enter_context(user_output(out))
         bar = None

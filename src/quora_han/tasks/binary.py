@@ -1,17 +1,18 @@
 """Two classes: one probability, for the positive class, and one threshold."""
 
-from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from quora_han.core.errors import InputError, brief_repr
+from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
 from quora_han.tasks.classification import SigmoidOutputs
 from quora_han.tasks.labels import (
-    MISSING_LABELS,
     NO_WORDS,
     YES_WORDS,
+    class_numbers,
     count_classes,
     label_key,
     two_spellings,
@@ -20,8 +21,12 @@ from quora_han.tasks.metrics import Predictions, choose_threshold
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
 
+@dataclass(frozen=True)
 class Binary(SigmoidOutputs):
     """`classes` are the negative one and then the positive one. Targets are (rows, 1)."""
+
+    # A version 1 run recorded only its positive class.
+    knows_negative: bool = field(default=True, compare=False)
 
     name = "binary"
     default_metric = "f1"
@@ -36,50 +41,49 @@ class Binary(SigmoidOutputs):
         """The negative class is a 0 if there is one, or else the commonest of the others."""
         if len(columns) > 1:
             raise InputError("task=binary takes one label_column. Name one, or leave task out.")
-        counts = count_classes(columns[0])
+        spellings = columns[0]
+        counts = count_classes(spellings)
         commonest_first = sorted(counts, key=lambda name: (-counts[name], name))
         positive = positive_class(commonest_first, settings.positive_label)
         others = [name for name in commonest_first if name != positive]
         zeros = [name for name in others if label_key(name) == "0"]
-        return next(iter(zeros + others), "0"), positive
+        negative = next(iter(zeros + others), "0")
+
+        if positive not in counts and others != zeros:
+            found = brief_list(list(map(brief_repr, commonest_first)), 5)
+            raise InputError(
+                f"{locate(0)}: no label equals the setting positive_label ({positive!r}); found "
+                f"{found}. Set positive_label to the one to be found."
+            )
+        if len(others) > 1:
+            strays = set(map(label_key, others)) - {label_key(negative)}
+            row = next(row for row, cell in enumerate(spellings) if label_key(cell) in strays)
+            raise InputError(
+                f"{locate(row)}: a third label, {brief_repr(spellings[row])}, beside "
+                f"{positive!r} and {brief_repr(negative)}. Correct it, or remove the row. If it "
+                "means that the row has no label, name it in the setting missing_labels."
+            )
+        return negative, positive
 
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
-        """1 for the positive class and 0 for the one other label that may occur."""
-        spellings = columns[0]
-        keys = {spelling: label_key(spelling) for spelling in dict.fromkeys(spellings)}
-        row_keys = [keys[spelling] for spelling in spellings]
-        if fault := self.label_fault(keys, Counter(row_keys)):
-            spelling, cause = fault
-            raise InputError(f"{locate(spellings.index(spelling))}: {cause}")
-        positive = label_key(self.classes[1])
-        return np.array([key == positive for key in row_keys], np.int8)[:, None]
+        """1 for the positive class and 0 for the negative one. Any other label is refused."""
+        if len(columns) > 1:
+            raise InputError("A run with two classes takes one label_column. Name one.")
+        classes = self.classes if self.knows_negative else self.classes_with_guess(columns[0])
+        return np.array(class_numbers(columns[0], classes, locate), np.int8)[:, None]
 
-    def label_fault(self, keys: dict[str, str], counts: Counter[str]) -> tuple[str, str] | None:
-        """A spelling that is not one of two classes, and why. `keys` maps spellings to keys."""
-        negative_label, positive_label = self.classes
-        positive = label_key(positive_label)
-        others = [key for key, _ in counts.most_common() if key != positive]
-        negative = label_key(negative_label)
-        if others and negative not in others:
-            negative = others[0]
-
-        for spelling, key in keys.items():
-            if key != positive and key in MISSING_LABELS:
-                cause = f"the label is missing (found {spelling!r})."
-                return spelling, f"{cause} Fill it in, or remove the row."
-        # Without a positive row, only a lone label that can be the opposite class is believable.
-        is_all_negative = len(others) == 1 and (positive != "1" or negative in ("0", "-1"))
-        if positive not in counts and not is_all_negative:
-            found = ", ".join(map(brief_repr, list(keys)[:5]))
-            cause = f"no label equals the setting positive_label ({positive_label!r})"
-            remedy = "Set positive_label to the one to be found."
-            return next(iter(keys)), f"{cause}; found {found}. {remedy}"
-        for spelling, key in keys.items():
-            if key not in (positive, negative):
-                pair = f"{positive_label!r} and {brief_repr(negative)}"
-                cause = f"a third label, {brief_repr(spelling)}, beside {pair}."
-                return spelling, f"{cause} Correct it, or remove the row."
-        return None
+    def classes_with_guess(self, spellings: list[str]) -> tuple[str, ...]:
+        """The classes, with the commonest label but the positive one taken for the negative."""
+        negative, positive = self.classes
+        names = {label_key(name): name for name, _ in count_classes(spellings).most_common()}
+        others = [name for key, name in names.items() if key != label_key(positive)]
+        if not others or label_key(negative) in names:
+            return self.classes
+        log.warning(
+            f"{brief_repr(others[0])} is read as the negative class. This run is from a release "
+            "that did not record its own"
+        )
+        return others[0], positive
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         """The two classes."""
@@ -141,11 +145,30 @@ class Binary(SigmoidOutputs):
     def answer_cells(
         self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
     ) -> Cells:
-        """The class in the sample's spelling, or the probability under a graded metric."""
-        if self.is_graded:
+        """The probability if it is wanted, or else the class in the sample's spelling."""
+        if self.submits_probabilities(shown):
             return probabilities[:, 0].tolist()
+        return super().answer_cells(probabilities, decided, shown)
+
+    def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
+        """The class, or the no and yes that the sample has in its place."""
         spellings = np.array(two_spellings(self.classes, shown), object)
         return spellings[self.predictions(decided)].tolist()
+
+    def review_sample(self, path: Path, shown: set[str], has_class_columns: bool) -> None:
+        """Also warn if it takes a guess to match the classes with the sample's values."""
+        super().review_sample(path, shown, has_class_columns)
+        if has_class_columns or self.submits_probabilities(shown):
+            return
+        keys = list(map(label_key, self.classes))
+        is_no_and_yes = keys[0] in NO_WORDS and keys[1] in YES_WORDS
+        if not is_no_and_yes and (foreign := self.foreign_values(shown)):
+            no, yes = map(brief_repr, two_spellings(self.classes, shown))
+            negative, positive = map(brief_repr, self.classes)
+            log.warning(
+                f"{path} holds {brief_repr(foreign[0])}, which is not a class. The submission says "
+                f"{yes} for {positive}, the positive_label, and {no} for {negative}"
+            )
 
     def class_of_output(self, output: int) -> int:
         """The only output is the positive class's."""

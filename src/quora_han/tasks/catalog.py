@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.settings import RunSettings, add_choice
 from quora_han.tasks.binary import Binary
-from quora_han.tasks.labels import NO_WORDS, YES_WORDS, count_classes, label_key, split_labels
+from quora_han.tasks.labels import NO_WORDS, YES_WORDS, count_classes, label_key
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.tasks.multilabel import Multilabel
 from quora_han.tasks.task import LabelColumns, RowLocator, Task
@@ -48,11 +48,16 @@ def named_task(name: str, classes: tuple[str, ...], settings: RunSettings) -> Ta
     return kind(classes, metric, settings.threshold)
 
 
-def task_of_labels(columns: LabelColumns, locate: RowLocator, settings: RunSettings) -> Task:
-    """The task for a training table: the one that the settings name, or else its labels' own."""
+def task_of_labels(
+    columns: LabelColumns, locate: RowLocator, settings: RunSettings, implied: str = ""
+) -> Task:
+    """The task for a training table: the one that the settings name, or else its labels' own.
+
+    `implied` is the task's name, if the form in which the labels were stored has told it.
+    """
     name = settings.task
     if name == "auto":
-        name = infer_task_name(columns, locate, settings)
+        name = implied or infer_task_name(columns, locate, settings)
     return named_task(name, TASKS[name].classes_in(columns, locate, settings), settings)
 
 
@@ -64,18 +69,16 @@ def infer_task_name(columns: LabelColumns, locate: RowLocator, settings: RunSett
     counts = count_classes(spellings)
     if len(counts) <= 2 or settings.positive_label != RunSettings.positive_label:
         return Binary.name
-    # A `|` joins labels if one of its parts also occurs alone. Otherwise it is part of a name.
-    if any("|" in name and set(split_labels(name)) & counts.keys() for name in counts):
-        return Multilabel.name
 
     if typos := likely_typos(counts, settings.folds):
         row = next(row for row, spelling in enumerate(spellings) if spelling.strip() in typos)
         main = " and ".join(brief_repr(name) for name in counts if name not in typos)
         raise InputError(
             f"{locate(row)}: a third label, {brief_repr(spellings[row])}, beside {main}. Correct "
-            "it, or remove the row. If it is a class of its own, pass --set task=multiclass."
+            "it, or remove the row. If it is a class of its own, pass --set task=multiclass. If "
+            "it means that the row has no label, name it in the setting missing_labels."
         )
-    if len(counts) > max(PLAUSIBLE_CLASSES, len(spellings) / 2):
+    if len(counts) > max(PLAUSIBLE_CLASSES, counts.total() / 2):
         examples = brief_list(list(map(brief_repr, counts)), 3)
         raise InputError(
             f"{locate(0)}: most labels differ ({examples}), so they hardly look like classes. "

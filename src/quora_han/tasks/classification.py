@@ -1,5 +1,6 @@
 """What the three tasks with classes share: their metrics, their sigmoid and their mistakes."""
 
+from abc import abstractmethod
 from collections import Counter
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -8,7 +9,8 @@ import numpy as np
 
 from quora_han.core.errors import brief_list
 from quora_han.core.logs import log
-from quora_han.tasks.labels import is_fraction, two_spellings
+from quora_han.tasks.label_cells import list_writer
+from quora_han.tasks.labels import is_fraction, label_key, two_spellings
 from quora_han.tasks.metrics import (
     Metric,
     Predictions,
@@ -109,21 +111,48 @@ class Classification(Task):
         """Answers in the form of scikit-learn's `y`. `chosen` has a column for each of `labels`."""
         return labels[chosen.argmax(axis=1)]
 
+    def submits_probabilities(self, shown: set[str]) -> bool:
+        """Whether the metric judges probabilities, or the sample's values `shown` are such."""
+        return self.is_graded or any(map(is_fraction, shown - set(self.classes)))
+
+    def foreign_values(self, shown: set[str]) -> list[str]:
+        """The sample's values that are neither a class, nor a list of classes, nor empty."""
+        if list_writer(shown, self.classes):
+            return []
+        known = {"", *map(label_key, self.classes)}
+        return sorted(cell for cell in shown if label_key(cell) not in known)
+
+    def answer_cells(
+        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
+    ) -> Cells:
+        """Each row's classes, as a list if the sample has lists."""
+        if write := list_writer(shown, self.classes):
+            names = np.array(self.classes, object)
+            return [write(names[row].tolist()) for row in self.by_class(decided).astype(bool)]
+        return self.plain_answers(decided, shown)
+
+    @abstractmethod
+    def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
+        """`answer_cells` for a sample whose cells are not lists."""
+
     def class_cells(
         self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str], number: int
     ) -> Cells:
-        """The class's probability, or else a no or a yes in the sample's spelling."""
-        if self.is_graded:
+        """The class's probability if it is wanted, or else a no or a yes as the sample has it."""
+        if self.submits_probabilities(shown):
             return self.by_class(probabilities)[:, number].tolist()
         spellings = np.array(two_spellings(("0", "1"), shown), object)
         return spellings[self.by_class(decided)[:, number].astype(int)].tolist()
 
-    def review_sample(self, path: Path, first_cell: str, has_class_columns: bool) -> None:
-        """Warn if the sample holds probabilities, and the submission will hold decisions."""
-        if not self.is_graded and is_fraction(first_cell) and first_cell not in self.classes:
+    def review_sample(self, path: Path, shown: set[str], has_class_columns: bool) -> None:
+        """Warn if the sample holds probabilities, and the run is scored by its decisions."""
+        has_room = has_class_columns or self.outputs == 1
+        if self.submits_probabilities(shown) and not has_room:
+            log.warning(f"{path} has no column for each class, so the submission holds decisions")
+        elif self.submits_probabilities(shown) and not self.is_graded:
             log.warning(
-                f"{path} holds probabilities, but with metric={self.metric} the submission holds "
-                "decisions. If the competition scores them, pass --set metric=auc or "
+                f"{path} holds probabilities, so the submission does too, but the run is scored by "
+                f"{self.metric}. To score it as the competition may, pass --set metric=auc or "
                 "metric=log_loss"
             )
 
@@ -229,12 +258,6 @@ class ManyOutputs(Classification):
         if self.is_graded:
             return dict(zip(self.columns("probability"), probabilities.T.tolist(), strict=True))
         return super().default_submission(probabilities, decided)
-
-    def review_sample(self, path: Path, first_cell: str, has_class_columns: bool) -> None:
-        """Also warn if the sample has no room for the probabilities that the metric judges."""
-        super().review_sample(path, first_cell, has_class_columns)
-        if self.is_graded and not has_class_columns:
-            log.warning(f"{path} has no column for each class, so the submission holds decisions")
 
     def leading_output(self, probabilities: np.ndarray, decided: np.ndarray) -> int:
         """The likeliest of the predicted classes, or of all if none is predicted."""

@@ -1,8 +1,8 @@
 """Labels as people spell them: reading a table's, and answering in a sample submission's."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from unicodedata import normalize
 
@@ -12,13 +12,14 @@ from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.tasks.task import LabelColumns, RowLocator
 
-# These three sets hold keys, as `label_key` gives them.
-MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
+JOINER = "|"  # It joins a row's labels, inside the program and in what `predict` writes.
+# These two sets hold keys, as `label_key` gives them.
 YES_WORDS = frozenset({"1", "yes", "y", "positive", "pos"})
 NO_WORDS = frozenset({"0", "no", "n", "negative", "neg"})
 
 # A whole number as spreadsheets write it: 1, +1, 1.0, 1,00 or 1.0e+00.
 WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]0*)?(?:e\+?0+)?")
+FRACTION = re.compile(r"0?\.\d*[1-9]\d*|[1-9](\.\d*)?[eE]-0*[1-9]\d*")  # 0.5, .5 or 5e-01.
 
 # A sample that shows one word of a pair, in one of these cases, is answered with that pair.
 OPPOSITES = (("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("negative", "positive"))
@@ -34,15 +35,23 @@ def label_key(spelling: str) -> str:
 
 
 def count_classes(spellings: Sequence[str]) -> Counter[str]:
-    """Each class's number of rows, under its commonest spelling. Missing labels are left out."""
+    """Each class's number of rows, under its commonest spelling. Empty labels are left out."""
     names: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for spelling, rows in Counter(spellings).most_common():
-        key = label_key(spelling)
-        if key not in MISSING_LABELS:
+        if key := label_key(spelling):
             name = names.setdefault(key, spelling.strip())
             counts[name] += rows
     return counts
+
+
+def log_merged_spellings(spellings: Iterable[str]) -> None:
+    """Say which spellings count as one class, since `m` and `M` may have been meant as two."""
+    by_key = defaultdict(list)
+    for spelling in dict.fromkeys(map(str.strip, spellings)):
+        by_key[label_key(spelling)].append(brief_repr(spelling))
+    if merged := [" = ".join(names) for names in by_key.values() if len(names) > 1]:
+        log.info("spellings that were merged into one class: %s", brief_list(merged))
 
 
 def sorted_classes(spellings: Sequence[str], locate: RowLocator) -> tuple[str, ...]:
@@ -56,9 +65,9 @@ def sorted_classes(spellings: Sequence[str], locate: RowLocator) -> tuple[str, .
         return tuple(sorted(names))
 
 
-def split_labels(cell: str) -> list[str]:
+def split_labels(cell: str, separator: str = JOINER) -> list[str]:
     """The labels of a cell such as `anger|fear`."""
-    return [name.strip() for name in cell.split("|") if name.strip()]
+    return [name.strip() for name in cell.split(separator) if name.strip()]
 
 
 def class_numbers(spellings: list[str], classes: Sequence[str], locate: RowLocator) -> list[int]:
@@ -67,28 +76,31 @@ def class_numbers(spellings: list[str], classes: Sequence[str], locate: RowLocat
     number_of_spelling = {}
     for spelling in dict.fromkeys(spellings):
         key = label_key(spelling)
-        if key in number_of_key:
-            number_of_spelling[spelling] = number_of_key[key]
-            continue
-        if key in MISSING_LABELS:
-            cause = f"the label is missing (found {spelling!r}). Fill it in"
-        else:
-            cause = f"{brief_repr(spelling)} is not a class of the training table. Correct it"
-        raise InputError(f"{locate(spellings.index(spelling))}: {cause}, or remove the row.")
+        if key not in number_of_key:
+            raise InputError(
+                f"{locate(spellings.index(spelling))}: {brief_repr(spelling)} is not a class of "
+                f"the training table ({brief_list(classes, 5)}). Correct it, or name it in the "
+                "setting missing_labels if it means that the row has no label."
+            )
+        number_of_spelling[spelling] = number_of_key[key]
     return [number_of_spelling[spelling] for spelling in spellings]
 
 
 def indicator_targets(
     columns: LabelColumns, names: Sequence[str], locate: RowLocator
 ) -> np.ndarray:
-    """Targets, (rows, labels), from a column of yes and no for each label."""
+    """Targets, (rows, labels), from a column of yes and no for each label.
+
+    An empty cell is a no only in a column that spells no in no other way.
+    """
     if len(columns) != len(names):
         raise InputError(f"label_column has {len(columns)} names, for {len(names)} labels.")
     targets = np.empty((len(columns[0]), len(names)), np.int8)
     for output, (name, column) in enumerate(zip(names, columns, strict=True)):
         keys = {spelling: label_key(spelling) for spelling in dict.fromkeys(column)}
+        allowed = YES_WORDS | (NO_WORDS if NO_WORDS.intersection(keys.values()) else {""})
         for spelling, key in keys.items():
-            if key not in YES_WORDS and key not in NO_WORDS:
+            if key not in allowed:
                 raise InputError(
                     f"{locate(column.index(spelling))}: the label {name!r} is "
                     f"{brief_repr(spelling)}, not 0 or 1. Correct it, or leave that column out of "
@@ -125,6 +137,8 @@ def two_spellings(classes: Sequence[str], shown: set[str]) -> list[str]:
     """
     if shown <= set(classes) - {""}:
         return list(classes)
+    if are_numbered(classes):
+        return class_spellings(classes, shown)
     example = min(shown)
     if decimals := re.fullmatch(r"[01]([.,]0+)", example):
         return [f"0{decimals[1]}", f"1{decimals[1]}"]
@@ -140,6 +154,12 @@ def two_spellings(classes: Sequence[str], shown: set[str]) -> list[str]:
     return class_spellings(classes, shown)
 
 
+def are_numbered(classes: Sequence[str]) -> bool:
+    """Whether two classes are numbers such as 1 and 2, which cannot stand for a no and a yes."""
+    keys = set(map(label_key, classes))
+    return all(map(WHOLE_NUMBER.fullmatch, keys)) and keys not in ({"0", "1"}, {"-1", "1"})
+
+
 def is_fraction(cell: str) -> bool:
     """Whether a cell is a decimal strictly between 0 and 1, as a probability would be."""
-    return bool(re.fullmatch(r"0?\.\d*[1-9]\d*", cell))
+    return bool(FRACTION.fullmatch(cell))

@@ -42,6 +42,11 @@ class Predictions(NamedTuple):
         return Predictions(self.targets[rows], self.probabilities[rows], self.decided[rows])
 
 
+def defined(score: float) -> float | None:
+    """The score, or None in place of the NaN that an undefined one is. JSON has no NaN."""
+    return None if np.isnan(score) else score
+
+
 def mean_scorer(values: np.ndarray) -> RowScorer:
     """The mean of one value for each row, such as its loss or whether it is right."""
     return lambda counts: counts @ values / counts.sum()
@@ -64,7 +69,7 @@ def ratio_scorer(hits: np.ndarray, totals: np.ndarray, skip_absent: bool = False
 
 
 def auc_scorer(targets: np.ndarray, probabilities: np.ndarray) -> RowScorer:
-    """The mean ROC AUC of the outputs that have both positive and negative rows."""
+    """The mean ROC AUC of the outputs that have both positive and negative rows, or NaN if none."""
     ranks = [np.unique(column, return_inverse=True)[1] for column in probabilities.T]
 
     def score(counts: np.ndarray) -> float:
@@ -75,7 +80,7 @@ def auc_scorer(targets: np.ndarray, probabilities: np.ndarray) -> RowScorer:
             area = auc_by_rank(positives, negatives)
             if area is not None:
                 areas.append(area)
-        return float(np.mean(areas)) if areas else 0.5
+        return float(np.mean(areas)) if areas else np.nan
 
     return score
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.tasks.classification import ManyOutputs, confidently_wrong
 from quora_han.tasks.labels import (
@@ -85,12 +86,26 @@ class Multiclass(ManyOutputs):
         """The likeliest class, one-hot."""
         return np.eye(self.outputs, dtype=bool)[probabilities.argmax(axis=1)]
 
-    def answer_cells(
-        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
-    ) -> Cells:
+    def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
         """The class, in the sample's spelling."""
         spellings = np.array(class_spellings(self.classes, shown), object)
         return spellings[decided.argmax(axis=1)].tolist()
+
+    def review_sample(self, path: Path, shown: set[str], has_class_columns: bool) -> None:
+        """Also warn if the sample hints at probabilities, or at other names for the classes."""
+        super().review_sample(path, shown, has_class_columns)
+        if self.submits_probabilities(shown):
+            return
+        if has_class_columns:
+            log.warning(
+                f"{path} has a column for each class, and the submission holds 0 and 1 there. If "
+                "the competition scores probabilities, pass --set metric=log_loss"
+            )
+        elif foreign := self.foreign_values(shown):
+            log.warning(
+                f"{path} holds {brief_repr(foreign[0])}, which is not a class. The submission "
+                f"names the classes as training does: {brief_list(self.classes, 5)}"
+            )
 
     def mistaken_outputs(self, predictions: Predictions) -> np.ndarray:
         """The predicted class."""

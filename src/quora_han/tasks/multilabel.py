@@ -7,6 +7,7 @@ import numpy as np
 from quora_han.core.errors import InputError
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.tasks.classification import ManyOutputs, SigmoidOutputs
+from quora_han.tasks.label_cells import sample_separator
 from quora_han.tasks.labels import (
     class_numbers,
     indicator_targets,
@@ -17,9 +18,6 @@ from quora_han.tasks.labels import (
 from quora_han.tasks.metrics import choose_threshold, target_rate
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
-# What may join the labels in a cell of a sample submission, the likeliest first.
-SAMPLE_SEPARATORS = "|;, "
-
 
 class Multilabel(ManyOutputs, SigmoidOutputs):
     """`classes` are the labels. A row's targets are 1 for each label that it has."""
@@ -27,6 +25,7 @@ class Multilabel(ManyOutputs, SigmoidOutputs):
     name = "multilabel"
     default_metric = "macro_f1"
     exclusive = False
+    has_label_lists = True
 
     @classmethod
     def classes_in(
@@ -75,10 +74,6 @@ class Multilabel(ManyOutputs, SigmoidOutputs):
         """A column of 0 and 1 for each label."""
         return chosen.astype(int)
 
-    def answer_cells(
-        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
-    ) -> Cells:
+    def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
         """Each row's labels, joined as the sample joins them."""
-        lists = shown - set(self.classes)
-        used = (mark for mark in SAMPLE_SEPARATORS if any(mark in cell for cell in lists))
-        return self.answer_names(decided, next(used, "|"))
+        return self.answer_names(decided, sample_separator(shown, self.classes))

@@ -19,7 +19,7 @@ from quora_han.tasks.metrics import Metric, Predictions, RowScorer
 Thresholds: TypeAlias = np.ndarray
 # Names a row for a message, as in "train.csv, line 7".
 RowLocator = Callable[[int], str]
-# The cells of each label column, as the table spells them.
+# The cells of each label column, as the table spells them. `|` joins several labels in a cell.
 LabelColumns = list[list[str]]
 # A column of a file that we write.
 Cells = list[str] | list[int] | list[float]
@@ -46,6 +46,7 @@ class Task(ABC):
     has_positive_class: ClassVar[bool] = False  # The setting positive_weight has an effect.
     has_false_positives: ClassVar[bool] = False  # So the bias against groups can be measured.
     samples_every_stratum: ClassVar[bool] = False  # `train_rows` must keep enough rows of each.
+    has_label_lists: ClassVar[bool] = False  # A cell lists labels, so an empty one is an answer.
 
     @property
     def outputs(self) -> int:
@@ -213,8 +214,8 @@ class Task(ABC):
         """A submission's column for the class with this number."""
         return self.by_class(decided)[:, number].tolist()
 
-    def review_sample(self, path: Path, first_cell: str, has_class_columns: bool) -> None:
-        """Warn if the sample submission asks for something that the run will not write."""
+    def review_sample(self, path: Path, shown: set[str], has_class_columns: bool) -> None:
+        """Warn if the sample submission's values, `shown`, are not what the run will write."""
         return
 
     # Explanations and mistakes

@@ -15,7 +15,7 @@ from quora_han.core.files import Json
 from quora_han.core.logs import LISTENERS, StageCosts, log, log_only_to, stage
 from quora_han.core.settings import RUN_WIDE_KEYS, Settings
 from quora_han.data.dataset import Dataset
-from quora_han.data.submission import submission_form
+from quora_han.data.submission import SampleSubmission
 from quora_han.data.vector_lookup import are_same_vectors
 from quora_han.tasks.metrics import target_rate
 from quora_han.tasks.task import Task
@@ -60,6 +60,7 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
         vectors=vectors,
         members={name: member.flat() for name, member in members.items()},
         teacher="of a member" if any(map(was_taught, runs)) else "",
+        plugins={key: one for run in runs for key, one in run.record.get("plugins", {}).items()},
     )
 
     costs: StageCosts = {}
@@ -185,7 +186,7 @@ def write_analysis(runs: Sequence[Run], results: RunResults) -> None:
     # A run keeps only the texts of its own worst mistakes, so the blend's are chosen among those.
     texts = {mistake["row"]: mistake["text"] for one in analyses for mistake in one["mistakes"]}
     own = {"blank_rows": results.dataset.blank, "mistakes": results.mistakes(texts)}
-    results.folder.write("analysis.json", {**with_vectors, **own})
+    results.write_analysis({**with_vectors, **own})
 
 
 def shared_dataset(runs: Sequence[Run], task: Task) -> Dataset:
@@ -212,9 +213,10 @@ def shared_dataset(runs: Sequence[Run], task: Task) -> Dataset:
             break
     if test_ids:  # The first run's submission stands in for the competition's sample.
         header, *rows = csv.reader(io.StringIO(first.files["submission.csv"].decode(), newline=""))
-        sample = header, list(zip(*rows, strict=True))
-        path = first.path / "submission.csv"
-        form = submission_form(path, sample, task, test_ids, first.settings, set())
+        table = header, list(zip(*rows, strict=True))
+        sample = SampleSubmission(first.path / "submission.csv", table, task, first.settings)
+        dataset.submission_order = first.analysis().get("submission_order", [])
+        form = sample.form_of_run(test_ids, dataset.submission_order)
         dataset.submission = form or dataset.submission
     return dataset
 

@@ -28,7 +28,7 @@ from quora_han.serving.file import (
     write_parts,
 )
 from quora_han.serving.model import load_model
-from quora_han.training.folder import check_output
+from quora_han.training.outputs import check_output
 from quora_han.training.run import Run, texts_of_run
 
 # The exported model is compared with the run on up to this many texts, and about this much text.
@@ -86,7 +86,7 @@ def export_run(run: Run, out: Path, source: Path | None, compaction: Compaction)
 
 def check_export(run: Run, out: Path, compaction: Compaction) -> None:
     """Refuse, before any work, an export that could not finish or would replace another file."""
-    check_output(out)
+    check_output(out, run, replaces="model")
     if is_stream(out):
         raise InputError(f"{out}: not a file. Choose another --out.")
     if out.exists() and out.stat().st_size > 0 and not is_model_file(out):
@@ -148,6 +148,7 @@ def write_header(archive: zipfile.ZipFile, run: Run) -> None:
         "blend": run.metrics["blend"],
         "prior": run.prior,
         "reading": values_with(Trait.EXPORTED_FOR_RUN, run.settings),
+        "inputs": run.input_digests(),
         "members": members,
         "vectors": vector_set_names(run),
     }

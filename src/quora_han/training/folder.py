@@ -1,4 +1,4 @@
-"""The files of a run folder: writing them, reading them back, and keeping other output off them.
+"""The files of a run folder: writing them, and reading them back.
 
 `docs/formats.md` describes each file.
 """
@@ -19,9 +19,8 @@ import numpy as np
 from quora_han.core.config import config_text
 from quora_han.core.errors import InputError
 from quora_han.core.files import atomic_path, remove_all, write_json, write_text
-from quora_han.core.logs import log_line
+from quora_han.core.logs import log_line, printable
 from quora_han.core.settings import Settings, checked_value
-from quora_han.data.vector_store import STORE_FILES, is_store
 from quora_han.models.learner import TENSOR_FILE
 from quora_han.training.jobs import JobResult
 from quora_han.training.plan import PlannedModel
@@ -60,6 +59,7 @@ class RunFolder:
         # Until the run starts, the folder may still hold another, so the log's lines are held back.
         self.keeps_log = False
         self.held_lines: list[str] = []
+        self.warnings: list[str] = []  # Those of the log, which the summary repeats.
 
     def start(self, record: RunRecord, settings: Settings) -> None:
         """Remove an earlier run's files, and no others, and mark the folder as ours."""
@@ -78,6 +78,8 @@ class RunFolder:
 
     def add_to_log(self, record: logging.LogRecord) -> None:
         """Append a line to train.log."""
+        if record.levelno >= logging.WARNING:
+            self.warnings.append(printable(record.getMessage()))
         self.held_lines.append(log_line(record) + "\n")
         if self.keeps_log:
             # A full disk is reported by the write that matters, not by the log.
@@ -190,19 +192,3 @@ class Snapshot(Mapping[str, bytes]):
 def file_stamp(status: os.stat_result) -> tuple[int, int, int]:
     """Figures that change whenever a file is rewritten or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def check_output(path: Path, but: str = "") -> None:
-    """Refuse a place for a result where writing would damage any run or vector store.
-
-    `but` names the one file of a run that the command may replace.
-    """
-    target = path.resolve()
-    for place in (target, *target.parents):
-        is_protected = place.name in RUN_ENTRIES and place.name != but
-        if is_protected and (place.parent / "run.json").is_file():
-            raise InputError(
-                f"{path}: this is part of the run {place.parent}. Choose another name."
-            )
-    if target.name in STORE_FILES and is_store(target.parent):
-        raise InputError(f"{path}: this is part of a vector store. Choose another name.")

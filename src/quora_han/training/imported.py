@@ -17,10 +17,12 @@ from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, Settings
 from quora_han.data.dataset import Dataset, split_rows
+from quora_han.data.preview import LABEL_NAMES
 from quora_han.data.table_files import column_key
 from quora_han.data.tables import column_position, open_table
 from quora_han.models.learner import FitResult
 from quora_han.tasks.catalog import named_task
+from quora_han.tasks.labels import label_key
 from quora_han.tasks.task import Task
 from quora_han.training.folder import RunFolder
 from quora_han.training.jobs import Cost, JobResult
@@ -99,6 +101,11 @@ class PredictionTable:
         others = [name for name in self.names if name not in (self.id_name, self.spelled("fold"))]
         others = [name for name in others if column_key(name) != "target"] or others
         only_other = others if len(others) == 1 else []
+        if only_other and self.holds_labels(only_other[0]):
+            raise InputError(
+                f"{self.table.place}: no column probability, and {only_other[0]!r} holds only 0 "
+                "and 1, as labels do. Add the probabilities, or rename it if it holds predictions."
+            )
         for names in (task.columns("probability"), task.classes, only_other):
             found = [self.spelled(name) for name in names]
             if len(found) == task.outputs and all(found):
@@ -107,6 +114,11 @@ class PredictionTable:
             f"{self.table.place}: no column {brief_list(task.columns('probability'), 3)} among "
             f"{brief_list(list(map(brief_repr, self.names)))}. Rename the probabilities' columns."
         )
+
+    def holds_labels(self, name: str) -> bool:
+        """Whether a column has the name of labels, and their values."""
+        has_name = column_key(name) in ("target", "y_true", "truth", *LABEL_NAMES)
+        return has_name and set(map(label_key, set(self.cells[name]))) <= {"0", "1"}
 
     def has_targets(self, task: Task) -> bool:
         """Whether it has labels. A lone `target` beside the id holds probabilities instead."""

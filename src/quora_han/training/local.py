@@ -11,10 +11,10 @@ from typing import cast
 
 import numpy as np
 
-from quora_han.core.config import as_version_1, load_settings
+from quora_han.core.config import as_version_1, load_settings, read_toml, without_later_settings
 from quora_han.core.errors import COMMAND, InputError, option_name
 from quora_han.core.logs import log, log_suited_to_notebook
-from quora_han.core.plugins import plugins_for_workers
+from quora_han.core.plugins import edited_parts, plugins_for_workers
 from quora_han.core.process import MAX_WORKERS
 from quora_han.core.settings import BUILT_IN_KEYS, Settings
 from quora_han.data.columns import with_columns_of_run
@@ -85,8 +85,8 @@ def train(
     claim = ClaimedFolder(out).claimed(resume=resume, overwrite=overwrite)
     with log_suited_to_notebook(), claim as folder:
         is_resumed = resume and folder.has_work()
-        if is_resumed and began_as_version_1(folder, chosen):
-            chosen = as_version_1(chosen)
+        if is_resumed:
+            chosen = as_it_began(folder, chosen)
         Training(
             folder,
             chosen,
@@ -122,11 +122,17 @@ def read_unlabelled(paths: list[Path], settings: Settings, dataset: Dataset) -> 
     return texts
 
 
-def began_as_version_1(folder: ClaimedFolder, settings: Settings) -> bool:
-    """Whether the folder holds the version 1 run that the same command would have made."""
+def as_it_began(folder: ClaimedFolder, settings: Settings) -> Settings:
+    """What the same command meant to the release that began the run in the folder."""
     config = folder.path / "config.toml"
-    is_old = config.is_file() and config.read_bytes().startswith(b"format_version = 1\n")
-    return is_old and load_settings("han", config) == as_version_1(settings)
+    if not config.is_file():
+        return settings
+    with config.open("rb") as file:
+        _, stored = read_toml(config, file)
+    is_version_1 = stored.get("format_version") == 1
+    if is_version_1 and load_settings("han", config) == as_version_1(settings):
+        return as_version_1(settings)
+    return without_later_settings(settings, stored)
 
 
 def resume_run(folder: ClaimedFolder, record: RunRecord, settings: Settings) -> list[PlannedModel]:
@@ -167,6 +173,8 @@ def changed_inputs(saved: RunRecord, record: RunRecord) -> str:
             return f"a plug-in's defaults changed ({', '.join(changed)}). Restore them"
         if old.get("encoder_revision", "") != member["encoder_revision"]:
             return f"the encoder of {name} changed. Restore it"
+    if edited := edited_parts(saved.get("plugins", {})):
+        return f"the code of a plug-in changed ({', '.join(edited)}). Restore it"
     if saved.get("teacher", "") != record["teacher"]:
         return "the teacher changed. Pass the same --teacher"
     if saved["data_digest"] != record["data_digest"]:

@@ -7,7 +7,6 @@ import hashlib
 from collections.abc import Mapping
 from importlib import metadata
 from itertools import compress
-from pathlib import Path
 from typing import Literal, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
@@ -17,6 +16,7 @@ from quora_han.core.files import Json
 from quora_han.core.logs import StageCosts
 from quora_han.core.settings import RunSettings
 from quora_han.data.dataset import TEST_ROW, BlankRows, Dataset
+from quora_han.data.table_files import table_digest
 
 # A number; a list with one for each label; or None for a task without thresholds.
 StoredThreshold = float | list[float] | None
@@ -83,6 +83,7 @@ class Metrics(TypedDict):
     jobs: list[JobRecord]
     cuts: list[str]
     failures: list[str]
+    warnings: NotRequired[list[str]]  # Those of the log. Older runs have none.
     stages: StageCosts
     versions: dict[str, str]
 
@@ -104,6 +105,7 @@ class Analysis(TypedDict, total=False):
 
     mistakes: list[MistakeRecord]
     blank_rows: BlankRows
+    submission_order: list[int]  # As `Dataset` has it.
     unknown_share: float
     cut_share: float
     unknown_words: list[tuple[str, int]]
@@ -131,6 +133,7 @@ class RunRecord(DataRecord):
     version: NotRequired[str | None]
     command: NotRequired[list[str] | None]
     teacher: NotRequired[str]  # A digest of the run that taught this one, or "".
+    plugins: NotRequired[dict[str, str]]  # A digest of each part's code, as by "loss=focal".
     data_digest: str  # It is "" for a blend, which cannot be resumed.
     vectors: dict[str, Json]  # By set: where it was, and how to recognise it.
     members: dict[str, Json]  # By name: every setting, with `auto` filled in.
@@ -155,6 +158,7 @@ def new_run_record(
     vectors: dict[str, Json],
     members: dict[str, Json],
     teacher: str,
+    plugins: dict[str, str],
 ) -> RunRecord:
     """The record of a run that this process makes."""
     installed = next(iter(metadata.distributions(name="quora-han")), None)  # Not so in a kernel.
@@ -164,16 +168,11 @@ def new_run_record(
         inputs=data["inputs"],
         text_digests=data["text_digests"],
         teacher=teacher,
+        plugins=plugins,
         data_digest=data_digest,
         vectors=vectors,
         members=members,
     )
-
-
-def file_digest(path: Path) -> str:
-    """The SHA-256 of a file's bytes."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def data_record(dataset: Dataset) -> DataRecord:
@@ -184,7 +183,7 @@ def data_record(dataset: Dataset) -> DataRecord:
         return hashlib.sha256(joined.encode(errors="replace")).hexdigest()
 
     inputs = [
-        InputRecord(role=role, path=str(path.absolute()), rows=rows, sha256=file_digest(path))
+        InputRecord(role=role, path=str(path.absolute()), rows=rows, sha256=table_digest(path))
         for role, path, rows in dataset.sources
     ]
     digests = {

@@ -18,7 +18,7 @@ from quora_han.core.settings import Settings
 from quora_han.data.dataset import Dataset
 from quora_han.tasks.blend import cross_fit, fit_blend
 from quora_han.tasks.catalog import TASKS
-from quora_han.tasks.metrics import Predictions
+from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Thresholds
 from quora_han.training.folder import RunFolder, job_file, opened_job
 from quora_han.training.plan import PlannedModel, by_member, describe_cuts
@@ -119,10 +119,12 @@ class RunResults:
         }
         return cast(Metrics, metrics)
 
-    def reported_scores(self, predictions: Predictions, prefix: str = "") -> dict[str, float]:
+    def reported_scores(
+        self, predictions: Predictions, prefix: str = ""
+    ) -> dict[str, float | None]:
         """Each metric that the task reports, under its name after `prefix`."""
         names = self.task.reported_metrics()
-        return {prefix + name: self.task.score(predictions, name) for name in names}
+        return {prefix + name: defined(self.task.score(predictions, name)) for name in names}
 
     def fold_metrics(self) -> list[FoldMetrics]:
         """Each fold's scores, at the thresholds that the other folds chose."""
@@ -187,6 +189,11 @@ class RunResults:
             write_columns(self.folder.path / "test.csv", ["qid", *probability_names], columns)
         self.write_submission(self.thresholds)
 
+    def write_analysis(self, analysis: Mapping[str, object]) -> None:
+        """Write analysis.json, with the submission's order if a blend could not tell it."""
+        order = {"submission_order": self.dataset.submission_order}
+        self.folder.write("analysis.json", {**analysis, **order})
+
     def write_interim_submission(self) -> None:
         """Write a submission while jobs still run. It skips the slow cross-fitting."""
         self.write_submission(self.task.fit_thresholds(self.targets, self.blend(self.oof)))
@@ -206,6 +213,7 @@ class RunResults:
         metrics["stages"] = costs
         metrics["versions"] = library_versions()
         metrics["failures"] = [f"{model.label}: {model.failure}" for model in plan if model.failure]
+        metrics["warnings"] = list(dict.fromkeys(self.folder.warnings))
         self.folder.write("metrics.json", metrics)
 
 
@@ -227,7 +235,7 @@ def library_versions() -> dict[str, str]:
 
 
 def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
-    """The few lines that end a training: the scores, the threshold, and where the files are."""
+    """The few lines that end a training: the scores, every warning, and where the files are."""
     kind = TASKS[metrics["task"]]
     threshold = metrics["threshold"]
 
@@ -244,6 +252,7 @@ def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
         lines.append(("threshold", value_range(threshold)))
     lines += [("cut for time", cut) for cut in metrics["cuts"]]
     lines += [("dropped", failure) for failure in metrics["failures"]]
+    lines += [("warning", warning) for warning in metrics.get("warnings", [])]
     lines.append(("run folder", str(path)))
     if metrics["rows"]["test"]:
         lines.append(("submission", str(path / "submission.csv")))

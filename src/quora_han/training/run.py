@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from quora_han.core.config import combine_settings, parse_config
+from quora_han.core.config import VERSION_2_VALUES, combine_settings, parse_config
 from quora_han.core.errors import InputError, brief_repr, option_name
 from quora_han.core.files import Json, read_versioned_json
 from quora_han.core.logs import log_only_to
+from quora_han.core.plugins import warn_of_edited_parts
 from quora_han.core.process import core_count
 from quora_han.core.settings import Member, Settings
 from quora_han.data.dataset import Questions
 from quora_han.data.inputs import InputTables
+from quora_han.data.questions import read_questions
+from quora_han.data.table_files import find_sample, table_digest
 from quora_han.data.vector_files import VectorFile
 from quora_han.data.vector_lookup import SAMPLED_WORDS_KEY, WordVectors, holds_used
 from quora_han.data.vector_sets import as_paths, as_store, given_sources
@@ -26,6 +29,7 @@ from quora_han.models.catalog import learner_class
 from quora_han.models.features import Texts
 from quora_han.models.learner import TENSOR_FILE, Learner, Predictor, Weights
 from quora_han.serving.predict import Scorer, as_thresholds
+from quora_han.tasks.binary import Binary
 from quora_han.tasks.blend import Blend
 from quora_han.tasks.catalog import named_task
 from quora_han.tasks.metrics import Predictions
@@ -44,7 +48,6 @@ from quora_han.training.records import (
     Provenance,
     RunRecord,
     figure,
-    file_digest,
 )
 from quora_han.training.results import run_summary
 
@@ -134,6 +137,8 @@ class SavedModel(Scorer):
         try:
             self.metrics = upgraded_metrics(metrics, self.settings)
             self.restore_task()
+            if "classes" not in metrics:
+                self.task = Binary(**vars(self.task) | {"knows_negative": False})
             self.restore_members()
             self.vectors = SavedVectors(origin, self.record["vectors"], vectors)
             folds = len(self.metrics["folds"])
@@ -144,6 +149,7 @@ class SavedModel(Scorer):
                 f"{origin / 'config.toml'}: says folds = {self.settings.folds}, but the run "
                 f"was trained with {folds}. Restore it, and make changes in a copy."
             )
+        warn_of_edited_parts(origin, self.record.get("plugins", {}))
 
     def restore_task(self) -> None:
         """Set the task, the blend and the threshold as training left them."""
@@ -161,7 +167,7 @@ class SavedModel(Scorer):
         self.models: dict[str, list[PlannedModel]] = {}
         for entry in self.metrics["members"]:
             name = entry["name"]
-            self.members[name] = Settings.from_flat(self.record["members"][name])
+            self.members[name] = Settings.from_flat(VERSION_2_VALUES | self.record["members"][name])
             member = Member.from_flat(self.members[name].flat() | {"name": name})
             self.learners[name] = learner_class(member)(member, self.task)
             self.models[name] = [PlannedModel(name, int(seed)) for seed in entry["seeds"]]
@@ -284,6 +290,17 @@ class Run(SavedModel):
         """Whether `path` is one of the run's files."""
         return any(path.resolve().is_relative_to(self.folder / name) for name in RUN_ENTRIES)
 
+    def input_paths(self) -> list[Path]:
+        """The tables and the vectors that it read, and any sample submission beside a test file."""
+        inputs = self.record.get("inputs", [])
+        paths = [Path(one["path"]) for one in (*inputs, *self.record["vectors"].values())]
+        samples = (find_sample(Path(one["path"]).parent) for one in inputs if one["role"] == "test")
+        return [*paths, *filter(None, samples)]
+
+    def input_digests(self) -> list[str]:
+        """Those in run.json. A version 1 run has none."""
+        return [one["sha256"] for one in self.record.get("inputs", [])]
+
     def summary(self) -> str:
         """The lines that the `train` command ends with."""
         return run_summary(self.path, self.metrics, self.settings)
@@ -377,7 +394,7 @@ def read_training_rows(run: Run, ids: list[str], source: Path | None) -> Trainin
     """The rows with oof.csv's `ids`, from `source` or else from where the run found them."""
     with log_only_to():  # Training has said all that there is to say about these files.
         tables = InputTables(source or recorded_input(run), run.settings)
-        train, _ = tables.labelled(tables.train, run.task)
+        train = read_questions(tables.train.path, tables.settings_for(tables.train))
     row_of_id = {qid: row for row, qid in enumerate(train.ids)}
     wrong = [qid for qid in ids if qid not in row_of_id]
     if not wrong:  # The texts of the worst mistakes are the only ones that the run can compare.
@@ -388,8 +405,8 @@ def read_training_rows(run: Run, ids: list[str], source: Path | None) -> Trainin
             f"{tables.train.path}: the row {brief_repr(wrong[0])} of {run.path} is missing, or "
             f"has another text. {NAME_THE_INPUT}"
         )
-    row_numbers = np.array([row_of_id[qid] for qid in ids])
-    return TrainingRows(tables, train.take(row_numbers), row_numbers)
+    rows = [row_of_id[qid] for qid in ids]
+    return TrainingRows(tables, Questions(ids, [train.texts[row] for row in rows]), np.array(rows))
 
 
 def recorded_input(run: Run) -> Path:
@@ -399,7 +416,7 @@ def recorded_input(run: Run) -> Path:
     if train is None:
         raise InputError(f"{run.path}: does not record where its texts are. {NAME_THE_INPUT}")
     path = Path(train["path"])
-    if not path.is_file() or file_digest(path) != train["sha256"]:
+    if not path.exists() or table_digest(path) != train["sha256"]:
         cause = f"{path} has moved or changed since training"
         raise InputError(f"{run.path}: {cause}. {NAME_THE_INPUT}")
     return path.parent if any(one["role"] == "test" for one in inputs) else path

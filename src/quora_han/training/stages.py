@@ -21,6 +21,7 @@ from quora_han.core.logs import (
     stage,
     tell_reader,
 )
+from quora_han.core.plugins import part_digests
 from quora_han.core.process import MAX_WORKERS
 from quora_han.core.settings import RUN_WIDE_KEYS, Settings
 from quora_han.data.dataset import Dataset
@@ -120,6 +121,7 @@ class Training:
             vectors=prepared.vector_records,
             members={member.name: shared | member.flat() for member in prepared.members},
             teacher=self.outside_teacher.digest if self.outside_teacher else "",
+            plugins=part_digests(prepared.members),
         )
         if self.resume:
             return self.resume(record, self.settings)
@@ -199,7 +201,7 @@ class Training:
         results.write_tables()
         self.folder.save_lengths(prepared.lengths)
         mistakes = results.mistakes(prepared.dataset.texts)
-        self.folder.write("analysis.json", {**prepared.analysis, "mistakes": mistakes})
+        results.write_analysis({**prepared.analysis, "mistakes": mistakes})
 
 
 @contextmanager

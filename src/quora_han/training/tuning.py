@@ -21,7 +21,13 @@ import pandas as pd
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from quora_han.core.config import VERSION_1_VALUES, as_version_1, config_text, parse_overrides
+from quora_han.core.config import (
+    VERSION_1_VALUES,
+    as_version_1,
+    config_text,
+    parse_overrides,
+    without_later_settings,
+)
 from quora_han.core.errors import InputError, RunError
 from quora_han.core.files import (
     Json,
@@ -92,8 +98,7 @@ def tune_settings(
     folder = StudyFolder(out)
     with folder_lock(out):
         folder.claim()
-        if folder.is_version_1():
-            member = as_version_1(member)
+        member = folder.as_it_began(member)
         try:
             dataset = read_inputs(input_dir, member, extra_train)
             member = member.with_shared(dataset.chosen)
@@ -402,11 +407,14 @@ class StudyFolder:
             )
         remove_all(list(leftovers))
 
-    def is_version_1(self) -> bool:
-        """Whether the folder holds a study in the first format, whose presets were different."""
+    def as_it_began(self, member: Settings) -> Settings:
+        """What the same command meant to the release that began the study here, if there is one."""
         if not self.record.exists():
-            return False
-        return read_versioned_json(self.record, STUDY_VERSION)["format_version"] == 1
+            return member
+        saved = read_versioned_json(self.record, STUDY_VERSION)
+        if saved["format_version"] == 1:
+            return as_version_1(member)
+        return without_later_settings(member, saved.get("settings", {}))
 
     def start_or_check(self, record: StudyRecord) -> None:
         """Write a new study's record, or refuse to resume a study whose record differs."""
