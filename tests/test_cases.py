@@ -168,15 +168,14 @@ def test_other_vector_containers():
 
 
 @pytest.mark.slow
-def test_zip_of_several_widths(tmp_path):
-    train = ["train", "--sample", "--out=run", *TINY_ARGUMENTS, "--set=epochs=1", "--vectors"]
-    refused = run_command(*train, CASES / "zip-of-several-widths/words.zip", cwd=tmp_path)
-    assert refused.returncode == 2 and "pass --vectors STORE" in refused.stderr, refused.stderr
-    member = re.search(r"holds '(.+?)'", refused.stderr)[1]
-    advised = re.search(r"`quora-han (embed .+)`", refused.stderr)[1].replace("NAME", member)
-    assert run_command(*shlex.split(advised), cwd=tmp_path).returncode == 0
-    done = run_command(*train, "STORE", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+def test_zip_of_several_widths(case, command):
+    tiny = shlex.join(TINY_ARGUMENTS)
+    train = f"train --sample --out=run {tiny} --set=epochs=1 --workers 1 --no-report --vectors"
+    with pytest.raises(InputError, match="pass --vectors STORE") as refusal:
+        command(f"{train} words.zip")
+    member = re.search(r"holds '(.+?)'", str(refusal.value))[1]
+    command(re.search(r"`quora-han (embed .+)`", str(refusal.value))[1].replace("NAME", member))
+    assert "cross_fold_f1" in command(f"{train} STORE").out
 
 
 def test_accept_reject(case, command):
@@ -197,7 +196,7 @@ def test_binary_foreign_label(case, command):
 
 
 def test_class_column_unmatched(case, command):
-    with pytest.raises(InputError, match="class '0' has no column.*'Class_3' has no class"):
+    with pytest.raises(InputError, match=r"class '0' has no column.*'Class_3' has no class"):
         command(f"{TRAIN} . --set metric=log_loss")
 
 
@@ -281,7 +280,7 @@ def test_plugin_raises(case, command, plugin, message):
 
 def test_predict_overwrites(case, command):
     command(f"{TRAIN} train.csv")
-    with pytest.raises(InputError, match="train.csv: this is an input"):
+    with pytest.raises(InputError, match=r"train.csv: this is an input"):
         command("predict run test.csv --out train.csv")
     assert Path("train.csv").read_bytes() == (CASES / "predict-overwrites/train.csv").read_bytes()
 

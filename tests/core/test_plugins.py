@@ -14,6 +14,7 @@ import quora_han
 from quora_han import InputError, RunError, add_loss, add_network, add_text_rule
 from quora_han.core.plugins import AddedPart
 from quora_han.core.sample import SAMPLE
+from quora_han.core.settings import ADDED_PARTS
 from quora_han.data.corpus import build_corpus
 from quora_han.data.text_rules import TextRules, split_sentences
 from quora_han.models.neural.backend import keras, tf
@@ -167,3 +168,35 @@ def test_a_faulty_plugin_is_named_with_its_line(tmp_path, code, message):
     (tmp_path / "mine.py").write_text(f"from quora_han import add_network\n{code}\n")
     with pytest.raises(InputError, match=f"mine.py.*{message}"):
         quora_han.load_plugin(tmp_path / "mine.py")
+
+
+RULE = """
+import quora_han
+MARKS = "#@"
+UNUSED = 1
+def bare(chunk):
+    return chunk.strip(MARKS)
+@quora_han.add_text_rule("mine")
+def mine(chunk, *, limit=9):
+    return bare(chunk)[:limit]
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_edit"),
+    [
+        ('"#@"', '"#"', True),
+        ("strip", "lstrip", True),
+        ("[:limit]", "[limit:]", True),
+        ("UNUSED = 1", "UNUSED = 2", False),
+        ("limit=9", "limit=8", False),
+        ("    return bare", '    """Why."""\n\n    # How.\n    return bare', False),
+    ],
+)
+def test_only_an_edit_to_what_a_part_runs_changes_its_digest(tmp_path, old, new, is_edit):
+    digests = []
+    for name, code in {"a.py": RULE, "b.py": RULE.replace(old, new)}.items():
+        (tmp_path / name).write_text(code)
+        quora_han.load_plugin(tmp_path / name)
+        digests.append(ADDED_PARTS["text_rules"]["mine"].digest)
+    assert (digests[0] != digests[1]) == is_edit

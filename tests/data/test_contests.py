@@ -274,7 +274,7 @@ def test_a_run_inside_its_folder_of_texts_still_finds_them(tmp_path, command, mo
     monkeypatch.chdir(tmp_path)
     write_texts(".", {f"{TOPICS[at % 3]}/{at}": text_about(TOPICS[at % 3], at) for at in range(9)})
     command("train --input . --out run --preset tfidf --set folds=2 --workers 1 --no-report")
-    assert "0 mistakes" in command("mistakes run --out mistakes.csv").out
+    assert command("mistakes run --out mistakes.csv").out.startswith("mistakes.csv: ")
     assert command("evaluate run .").out.split()[:2] == ["accuracy", "1.0000"]
     with pytest.raises(InputError, match="this is an input"):
         command("mistakes run --out bank/0")

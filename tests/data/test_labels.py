@@ -66,7 +66,7 @@ def test_lists_of_numbers_that_differ_in_length_are_labels():
     ("cells", "name", "classes"),
     [
         (["['x']", "['y']", "['z']"], "multiclass", ("x", "y", "z")),
-        (["[1, 0, 0]", "[0, 1, 0]", "[0, 0, 1]"], "multiclass", ("0", "1", "2")),
+        (["[1, 0, 0]", "[0, 1, 0]", "[0, 0, 1]"] * 5, "multiclass", ("0", "1", "2")),
         (['{"POS": 1, "NEG": 0}', '{"POS": 0, "NEG": 1}'], "binary", ("NEG", "POS")),
         (['{"spam": 1}', '{"spam": 0}'], "binary", ("0", "1")),
         (["[spam]", "[ham]", "(other)"], "multiclass", ("(other)", "[ham]", "[spam]")),
@@ -144,7 +144,7 @@ def test_a_cell_that_is_no_list_of_labels_is_refused(cell, cause):
 
 
 def test_rows_without_a_class_are_set_aside_and_counted(capsys):
-    task, rows, targets = read(["x", "", "y", " n/a ", "y", " "])
+    task, rows, targets = read(["x", "", "z", " n/a ", "z", " "])
     assert (task.name, rows.tolist(), targets[:, 0].tolist()) == ("binary", [0, 2, 4], [1, 0, 0])
     assert "row 1: 3 rows have no label, and are set aside (2 empty, 1 'n/a')" in (
         capsys.readouterr().err

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import quora_han
 from quora_han import load_settings
 from quora_han.core.presets import PRESETS
 from quora_han.data.corpus import build_corpus
@@ -95,3 +96,42 @@ def test_stand_ins_for_words_without_vectors():
 def test_every_preset_but_han_has_the_rules(preset):
     members = load_settings(preset).named_members().values()
     assert {member.prose for member in members} == {preset != "han"}
+
+
+def sentence_count(text, version=2):
+    settings = quora_han.load_settings("standard", prose_version=version)
+    return len(split_sentences(text, TextRules.of(settings)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r"Is E = h\nu when x \ne y",
+        r"Why does \newcommand fail after \noindent",
+        r"Open Z:\new or %APPDATA%\npm now",
+        r"Open C:\Program Files\nodejs now",
+        r"Open ..\notes or \\server\news now",
+        r"Open docs\notes.txt or src\new\file now",
+        "Is example.org/?q=a!B safe",
+        "Is example.org?q=A safe",
+        "Is example.com:8080/~ann/?Is safe",
+        "Is youtu.be/x?Time=1 safe",
+    ],
+)
+def test_a_command_path_or_link_ends_no_sentence_but_a_stored_run_keeps_its_tokens(text):
+    assert sentence_count(text) == 1 < sentence_count(text, version=1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r"It broke\nthen it leaked",
+        r"It broke\nnot again",
+        r"It broke\ni think",
+        r"Q:\nwhy",
+        r"It said \"no\"\nunder oath",
+        "Have you seen example.org?What a site",
+    ],
+)
+def test_a_written_line_break_or_a_question_mark_still_does(text):
+    assert sentence_count(text) == 2

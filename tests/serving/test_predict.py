@@ -150,3 +150,9 @@ def test_chunks_keep_every_row_in_order_and_are_bounded_by_size(sizes, split):
         found = list(split(iter(sizes), int))
     assert [size for chunk in found for size in chunk] == sizes
     assert all(chunk and sum(chunk[:-1]) < 200 for chunk in found)
+
+
+@pytest.mark.parametrize("texts", [None, 7, b"bytes", {"text": "Why?"}])
+def test_what_is_no_list_of_texts_is_refused(tiny_run, texts):
+    with pytest.raises(InputError, match="Pass a list or a column of strings"):
+        tiny_run.predict_proba(texts)

@@ -151,3 +151,21 @@ def test_a_promised_threshold_is_reported_cross_fitted(tmp_path, kept):
     run = linear(write_task(tmp_path / "in", "binary"), tmp_path / "run", threshold=f"{kept}:0.95")
     assert run.metrics[f"oof_{kept}"] >= 0.95 and f"cross_fold_{kept}" in run.summary()
     assert run.metrics[f"cross_fold_{kept}"] != run.metrics[f"oof_{kept}"]
+
+
+def test_an_auc_on_one_class_is_undefined(tmp_path, command):
+    folder = write_task(tmp_path / "input", "binary")
+    table = pd.read_csv(folder / "train.csv")
+    # One group holds every positive row, so the other fold has none.
+    table.assign(g=table.verdict).to_csv(tmp_path / "grouped.csv", index=False)
+    table[table.verdict == "fine"].to_csv(tmp_path / "fine.csv", index=False)
+    settings = quora_han.load_settings("tfidf", folds=2, metric="auc")
+    run = quora_han.train(folder, tmp_path / "run", settings)
+    evaluate = f"evaluate {run.path} {tmp_path / 'fine.csv'}"
+    assert command(evaluate).out.split()[:2] == ["auc", "undefined"]
+    assert json.loads(command(f"{evaluate} --json").out)["score"] is None
+
+    settings = quora_han.load_settings("tfidf", folds=2, metric="auc", group_column="g")
+    run = quora_han.train(tmp_path / "grouped.csv", tmp_path / "grouped", settings)
+    assert [fold["auc"] for fold in run.metrics["folds"]] == [None, None]
+    assert "undefined" in quora_han.write_report(run).read_text()

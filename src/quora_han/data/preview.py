@@ -12,6 +12,7 @@ from quora_han.core.settings import RunSettings
 from quora_han.data.delimited import DelimitedTable
 from quora_han.data.table_files import column_key
 from quora_han.data.tables import LISTED_COLUMNS, open_table
+from quora_han.tasks.label_cells import MAP_START
 from quora_han.tasks.labels import NO_WORDS, YES_WORDS, label_key
 
 PREVIEW_ROWS = 2000  # A preview has this many first rows, and up to as many of the later ones.
@@ -133,9 +134,9 @@ class TablePreview:
         """How much text the column holds: the letters in its average cell, less links and hashes.
 
         The score is lowered for cells that repeat, as labels do, and for single words, as names
-        often are.
+        often are. A map holds labels, and no text.
         """
-        cells = self.values[name]
+        cells = ["" if MAP_START.match(cell) else cell for cell in self.values[name]]
         words = (word for cell in cells for word in cell.split() if not NOT_A_WORD.search(word))
         mean_letters = sum(map(str.isalpha, "".join(words))) / len(cells)
         distinct_share = len(set(cells)) / len(cells)
