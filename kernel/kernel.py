@@ -75,76 +75,82 @@ def main():
 # The files, word for word =========================================================================
 #
 #  Line  File
-#   149  quora_han/__init__.py
-#   230  quora_han/core/__init__.py
-#   234  quora_han/core/config.py
-#   533  quora_han/core/errors.py
-#   597  quora_han/core/files.py
-#   741  quora_han/core/logs.py
-#   892  quora_han/core/plugins.py
-#  1071  quora_han/core/presets.py
-#  1185  quora_han/core/process.py
-#  1314  quora_han/core/ragged.py
-#  1363  quora_han/core/settings.py
-#  2126  quora_han/core/watchdog.py
-#  2178  quora_han/data/__init__.py
-#  2182  quora_han/data/columns.py
-#  2516  quora_han/data/corpus.py
-#  2843  quora_han/data/dataset.py
-#  3132  quora_han/data/delimited.py
-#  3477  quora_han/data/identities.py
-#  3539  quora_han/data/inputs.py
-#  3736  quora_han/data/prose.py
-#  4035  quora_han/data/questions.py
-#  4303  quora_han/data/streams.py
-#  4427  quora_han/data/submission.py
-#  4610  quora_han/data/table_files.py
-#  4840  quora_han/data/tables.py
-#  5114  quora_han/data/text_rules.py
-#  5509  quora_han/data/vector_files.py
-#  5717  quora_han/data/vector_formats.py
-#  6188  quora_han/data/vector_lookup.py
-#  6416  quora_han/data/vector_sets.py
-#  6654  quora_han/data/vector_store.py
-#  6985  quora_han/kaggle/__init__.py
-#  6989  quora_han/kaggle/kernel.py
-#  7251  quora_han/models/__init__.py
-#  7255  quora_han/models/catalog.py
-#  7303  quora_han/models/encoders.py
-#  7442  quora_han/models/features.py
-#  7707  quora_han/models/learner.py
-#  7933  quora_han/models/linear.py
-#  8167  quora_han/models/neural/__init__.py
-#  8183  quora_han/models/neural/backend.py
-#  8339  quora_han/models/neural/engine.py
-#  8715  quora_han/models/neural/fit.py
-#  8940  quora_han/models/neural/layers.py
-#  9286  quora_han/models/neural/learner.py
-#  9415  quora_han/models/neural/networks.py
-#  9801  quora_han/models/neural/recurrent.py
-# 10322  quora_han/models/transformer.py
-# 10421  quora_han/models/transformer_torch.py
-# 10884  quora_han/tasks/__init__.py
-# 10888  quora_han/tasks/binary.py
-# 11077  quora_han/tasks/blend.py
-# 11167  quora_han/tasks/catalog.py
-# 11283  quora_han/tasks/classification.py
-# 11581  quora_han/tasks/labels.py
-# 11729  quora_han/tasks/metrics.py
-# 11918  quora_han/tasks/multiclass.py
-# 12029  quora_han/tasks/multilabel.py
-# 12116  quora_han/tasks/task.py
-# 12372  quora_han/training/__init__.py
-# 12376  quora_han/training/folder.py
-# 12587  quora_han/training/jobs.py
-# 12783  quora_han/training/plan.py
-# 12969  quora_han/training/prepare.py
-# 13127  quora_han/training/records.py
-# 13359  quora_han/training/results.py
-# 13619  quora_han/training/scheduler.py
-# 13921  quora_han/training/stages.py
-# 14162  quora_han/training/teaching.py
-# 14356  quora_han/training/workers.py
+#   155  quora_han/__init__.py
+#   236  quora_han/core/__init__.py
+#   240  quora_han/core/code_digest.py
+#   318  quora_han/core/config.py
+#   630  quora_han/core/errors.py
+#   694  quora_han/core/files.py
+#   857  quora_han/core/logs.py
+#  1008  quora_han/core/plugins.py
+#  1255  quora_han/core/presets.py
+#  1369  quora_han/core/process.py
+#  1498  quora_han/core/ragged.py
+#  1547  quora_han/core/settings.py
+#  2362  quora_han/core/watchdog.py
+#  2414  quora_han/data/__init__.py
+#  2418  quora_han/data/columns.py
+#  2746  quora_han/data/corpus.py
+#  3073  quora_han/data/dataset.py
+#  3366  quora_han/data/delimited.py
+#  3729  quora_han/data/identities.py
+#  3791  quora_han/data/inputs.py
+#  4071  quora_han/data/preview.py
+#  4262  quora_han/data/prose.py
+#  4602  quora_han/data/questions.py
+#  4885  quora_han/data/record_tables.py
+#  5175  quora_han/data/streams.py
+#  5304  quora_han/data/submission.py
+#  5627  quora_han/data/table_files.py
+#  5931  quora_han/data/tables.py
+#  6062  quora_han/data/targets.py
+#  6224  quora_han/data/text_rules.py
+#  6633  quora_han/data/vector_files.py
+#  6841  quora_han/data/vector_formats.py
+#  7312  quora_han/data/vector_lookup.py
+#  7540  quora_han/data/vector_sets.py
+#  7778  quora_han/data/vector_store.py
+#  8109  quora_han/data/workbook.py
+#  8181  quora_han/kaggle/__init__.py
+#  8185  quora_han/kaggle/kernel.py
+#  8447  quora_han/models/__init__.py
+#  8451  quora_han/models/catalog.py
+#  8499  quora_han/models/encoders.py
+#  8638  quora_han/models/features.py
+#  8903  quora_han/models/learner.py
+#  9129  quora_han/models/linear.py
+#  9363  quora_han/models/neural/__init__.py
+#  9379  quora_han/models/neural/backend.py
+#  9535  quora_han/models/neural/engine.py
+#  9911  quora_han/models/neural/fit.py
+# 10136  quora_han/models/neural/layers.py
+# 10482  quora_han/models/neural/learner.py
+# 10611  quora_han/models/neural/networks.py
+# 10997  quora_han/models/neural/recurrent.py
+# 11518  quora_han/models/transformer.py
+# 11617  quora_han/models/transformer_torch.py
+# 12080  quora_han/tasks/__init__.py
+# 12084  quora_han/tasks/binary.py
+# 12296  quora_han/tasks/blend.py
+# 12386  quora_han/tasks/catalog.py
+# 12505  quora_han/tasks/classification.py
+# 12826  quora_han/tasks/label_cells.py
+# 13116  quora_han/tasks/labels.py
+# 13284  quora_han/tasks/metrics.py
+# 13478  quora_han/tasks/multiclass.py
+# 13604  quora_han/tasks/multilabel.py
+# 13686  quora_han/tasks/task.py
+# 13943  quora_han/training/__init__.py
+# 13947  quora_han/training/folder.py
+# 14144  quora_han/training/jobs.py
+# 14340  quora_han/training/plan.py
+# 14526  quora_han/training/prepare.py
+# 14684  quora_han/training/records.py
+# 14915  quora_han/training/results.py
+# 15184  quora_han/training/scheduler.py
+# 15486  quora_han/training/stages.py
+# 15729  quora_han/training/teaching.py
+# 15923  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -231,6 +237,84 @@ FILES["quora_han/core/__init__.py"] = r'''
 """What every other package uses: errors, files, the log, settings and plug-ins."""
 '''
 
+FILES["quora_han/core/code_digest.py"] = r'''
+"""A digest of a function's code, by which a run notices that its plug-in has been edited."""
+
+import ast
+import hashlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+def code_digest(function: Callable[..., Any]) -> str:
+    """A digest of the function and of all that it uses in its own file, or "" without its source.
+
+    Comments, docstrings, layout and the rest of the file do not count. Nor do the defaults of the
+    function's settings, since a run records the values that it used.
+    """
+    function = inspect.unwrap(function)
+    try:
+        lines, _ = inspect.findsource(function)
+        module = ast.parse("".join(lines))
+        first_line = function.__code__.co_firstlineno
+    except (OSError, TypeError, SyntaxError, AttributeError):
+        return ""
+    own = [
+        node
+        for node in ast.walk(module)
+        if isinstance(node, ast.FunctionDef | ast.Lambda)
+        and first_line in (part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+    ]
+    if not own:
+        return ""
+    own[0].args.kw_defaults = []
+    body = own[0].body if isinstance(own[0].body, list) else [own[0].body]
+    code = [own[0].args, *body]
+    others = [statement for statement in module.body if own[0] not in ast.walk(statement)]
+    return hashlib.sha256(repr(outline(code + used_by(code, others))).encode()).hexdigest()
+
+
+def used_by(code: list[Any], statements: list[ast.stmt]) -> list[ast.stmt]:
+    """The statements that define a name which `code` uses, directly or through another of them."""
+    used: list[ast.stmt] = []
+    while True:
+        nodes = (node for part in (*code, *used) for node in ast.walk(part))
+        names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        found = [statement for statement in statements if names & defined_names(statement)]
+        if len(found) == len(used):
+            return found
+        used = found
+
+
+def defined_names(statement: ast.stmt) -> set[str]:
+    """The names that a statement defines, or whose content it assigns to."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}
+    if isinstance(statement, ast.Assign):
+        targets = statement.targets
+    elif isinstance(statement, ast.AnnAssign | ast.AugAssign):
+        targets = [statement.target]
+    else:
+        return set()
+    return {node.id for one in targets for node in ast.walk(one) if isinstance(node, ast.Name)}
+
+
+def outline(code: Any) -> Any:
+    """Code as nested lists. Empty fields are left out, as each version of Python adds some."""
+    if isinstance(code, list):
+        return [outline(part) for part in code if not is_docstring(part)]
+    if not isinstance(code, ast.AST):
+        return code
+    fields = ((name, value) for name, value in ast.iter_fields(code) if value not in (None, []))
+    return [type(code).__name__, *((name, outline(value)) for name, value in fields)]
+
+
+def is_docstring(node: object) -> bool:
+    """Whether a statement is a bare constant, which does nothing."""
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+'''
+
 FILES["quora_han/core/config.py"] = r'''
 """From a preset, a config file and overrides to `Settings`, and from `Settings` back to a file.
 
@@ -243,7 +327,7 @@ import json
 import math
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -408,6 +492,19 @@ def as_version_1(settings: Settings) -> Settings:
                 values[key] = stand_in
     members = tuple(as_version_1(member) for member in settings.members)
     return Settings.from_flat(values | {"members": members})
+
+
+def without_later_settings(settings: Settings, stored: Container[str]) -> Settings:
+    """The settings for taking up a run or a study whose record has only the keys `stored`.
+
+    A setting that came later, and is at its default, takes the value that keeps the work as it was.
+    """
+    later = {
+        key: value
+        for key, value in VERSION_2_VALUES.items()
+        if key not in stored and getattr(settings, key) == SETTING_RULES[key].default != value
+    }
+    return settings.with_shared(later)
 
 
 def parse_overrides(pairs: Iterable[str]) -> Json:
@@ -598,6 +695,7 @@ FILES["quora_han/core/files.py"] = r'''
 """Files that appear whole or not at all, their format versions, and one writer for a folder."""
 
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -607,6 +705,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO, Any
 
 from quora_han.core.errors import InputError
@@ -666,6 +765,21 @@ def read_versioned_json(path: Path, supported: int, data: bytes | None = None) -
     return content
 
 
+def file_digest(path: Path) -> str:
+    """The SHA-256 of a file's bytes."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def visible_files(folder: Path, pattern: str = "*") -> list[Path]:
+    """The folder's files in order, without the hidden ones that systems and editors leave."""
+    return sorted(
+        path
+        for path in folder.glob(pattern)
+        if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
+    )
+
+
 def remove_all(paths: Iterable[Path]) -> None:
     """Remove files and whole folders, where they exist. A link is removed, and never followed."""
     for path in paths:
@@ -683,9 +797,11 @@ def folder_lock(folder: Path, *, wait: bool = False) -> Iterator[None]:
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
         raise InputError(
-            f"{folder}: cannot be made a folder ({error.strerror}). Choose another place."
+            f"{folder}: cannot be made a folder to write in ({error.strerror}). "
+            "Choose another place."
         ) from None
     mode = fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB
     descriptor = os.open(folder, os.O_RDONLY)
@@ -901,13 +1017,15 @@ import pickle
 import re
 import runpy
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from quora_han.core.errors import InputError
+from quora_han.core.code_digest import code_digest
+from quora_han.core.errors import InputError, brief_repr
+from quora_han.core.logs import log
 from quora_han.core.settings import (
     ADDED_PARTS,
     BUILT_IN_KEYS,
@@ -934,9 +1052,35 @@ class AddedPart:
 
     function: Callable[..., Any]
     values: tuple[tuple[str, Any], ...]
+    choice: str = field(compare=False)  # How the settings choose it, such as "loss=focal".
+    digest: str = field(compare=False)  # Of its code.
 
-    def __call__(self, *arguments: object) -> Any:
-        return self.function(*arguments, **dict(self.values))
+    def __call__(self, *arguments: object, given: str = "") -> Any:
+        """Call it. If it fails, the error names its file and line, and what it was `given`."""
+        try:
+            return self.function(*arguments, **dict(self.values))
+        except Exception as error:
+            raise self.fault(f"failed{given} with {error!r:.300}", error) from error
+
+    def rewrite(self, chunk: str) -> str:
+        """Call a text rule, which must return text."""
+        given = f" on {brief_repr(chunk)}"
+        result = self(chunk, given=given)
+        if not isinstance(result, str):
+            raise self.fault(f"returned {result!r:.40}{given}, and not a string")
+        return result
+
+    @property
+    def file(self) -> Path:
+        """The file that defines it. A notebook's cell has a made-up name."""
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        return Path(code.co_filename if code else "<plug-in>")
+
+    def fault(self, cause: str, error: Exception | None = None) -> InputError:
+        """An error that names the line that raised `error`, or else the function's first."""
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        line = (error and line_of_error(error, self.file)) or (code.co_firstlineno if code else 1)
+        return InputError(f"{self.file}, line {line}: {self.choice} {cause}. Mend the plug-in.")
 
     def of(self, member: MemberSettings) -> "AddedPart":
         """A copy with this member's values in place of the function's defaults."""
@@ -981,9 +1125,12 @@ def add_part(key: str, name: str, function: Function) -> Function:
         for parameter in inspect.signature(function).parameters.values()
         if parameter.kind == parameter.KEYWORD_ONLY
     }
-    rules = {own: rule_for(own, default, f"{key}={name}") for own, default in defaults.items()}
+    choice = f"{key}={name}"
+    rules = {own: rule_for(own, default, choice) for own, default in defaults.items()}
     SETTING_RULES.update(rules)
-    ADDED_PARTS[key][name] = AddedPart(function, tuple(defaults.items()))
+    ADDED_PARTS[key][name] = AddedPart(
+        function, tuple(defaults.items()), choice, code_digest(function)
+    )
     keep_text_rules_from_search()
     return function
 
@@ -1023,30 +1170,67 @@ def added_parts() -> list[tuple[str, str, Callable[..., Any]]]:
     ]
 
 
+def parts_by_choice() -> dict[str, AddedPart]:
+    """Every part of this process, under a key such as "loss=focal"."""
+    return {part.choice: part for parts in ADDED_PARTS.values() for part in parts.values()}
+
+
+def plugin_files() -> list[Path]:
+    """The files that define this process's parts."""
+    return [part.file for part in parts_by_choice().values()]
+
+
+def part_digests(members: Iterable[MemberSettings]) -> dict[str, str]:
+    """The digest of each part that these members use, for a run to record."""
+    chosen = set()
+    for member in members:
+        chosen |= {f"model={member.model}", f"loss={member.loss}"}
+        chosen |= {f"text_rules={name}" for name in member.text_rules}
+    return {key: part.digest for key, part in parts_by_choice().items() if key in chosen}
+
+
+def edited_parts(recorded: dict[str, str]) -> list[str]:
+    """The parts whose code differs from a run's record. One without source cannot be compared."""
+    digests = {key: part.digest for key, part in parts_by_choice().items() if part.digest}
+    return [key for key, then in recorded.items() if then and digests.get(key, then) != then]
+
+
+def warn_of_edited_parts(model: Path, recorded: dict[str, str]) -> None:
+    """Warn of each part whose code has changed since `model` was trained with it."""
+    for key in edited_parts(recorded):
+        log.warning(
+            f"{key} in {parts_by_choice()[key].file} differs from the code that {model} was "
+            "trained with, so its answers may be wrong. Restore the plug-in, or train again"
+        )
+
+
 def load_plugin(path: Path | str) -> None:
     """Run a Python file that adds networks, losses or text rules. Load only what you trust."""
     path = Path(path)
     if not path.is_file():
         raise InputError(f"{path}: no such file. Check the path of the plug-in.")
-    before = added_parts()
+    before = parts_by_choice()
     try:
         runpy.run_path(str(path), run_name="quora_han_plugin")
     except Exception as error:
         cause = error if isinstance(error, InputError) else f"{error!r:.300}. Mend the plug-in."
-        raise InputError(f"{path}, line {line_of_error(error, path)}: {cause}") from None
-    if added_parts() == before:
+        line = line_of_error(error, path) or getattr(error, "lineno", None) or 1
+        raise InputError(f"{path}, line {line}: {cause}") from None
+    for key, part in parts_by_choice().items():
+        earlier = before.get(key, part)
+        if earlier.digest != part.digest and earlier.file.resolve() != part.file.resolve():
+            log.warning(f"{path} and {earlier.file} both add {key}. The one in {path} is used")
+    if parts_by_choice() == before:
         raise InputError(
             f"{path}: adds nothing. Decorate a function with quora_han.add_network, add_loss or "
             "add_text_rule, outside any `if __name__` block."
         )
 
 
-def line_of_error(error: Exception, path: Path) -> int:
+def line_of_error(error: Exception, path: Path) -> int | None:
     """The last line of the plug-in that ran. A syntax error runs none, and carries its own."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frame.filename == str(path) and frame.lineno:
-            return frame.lineno
-    return getattr(error, "lineno", None) or 1
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((frame.lineno for frame in frames if Path(frame.filename) == path), None)
 
 
 def plugins_for_workers() -> Callable[[], None]:
@@ -1383,6 +1567,8 @@ from quora_han.core.files import Json
 MAX_MEMBERS = 200
 MAX_SEED = 2**32 - 1  # scikit-learn takes none larger.
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+# How spreadsheets, pandas, R and databases write a missing value.
+MISSING_LABELS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
 MEMBER_NAME = re.compile(r"[A-Za-z0-9_-]{0,64}")  # It names a folder.
 TARGET_RATE = re.compile(r"(precision|recall):(0?\.\d*[1-9]\d*|1(\.0*)?)")  # Above 0, up to 1.
 LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")  # No UTF-8 file can hold one.
@@ -1405,6 +1591,8 @@ class Trait(Flag):
     UNTRACED = auto()
     # It says how a table is read, so it may be set again for a file that is scored after training.
     READING = auto()
+    # The same for how labels are read, in a labelled file that is scored after training.
+    LABELS = auto()
     # An exported model stores it once, or for each member.
     EXPORTED_FOR_RUN = auto()
     EXPORTED_FOR_MEMBER = auto()
@@ -1425,6 +1613,10 @@ NETWORK = Group("The network")
 TRANSFORMER = Group("A transformer, and teaching", see="transformers.md")
 TRAINING = Group("Training")
 PLUGINS = Group("Added by plug-ins", see="extending.md#settings")
+
+
+class UnchosenName(str):
+    """A column's default name. It equals the plain string, but shows that no user asked for it."""
 
 
 class RefusedValueError(Exception):
@@ -1464,6 +1656,13 @@ def check_label(rule: "Rule", value: Any) -> str:
     if isinstance(value, int):
         value = str(value).lower()
     return check_by_kind(rule, value)
+
+
+def check_separator(rule: "Rule", value: Any) -> str:
+    """Accept any text but none at all, which could part nothing."""
+    if not check_by_kind(rule, value):
+        raise RefusedValueError("auto, none, or the text between two labels (quote a space)")
+    return value
 
 
 def check_encoding(rule: "Rule", value: Any) -> str:
@@ -1572,11 +1771,12 @@ class RunSettings:
     )
     label_column: str | tuple[str, ...] = setting(
         RUN,
-        "target",
+        UnchosenName("target"),
         "The column of labels. Several are labels of 0 and 1, or with `task=multiclass` one-hot "
         "classes. The default follows from the tables.",
         see="your-data.md#what-is-chosen-for-you",
-        traits=Trait.EXPORTED_FOR_RUN,
+        traits=Trait.LABELS | Trait.EXPORTED_FOR_RUN,
+        kind=str,
         several=True,
     )
     positive_label: str = setting(
@@ -1654,6 +1854,30 @@ class RunSettings:
         one_of=("auto", "double", "none", "backslash"),
         kw_only=True,
         absent_in_v2="auto",
+    )
+    label_separator: str = setting(
+        RUN,
+        "auto",
+        "What joins several labels in a cell, such as `,`. `auto` follows from the cells, and "
+        "`none` takes each cell whole, as the name of one class.",
+        see="your-data.md#labels",
+        traits=Trait.LABELS,
+        check=check_separator,
+        kw_only=True,
+        absent_in_v2="auto",
+    )
+    missing_labels: tuple[str, ...] = setting(
+        RUN,
+        MISSING_LABELS,
+        "The spellings that mean a row has no label, in any letter case. Such a row is set aside, "
+        "as is one with an empty class. Your list replaces this one.",
+        see="your-data.md#labels",
+        traits=Trait.LABELS,
+        kind=str,
+        each=(0, 100),
+        check=check_label,
+        kw_only=True,
+        absent_in_v2=MISSING_LABELS,
     )
     teach_on_test: bool = setting(
         RUN,
@@ -1756,6 +1980,18 @@ class MemberSettings:
         kw_only=True,
         absent_in_v2=False,
         v1_stand_in=(True, False),
+    )
+    prose_version: int = setting(
+        TEXT,
+        2,
+        "Which rules `prose` means. An older run keeps 1, which breaks a sentence inside some bare "
+        "links, paths and LaTeX commands.",
+        see="text.md",
+        traits=Trait.EXPORTED_FOR_MEMBER,
+        within=(1, 2),
+        kw_only=True,
+        absent_in_v2=1,
+        v1_stand_in=(2, 1),
     )
     text_rules: tuple[str, ...] = setting(
         TEXT,
@@ -2182,152 +2418,38 @@ FILES["quora_han/data/__init__.py"] = r'''
 FILES["quora_han/data/columns.py"] = r'''
 """Works out which columns hold the id, the text and the labels, if a table lacks Quora's names.
 
-The evidence is the first rows of the training table, and the test file and the sample submission
-where there are any. A column that the user named is never replaced. Where the evidence leaves
-several choices, the error gives the `--set` option for each.
+The evidence is a preview of the training table, and the test file and the sample submission where
+there are any. A column that the user named is never replaced. Where the evidence leaves several
+choices, the error gives the `--set` option for each.
 """
 
 import re
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.errors import InputError, brief_list
 from quora_han.core.files import Json
 from quora_han.core.logs import log
-from quora_han.core.settings import RunSettings, column_names
-from quora_han.data.delimited import DelimitedTable
-from quora_han.data.table_files import column_key
-from quora_han.data.tables import LISTED_COLUMNS, open_table, read_columns
-from quora_han.tasks.labels import NO_WORDS, YES_WORDS, label_key
+from quora_han.core.settings import RunSettings, UnchosenName, column_names
+from quora_han.data.preview import LABEL_NAMES, TEXT_WORDS, TablePreview
+from quora_han.data.table_files import column_key, is_folder
+from quora_han.tasks.labels import label_key
 
 COLUMN_KEYS = ("id_column", "text_column", "label_column")  # The settings that can be inferred.
-PREVIEW_ROWS = 2000  # How many rows of a table are looked at.
 OFFERED_COLUMNS = 4  # The most columns for which an error offers an option.
 NOTABLE_TEXT_SCORE = 15  # Above this `text_score`, the log points out a column that is not used.
 
-LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "intent", "y")
+TARGET = str(RunSettings.label_column)
+PLAIN_LABEL_NAMES = ("label", "labels")  # No other column wins against one of these in silence.
 # The name of an id column: `id`, `Tweet ID`, `row_index` or `PhraseId`, but not `valid`.
 ID_NAME = re.compile(r"(.*[ _.-])?(?i:id|uid|uuid|guid|idx|index|qid)|.*[a-z](Id|ID)")
-# A name that is common in a header and rare in a row: `label`, `comment_text` or `question1`.
-USUAL_NAME = re.compile(
-    rf"(?i)(\w*[_ ])?({'|'.join(LABEL_NAMES)}|target|(q?id)|index"
-    r"|(text|question|sentence|comment|review|tweet|message|content|title|body)\d?)"
-)
-NOT_A_WORD = re.compile(r"://|^(?=.*\d)[!-~]+$")  # A link, or ASCII with a digit, such as a hash.
-NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")  # `3`, `-0.5` or `1,5`.
-
-
-class TablePreview:
-    """A table's header and its first rows, with the questions that inference asks of a column."""
-
-    def __init__(self, path: Path, likely_names: Sequence[str], settings: RunSettings) -> None:
-        self.path = path
-        self.table = open_table(path, likely_names, settings)
-        self.names = [name.strip() for name in self.table.names if name.strip()]
-        has_likely_name = any(name in self and not name.isdigit() for name in likely_names)
-        if not settings.header:
-            self.warn_of_header()
-        elif settings.header == "auto" and not has_likely_name:
-            self.check_header()
-
-    def __contains__(self, name: str) -> bool:
-        """Whether the table has this column, in any letter case or spacing."""
-        return column_key(name) in map(column_key, self.names)
-
-    @cached_property
-    def values(self) -> dict[str, tuple[str, ...]]:
-        """Each column's first PREVIEW_ROWS cells. They are read only if something asks."""
-        columns = read_columns(self.table, PREVIEW_ROWS)
-        return dict(zip(map(str.strip, self.table.names), columns, strict=True))
-
-    def listed_names(self) -> str:
-        """The columns' names, for a message."""
-        return brief_list([brief_repr(name) for name in self.names], LISTED_COLUMNS)
-
-    def is_unique(self, name: str) -> bool:
-        """Whether the column's cells are all filled and all different, as ids are."""
-        cells = self.values[name]
-        return len({cell.strip() for cell in cells} - {""}) == len(cells)
-
-    def is_yes_or_no(self, name: str) -> bool:
-        """Whether each of the column's cells is a spelling of yes or no, such as 1 or `false`."""
-        return set(map(label_key, set(self.values[name]))) <= YES_WORDS | NO_WORDS
-
-    def could_be_labels(self, name: str) -> bool:
-        """Whether the column is mostly filled, and varies.
-
-        A column of yes or no need not vary, since a rare label may be absent from the first rows.
-        """
-        cells = self.values[name]
-        filled = [cell.strip() for cell in cells if cell.strip()]
-        if 2 * len(filled) <= len(cells):
-            return False
-        return len(set(filled)) > 1 or self.is_yes_or_no(name)
-
-    def has_phrases(self, name: str) -> bool:
-        """Whether any of the column's cells has several words."""
-        return any(" " in cell.strip() for cell in self.values[name])
-
-    def text_score(self, name: str) -> float:
-        """How much text the column holds: the letters in its average cell, less links and hashes.
-
-        The score is lowered for cells that repeat, as labels do, and for single words, as names
-        often are.
-        """
-        cells = self.values[name]
-        words = (word for cell in cells for word in cell.split() if not NOT_A_WORD.search(word))
-        mean_letters = sum(map(str.isalpha, "".join(words))) / len(cells)
-        distinct_share = len(set(cells)) / len(cells)
-        score = mean_letters * distinct_share**0.5
-        return score if self.has_phrases(name) else score / 3
-
-    def check_header(self) -> None:
-        """Refuse a header that looks like a row, because that row would be lost without a sign."""
-        if not isinstance(self.table, DelimitedTable):  # The other formats always name columns.
-            return
-        is_numbered_by_pandas = self.names == [str(number) for number in range(len(self.names))]
-        if is_numbered_by_pandas or any(map(USUAL_NAME.fullmatch, self.names)):
-            return
-        if self.header_looks_like_a_row():
-            raise InputError(
-                f"{self.table.place}: {self.listed_names()} looks like a row, not a header. "
-                f"To name the columns by position, pass {self.headerless_options()}. "
-                "If it is a header, pass --set header=true."
-            )
-
-    def header_looks_like_a_row(self) -> bool:
-        """Whether the names are like the cells below them: repeated there, numbers or sentences."""
-        if any(name in map(str.strip, self.values[name]) for name in self.names):
-            return True
-        numeric = [name for name, cells in self.values.items() if all(map(NUMBER.fullmatch, cells))]
-        if numeric:
-            return all(map(NUMBER.fullmatch, numeric))
-        sentence_words = 4 if len(self.names) > 1 else 2
-        return any(len(name.split()) >= sentence_words for name in self.names)
-
-    def headerless_options(self) -> str:
-        """The options that read this table without a header, with its likeliest text and label."""
-        numbers = {name.strip(): number for number, name in enumerate(self.table.names, 1)}
-        text = max(self.names, key=self.text_score)
-        options = f"--set header=false --set text_column={numbers[text]}"
-        labels = [name for name in self.names if name != text and self.could_be_labels(name)]
-        if labels:  # The one with the fewest distinct values, and of those the last.
-            label = min(reversed(labels), key=lambda name: len(set(self.values[name])))
-            options += f" --set label_column={numbers[label]}"
-        return options
-
-    def warn_of_header(self) -> None:
-        """Warn if a file that is read without a header seems to start with one."""
-        if not self.names or self.names[0] != "1":  # JSON Lines and Parquet keep their names.
-            return
-        first_row = [cells[0] for cells in self.values.values()]
-        usual_names = [cell for cell in first_row if USUAL_NAME.fullmatch(cell)]
-        if len(usual_names) >= min(2, len(first_row)):
-            log.warning(f"{self.path}: its first row may be a header. If so, --set header=true")
+TEXT_NAME = re.compile(rf"(?i)(\w*[_ ])?({TEXT_WORDS})\d?")
+# What an annotator says of a label that a tool has proposed.
+ACCEPTING = {"accept", "accepted"}
+REFUSING = {"reject", "rejected", "ignore", "ignored"}
 
 
 def with_columns(
@@ -2336,13 +2458,13 @@ def with_columns(
     test: TablePreview | None = None,
     sample: TablePreview | None = None,
 ) -> RunSettings:
-    """The settings, with an inferred column in place of each default one that `train` lacks."""
+    """The settings, with an inferred column in place of each default one that does not suit."""
     settings = with_lists_split(settings, train)
     if lacks_default(train, settings, "id_column"):
         settings = replace(settings, id_column=likely_id(test or train, settings, sample))
     if lacks_default(train, settings, "text_column"):
         settings = replace(settings, text_column=likely_text(train, settings, test))
-    if lacks_default(train, settings, "label_column"):
+    if lacks_default(train, settings, "label_column") or is_target_doubtful(train, settings, test):
         settings = replace(settings, label_column=likely_labels(train, settings, test, sample))
     return settings
 
@@ -2355,7 +2477,8 @@ def with_columns_of_run(settings: RunSettings, path: Path, given: Json) -> RunSe
     settings = replace(settings, group_column="", weight_column="", quoting="auto")
     settings = replace(settings, **given)
     # The search for a header reads on until it has every name, and a pipe cannot wait for that.
-    sought = settings if path.is_file() else replace(settings, id_column="", label_column="")
+    is_stored = path.is_file() or is_folder(path)
+    sought = settings if is_stored else replace(settings, id_column="", label_column="")
     table = TablePreview(path, named_columns(sought), settings)
     settings = with_lists_split(settings, table)
     if "id_column" not in given and settings.id_column and settings.id_column not in table:
@@ -2380,6 +2503,34 @@ def log_columns(settings: RunSettings, keys: Iterable[str]) -> None:
         names = brief_list(column_names(getattr(settings, key)))
         choices.append(f"{key}={names or '(row numbers)'}")
     log.info("columns: %s", "; ".join(choices))
+
+
+def review_unused_columns(table: TablePreview, settings: RunSettings) -> None:
+    """Name the training table's columns that are left out, and warn of one that splits its rows."""
+    unused = unclaimed_columns(table, settings)
+    if unused:
+        log.info("columns left out: %s", brief_list(unused, 20))
+    for name in filter(table.is_split, unused):
+        log.warning(
+            f"{table.path}: the column {name!r} seems to split the rows, but it is not used: all "
+            "rows are cross-validated. To score the held-out rows alone, move them to a file of "
+            "their own, and after training run `quora-han evaluate RUN FILE`"
+        )
+
+
+def refuse_verdicts(table: TablePreview, settings: RunSettings) -> None:
+    """Refuse an annotation tool's export in which some labels are only rejected proposals."""
+    for name in unclaimed_columns(table, settings):
+        keys = table.keys(name)
+        # Under another name, an accept and a reject alone may be about anything, such as a paper.
+        is_about_labels = column_key(name) == "answer" or len(keys) > 2
+        if is_about_labels and keys <= ACCEPTING | REFUSING and keys & REFUSING:
+            raise InputError(
+                f"{table.table.place}: the column {name!r} marks some rows as rejected or ignored, "
+                "so their labels are not true. Keep only the accepted rows. Or, to learn whether "
+                f"one label applies, pass {set_option('label_column', [name])} "
+                "--set positive_label=accept --set missing_labels=ignore."
+            )
 
 
 def with_lists_split(settings: RunSettings, table: TablePreview) -> RunSettings:
@@ -2424,7 +2575,7 @@ def likely_id(table: TablePreview, settings: RunSettings, sample: TablePreview |
 
 
 def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview | None) -> str:
-    """The text column: the one whose `text_score` is at least twice that of any other."""
+    """The text column: the one called `text`, or whose `text_score` is twice that of any other."""
     names = unclaimed_columns(table, settings)
     if test:
         names = preferring(names, lambda name: name in test)
@@ -2432,13 +2583,62 @@ def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview |
     best_score = max(scores.values(), default=0)
     candidates = [name for name, score in scores.items() if 2 * score > best_score]
     candidates = preferring(candidates, lambda name: column_key(name) not in LABEL_NAMES)
+    if (plain := table.spelled("text")) in scores:
+        # Without a letter in it, it may be a flag or a count, so the user is asked.
+        candidates = [plain] if scores[plain] else [plain, *candidates]
     if len(candidates) != 1:
         raise unclear_column(table, "text_column", candidates, offer_all=True)
-    notable = [name for name, score in scores.items() if score > NOTABLE_TEXT_SCORE]
-    if len(notable) > 1:
-        option = set_option("text_column", notable)
-        log.info("other columns hold text too. %s reads them all", option)
-    return candidates[0]
+
+    [chosen] = candidates
+    rivals = [name for name in scores if scores[name] and TEXT_NAME.fullmatch(name)]
+    notable = [name for name in scores if scores[name] > NOTABLE_TEXT_SCORE or name == chosen]
+    if rivals and chosen not in rivals:
+        log.warning(
+            f"{table.path}: the text is read from {chosen!r}, which holds the most. If it is "
+            f"{rivals[0]!r}, pass {set_option('text_column', rivals[:1])}"
+        )
+    elif len(notable) > 1:
+        log.info(
+            "other columns hold text too. %s reads them all", set_option("text_column", notable)
+        )
+    return chosen
+
+
+def is_target_doubtful(
+    train: TablePreview, settings: RunSettings, test: TablePreview | None
+) -> bool:
+    """Whether a column called `target` may not be the label, though that is the default name.
+
+    It may be what a text is about. That shows if the test file has it and lacks other columns, or
+    if another column is called `label` and says something else.
+    """
+    is_quora = settings.text_column == RunSettings.text_column
+    if is_quora or not isinstance(settings.label_column, UnchosenName):
+        return False
+    target = train.spelled(TARGET)
+    others = unclaimed_columns(train, settings)
+    if test and (withheld := withheld_columns([target, *others], test)):
+        if target not in withheld:
+            return any(map(train.could_be_labels, withheld))
+        others = [name for name in others if name in withheld]
+    plain = [name for name in others if column_key(name) in PLAIN_LABEL_NAMES]
+    return not all(are_one_to_one(train, target, name) for name in plain)
+
+
+def withheld_columns(names: list[str], test: TablePreview) -> list[str]:
+    """Those that the test file lacks. A label's column with only a placeholder counts as absent."""
+
+    def is_placeholder(name: str) -> bool:
+        is_label = column_key(name) in (*LABEL_NAMES, TARGET)
+        return is_label and len(test.keys(test.spelled(name))) < 2
+
+    return [name for name in names if name not in test or is_placeholder(name)]
+
+
+def are_one_to_one(table: TablePreview, one: str, other: str) -> bool:
+    """Whether two columns say the same in other words, as a class's number and its name do."""
+    pairs = set(zip(table.values[one], table.values[other], strict=True))
+    return len(pairs) == len(set(table.values[one])) == len(set(table.values[other]))
 
 
 def likely_labels(
@@ -2449,34 +2649,63 @@ def likely_labels(
 ) -> str | tuple[str, ...]:
     """The label column, or the yes-or-no columns of a task with several labels.
 
-    The label is the column that `train` has and `test` lacks. If there are several, the sample
-    submission decides, or failing that the columns' values and names.
+    It is among the columns that `train` has and `test` lacks. The sample submission decides between
+    them, or failing that their names and values.
     """
-    names = unclaimed_columns(train, settings)
-    if test:
-        names = preferring(names, lambda name: name not in test)
+    every = unclaimed_columns(train, replace(settings, label_column=""))
+    withheld = withheld_columns(every, test) if test else []
+    names = withheld or every
+
     in_sample = [name for name in names if sample and name in sample]
+    if len(in_sample) == 1:
+        return in_sample[0]
     if in_sample:
-        candidates = in_sample
-    else:
-        candidates = preferring(names, lambda name: not train.is_unique(name))
-        candidates = preferring(candidates, train.could_be_labels)
+        if all(map(train.is_yes_or_no, in_sample)):
+            return tuple(in_sample)
+        raise unclear_column(train, "label_column", in_sample, offer_all=False)
+
+    candidates = preferring(names, lambda name: not train.is_split(name))
+    candidates = preferring(candidates, lambda name: not train.is_unique(name))
+    usual = [name for name in candidates if column_key(name) in LABEL_NAMES]
+    candidates = preferring(candidates, train.could_be_labels)
+    plain = [name for name in every if column_key(name) in PLAIN_LABEL_NAMES]
+    if plain:
+        rivals = [name for name in names if column_key(name) == TARGET]
+        if plain[0] not in names:  # The test file has it too.
+            rivals += filter(train.could_be_labels, candidates)
+        if len(plain) == 1 and not rivals:
+            return plain[0]
+        raise unclear_column(train, "label_column", plain + rivals, offer_all=False)
+
+    # A column with a label's name that is mostly empty may still be the label.
+    sparse = [name for name in usual if name not in candidates and len(train.keys(name)) > 1]
+    if sparse and len(sparse) == len(usual):
+        raise unclear_column(train, "label_column", sparse + candidates, offer_all=False)
+    chosen = label_by_values(train, candidates, sample, are_withheld=bool(withheld))
+    if target := train.spelled(TARGET):
+        log.warning(
+            f"{target!r} is in the test file too, so it is not taken for the label. If it is the "
+            f"label, pass {set_option('label_column', [target])}"
+        )
+    return chosen
+
+
+def label_by_values(
+    train: TablePreview, candidates: list[str], sample: TablePreview | None, are_withheld: bool
+) -> str | tuple[str, ...]:
+    """The label among `candidates`, none of which the sample names or is called `label`."""
     if len(candidates) == 1:
         return candidates[0]
-
-    # Two yes-or-no columns could be a label and a feature, unless another file shows otherwise.
+    shown = classes_shown_in(sample, train, candidates) if sample else []
+    if len(shown) == 1 and not train.is_yes_or_no(shown[0]):  # Any sample may hold 0 and 1.
+        return shown[0]
+    usual = [name for name in candidates if column_key(name) in LABEL_NAMES]
+    if len(usual) == 1:
+        return usual[0]
+    # Two yes-or-no columns could be a label and a feature, unless the test file lacks both.
     all_yes_or_no = all(map(train.is_yes_or_no, candidates))
-    none_in_test = test is not None and not any(name in test for name in candidates)
-    if candidates and all_yes_or_no and (in_sample or none_in_test or len(candidates) > 2):
+    if candidates and all_yes_or_no and (are_withheld or len(candidates) > 2):
         return tuple(candidates)
-
-    if not in_sample:
-        shown = classes_shown_in(sample, train, candidates) if sample else []
-        if len(shown) == 1 and not train.is_yes_or_no(shown[0]):  # Any sample may hold 0 and 1.
-            return shown[0]
-        usual = [name for name in candidates if column_key(name) in LABEL_NAMES]
-        if len(usual) == 1:
-            return usual[0]
     raise unclear_column(train, "label_column", candidates, offer_all=all_yes_or_no)
 
 
@@ -2506,10 +2735,11 @@ def unclear_column(
     elif offer_all and len(candidates) > 1:
         options.append(f"for them all, {set_option(key, candidates)}")
     how_many = "several" if len(candidates) > 1 else "none"
+    default = getattr(RunSettings, key)
+    found = "its columns are" if default in table else f"no column {default!r} among"
     return InputError(
-        f"{table.table.place}: no column {getattr(RunSettings, key)!r} among "
-        f"{table.listed_names()}, and {how_many} could be the {key.removesuffix('_column')}. "
-        f"Pass {' or '.join(options)}."
+        f"{table.table.place}: {found} {table.listed_names()}, and {how_many} could be the "
+        f"{key.removesuffix('_column')}. Pass {' or '.join(options)}."
     )
 '''
 
@@ -2885,6 +3115,8 @@ class Questions:
     targets: np.ndarray = field(default_factory=lambda: np.empty(0))  # (rows, outputs)
     weights: np.ndarray | None = None  # (rows,)
     groups: np.ndarray | None = None  # (rows,). Rows with the same value share a fold.
+    # Where each row is in its table, if `read_labelled` gave them. It leaves out unlabelled rows.
+    table_rows: np.ndarray = field(default_factory=lambda: np.empty(0, int))
 
     def take(self, rows: np.ndarray) -> "Questions":
         """The labelled rows with these numbers, in that order."""
@@ -2936,6 +3168,8 @@ class Dataset:
     sources: list[InputFile] = field(default_factory=list)
     blank: BlankRows = field(default_factory=lambda: BlankRows(train=[], test=[]))
     submission: SubmissionMaker = default_submission
+    # The test row for each row of the submission, if the submission has no ids that tell.
+    submission_order: list[int] = field(default_factory=list)
 
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
         """The targets and the folds of the training rows."""
@@ -3216,7 +3450,7 @@ def candidate_headers(line: str, number: int, file: TableFile) -> list[TableHead
         return []
     is_tabbed = file.suffix == ".tsv" or "\t" in line
     headers = []
-    for separator in TSV_SEPARATORS if is_tabbed else CSV_SEPARATORS:
+    for separator in file.known_separator or (TSV_SEPARATORS if is_tabbed else CSV_SEPARATORS):
         padded = separator in line and line.count(separator) == line.count(separator + " ")
         headers.append(TableHeader(number, separator, split_line(line, separator), padded))
     return headers
@@ -3267,8 +3501,8 @@ def find_header(file: TableFile, likely_names: Iterable[str]) -> TableHeader:
 def refuse_json(first_line: str, file: TableFile) -> None:
     """Raise an InputError if the file holds JSON, whose commas would pass for separators."""
     if first_line.lstrip("[ ").startswith('{"'):
-        remedy = "End its name in .jsonl" if file.path.is_file() else "Pass it as a .jsonl file"
-        raise InputError(f"{file}, line 1: this is JSON Lines. {remedy}.")
+        remedy = "End its name in .json" if file.path.is_file() else "Pass it as a .json file"
+        raise InputError(f"{file}, line 1: this is JSON. {remedy}.")
 
 
 def numbered_header(file: TableFile) -> TableHeader:
@@ -3317,23 +3551,36 @@ class DelimitedTable:
         self.place = f"{file}, line {max(self.header.line, 1)}"
 
     def rows(self, positions: list[int], keys: Sequence[str] = ()) -> NumberedRows:
-        """Each row's values in the columns at `positions`. All are text, so `keys` is unused."""
+        """Each row's values in the columns at `positions`. All are text, so none is refused."""
         pick = column_picker(positions)
         repeated_headers = self.repeated_headers()
         quoting = self.guess_quoting() if self.quoting == "auto" else self.quoting
         is_unsure = self.quoting == "auto" and quoting == "double"
-        is_empty = True
+        skipped: list[int] = []
+        last_line = 0
         try:
-            for line, row in self.parse(quoting, check_merges=is_unsure):
-                if row not in repeated_headers:
-                    is_empty = False
+            for line, row in self.parse(quoting, is_unsure, skipped):
+                if row in repeated_headers:
+                    skipped.append(line)
+                else:
+                    last_line = line
                     yield line, pick(row)
         except MisreadError as error:
             if is_unsure:
                 raise self.with_quoting_advice(error) from None
             raise
-        if is_empty:
+        if not last_line:
             raise no_rows(self.place, "no rows below the header")
+        if set(keys) == {"text_column"}:  # Without ids, only its place ties an answer to a row.
+            self.warn_of_shift([line for line in skipped if line < last_line])
+
+    def warn_of_shift(self, skipped: list[int]) -> None:
+        """Say which lines between the rows were skipped, since no answer stands for them."""
+        if skipped:
+            log.warning(
+                f"{self.file}: skipped {len(skipped):,} blank lines or repeated headers, from line "
+                f"{skipped[0]} on, so later answers move up. An id column ties each to its row"
+            )
 
     def repeated_headers(self) -> list[list[str]]:
         """The rows to skip: files that were joined repeat their header, byte-order mark and all."""
@@ -3346,10 +3593,13 @@ class DelimitedTable:
         """The lines below the header."""
         return islice(self.file.lines(), self.header.line, None)
 
-    def parse(self, quoting: str, check_merges: bool = False) -> ParsedRows:
+    def parse(
+        self, quoting: str, check_merges: bool = False, skipped: list[int] | None = None
+    ) -> ParsedRows:
         """Each row that is not blank. One that does not fit the header raises a MisreadError.
 
-        With `check_merges`, each row of several lines goes through `check_merge`.
+        With `check_merges`, each row of several lines goes through `check_merge`. The lines of
+        blank rows are added to `skipped`.
         """
         width = len(self.names)
         start = self.header.line + 1  # The first line of the row that is being parsed,
@@ -3372,6 +3622,8 @@ class DelimitedTable:
                     if check_merges and len(row_lines) > 1:
                         self.check_merge(row_lines, start)
                     yield start, row
+                elif skipped is not None:
+                    skipped.append(start)
                 start += len(row_lines)
                 row_lines.clear()
                 row_chars = 0
@@ -3539,20 +3791,25 @@ def holds_any(texts: pa.Array, terms: Iterable[str]) -> np.ndarray:
 FILES["quora_han/data/inputs.py"] = r'''
 """Reads an input folder or one table, and checks all that can be checked before training."""
 
+import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from quora_han.core.errors import InputError, brief_list
+from quora_han.core.files import visible_files
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.columns import (
     COLUMN_KEYS,
-    TablePreview,
     log_columns,
     named_columns,
+    refuse_verdicts,
+    review_unused_columns,
     with_columns,
 )
 from quora_han.data.dataset import (
@@ -3563,13 +3820,23 @@ from quora_han.data.dataset import (
     text_key,
     training_part,
 )
+from quora_han.data.preview import HELD_OUT_WORDS, TablePreview
 from quora_han.data.questions import read_labelled, read_questions
-from quora_han.data.submission import submission_form
-from quora_han.data.table_files import TABLE_SUFFIXES, column_key, find_table
+from quora_han.data.submission import Sample, SampleSubmission
+from quora_han.data.table_files import (
+    DOUBTFUL_SUFFIXES,
+    SAMPLE_NAME,
+    TABLE_SUFFIXES,
+    class_folders,
+    find_sample,
+    find_table,
+    text_files,
+)
 from quora_han.data.tables import read_columns
 from quora_han.tasks.task import Task
 
-COMPETITION_STEMS = ("train", "test", "sample_submission")
+# The name of a file or folder with rows that were set apart for validation.
+HELD_OUT_NAME = re.compile(rf"(?i)(.*[_.-])?({HELD_OUT_WORDS})([_.-].*)?")
 
 
 def read_inputs(
@@ -3581,13 +3848,16 @@ def read_inputs(
 
     train, task = tables.labelled(tables.train)
     log_columns(settings, COLUMN_KEYS)
+    review_unused_columns(tables.train, settings)
+    warn_of_held_out_files(source, [tables.train.path, *extra_train])
     log.info("task: %s, scored by %s; %s", task.name, task.metric, task.describe_classes())
     sources = [InputFile("train", tables.train.path, len(train.ids))]
     train = training_part(train, task, settings, tables.train.path)
 
     extras = []
     for path in distinct_files(extra_train):
-        extra, _ = tables.labelled(TablePreview(path, named_columns(settings), settings), task)
+        table = TablePreview(path, named_columns(settings), settings, whole=True)
+        extra, _ = tables.labelled(table, task)
         sources.append(InputFile("extra", path, len(extra.ids)))
         extras.append(without_leaks(extra, train))
 
@@ -3602,11 +3872,28 @@ def read_inputs(
     dataset.chosen = {key: getattr(settings, key) for key in COLUMN_KEYS}
     dataset.sources = sources
     if tables.sample and tables.test:
-        sample = tables.sample.table.names, read_columns(tables.sample.table)
-        test_columns = set(map(column_key, tables.test.names))
-        form = submission_form(tables.sample.path, sample, task, test.ids, settings, test_columns)
-        dataset.submission = form or dataset.submission
+        sample = SampleSubmission(tables.sample.path, whole_table(tables.sample), task, settings)
+        read_test = partial(whole_table, tables.test)
+        form = sample.form(test.ids, tables.train.names, tables.test.names, read_test)
+        if form:
+            dataset.submission = form
+            dataset.submission_order = [] if form.is_by_id else form.rows.tolist()
+    elif tables.test and not is_quora(settings):
+        log.warning(
+            f"{source}: no sample submission was found, so submission.csv has a header of our own. "
+            "If the competition has one, put it there as sample_submission.csv"
+        )
     return dataset
+
+
+def whole_table(table: TablePreview) -> Sample:
+    """A table's header, and all of its cells."""
+    return table.table.names, read_columns(table.table)
+
+
+def is_quora(settings: RunSettings) -> bool:
+    """Whether the columns are those of Quora's contest, whose submission is our default."""
+    return all(getattr(settings, key) == getattr(RunSettings, key) for key in COLUMN_KEYS)
 
 
 class InputTables:
@@ -3617,9 +3904,9 @@ class InputTables:
 
     def __init__(self, source: Path, asked: RunSettings, require_test: bool = False) -> None:
         train, test, sample = find_input_files(source, require_test)
-        self.train = TablePreview(train, named_columns(asked), asked)
+        self.train = TablePreview(train, named_columns(asked), asked, whole=True)
         likely_names = [*self.train.names, *named_columns(asked)]
-        self.test = TablePreview(test, likely_names, asked) if test else None
+        self.test = TablePreview(test, likely_names, asked, whole=True) if test else None
         self.sample = None
         if sample and test:  # A sample has a header, whatever the other tables have.
             with_header = replace(asked, header=True, quoting="auto")
@@ -3631,13 +3918,21 @@ class InputTables:
         else:  # A column's number in one file says nothing about another file.
             self.settings = with_columns(asked, self.train)
 
+    def paths(self) -> list[Path]:
+        """Where the tables are."""
+        return [table.path for table in (self.train, self.test, self.sample) if table]
+
     def labelled(self, table: TablePreview, task: Task | None = None) -> tuple[Questions, Task]:
         """The rows of a training table. Without a `task`, its labels decide on one."""
+        refuse_verdicts(table, self.settings)
+        return read_labelled(table.path, self.settings_for(table), task)
+
+    def settings_for(self, table: TablePreview) -> RunSettings:
+        """How to read a training table. It need not have an id that came from the test file."""
         settings = self.settings
-        # An id column that was inferred from the test file need not be in this one.
         if settings.id_column != self.asked.id_column and settings.id_column not in table:
-            settings = replace(settings, id_column="")
-        return read_labelled(table.path, settings, task)
+            return replace(settings, id_column="")
+        return settings
 
     def unlabelled(self, table: TablePreview) -> Questions:
         """The rows of a test table."""
@@ -3655,9 +3950,13 @@ class InputTables:
 
 def find_input_files(source: Path, require_test: bool) -> tuple[Path, Path | None, Path | None]:
     """The training table, the test table and the sample submission at `source`."""
-    train, test, sample = (find_table(source, stem) for stem in COMPETITION_STEMS)
+    train = find_table(source, "train")
+    test = find_table(source, "test")
+    sample = find_sample(source)
     if source.is_file():
         train = source
+    elif train is None and (texts := find_texts(source)):
+        train, test = texts
     elif not (train or test or sample) and len(others := other_tables(source)) == 1:
         train = others[0]
         log.info("training on %s, the folder's only table", train)
@@ -3672,17 +3971,53 @@ def find_input_files(source: Path, require_test: bool) -> tuple[Path, Path | Non
     return train, test, sample
 
 
+def find_texts(folder: Path) -> tuple[Path, Path | None] | None:
+    """The training texts and the test texts, if they are fastText's files or folders of files."""
+    by_name = {path.name.lower(): path for path in folder.glob("*")}
+    if "train.txt" in by_name:
+        return by_name["train.txt"], by_name.get("test.txt")
+    if "train" in by_name and has_classes(by_name["train"]):
+        test = by_name.get("test")
+        return by_name["train"], test if test and text_files(test) else None
+    if has_classes(folder) and not other_tables(folder):
+        return folder, None
+    return None
+
+
+def has_classes(folder: Path) -> bool:
+    """Whether this holds a folder of texts for each class. A vector set's has only one file."""
+    classes = class_folders(folder)
+    return len(classes) > 1 and any(len(visible_files(path)) > 1 for path in classes)
+
+
 def other_tables(folder: Path) -> list[Path]:
     """The folder's tables that do not have a competition's names."""
-    # A bare zip is as likely to hold vectors.
-    suffixes = tuple(suffix for suffix in TABLE_SUFFIXES if suffix != ".zip")
-    return [
+    files = [
         path
-        for path in sorted(folder.glob("[!.]*"))
-        if path.is_file()
-        and path.name.lower().endswith(suffixes)
-        and path.name.lower().partition(".")[0] not in COMPETITION_STEMS
+        for path in visible_files(folder)
+        if path.name.lower().partition(".")[0] not in ("train", "test")
+        and not SAMPLE_NAME.search(path.name)
     ]
+    for suffixes in (TABLE_SUFFIXES, DOUBTFUL_SUFFIXES):
+        endings = tuple(set(suffixes) - {".zip"})  # A bare zip is as likely to hold vectors.
+        if tables := [path for path in files if path.name.lower().endswith(endings)]:
+            return tables
+    return []
+
+
+def warn_of_held_out_files(folder: Path, used: Sequence[Path]) -> None:
+    """Point out a validation file in the input folder, which training does not read."""
+    read = {path.resolve() for path in used}
+    if folder.resolve() in read:  # Its folders are classes.
+        return
+    endings = (*TABLE_SUFFIXES, *DOUBTFUL_SUFFIXES, ".txt")
+    for path in sorted(folder.glob("[!.]*")):
+        is_unread = HELD_OUT_NAME.fullmatch(path.name) and path.resolve() not in read
+        if is_unread and (path.name.lower().endswith(endings) or class_folders(path)):
+            log.warning(
+                f"{path} is not used, since the training rows are cross-validated. To score it, "
+                f"run `quora-han evaluate RUN {shlex.quote(str(path))}` after training"
+            )
 
 
 def missing_input(folder: Path, names: list[str]) -> InputError:
@@ -3731,6 +4066,197 @@ def without_leaks(extra: Questions, train: Questions) -> Questions:
             log.warning("dropped %d extra rows that share a group with training rows", dropped)
         kept &= in_new_group
     return extra.take(np.flatnonzero(kept))
+'''
+
+FILES["quora_han/data/preview.py"] = r'''
+"""A look at a table's header and at some of its rows, which shows what each column holds."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.logs import log
+from quora_han.core.settings import RunSettings
+from quora_han.data.delimited import DelimitedTable
+from quora_han.data.table_files import column_key
+from quora_han.data.tables import LISTED_COLUMNS, open_table
+from quora_han.tasks.label_cells import MAP_START
+from quora_han.tasks.labels import NO_WORDS, YES_WORDS, label_key
+
+PREVIEW_ROWS = 2000  # A preview has this many first rows, and up to as many of the later ones.
+FEW_VALUES = 30  # If a column has no more values than this, a preview shows every one.
+
+LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "intent", "y")
+TEXT_WORDS = "text|question|sentence|comment|review|tweet|message|content|title|body"
+# A name that is common in a header and rare in a row: `label`, `comment_text` or `question1`.
+USUAL_NAME = re.compile(
+    rf"(?i)(\w*[_ ])?({'|'.join(LABEL_NAMES)}|target|(q?id)|index|({TEXT_WORDS})\d?)"
+)
+SPLIT_NAME = re.compile(r"(\w+_)?(split|k?fold)|partition|is_(train|valid|val|test)")
+HELD_OUT_WORDS = "valid|validation|val|dev|devel|development|eval|evaluation|holdout"
+SPLIT_VALUE = re.compile(rf"train|training|test|testing|{HELD_OUT_WORDS}")
+NOT_A_WORD = re.compile(r"://|^(?=.*\d)[!-~]+$")  # A link, or ASCII with a digit, such as a hash.
+NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")  # `3`, `-0.5` or `1,5`.
+
+
+def telling_rows(rows: Iterator[Sequence[str]], first: list[Sequence[str]]) -> list[Sequence[str]]:
+    """Of the rows after the `first`, an even spread, and each that shows a column's new value.
+
+    So a table that is sorted by its label, or a label that is rare, looks as it does in the whole.
+    """
+    seen = {place: set(cells) for place, cells in enumerate(zip(*first, strict=True))}
+    watched = [(place, values) for place, values in seen.items() if len(values) < FEW_VALUES]
+    novel: list[Sequence[str]] = []
+    spread: list[Sequence[str]] = []
+    step = 1
+    for number, row in enumerate(rows):
+        if any(row[place] not in values for place, values in watched):
+            novel.append(row)
+            for place, values in watched:
+                values.add(row[place])
+            watched = [(place, values) for place, values in watched if len(values) < FEW_VALUES]
+        elif number % step == 0:
+            spread.append(row)
+            if len(spread) > PREVIEW_ROWS:
+                spread = spread[::2]
+                step *= 2
+    return novel + spread
+
+
+class TablePreview:
+    """A table's header and some of its rows, with the questions that inference asks of a column.
+
+    The rows come from the `whole` file, or else only from its start, as a pipe's must.
+    """
+
+    def __init__(
+        self, path: Path, likely_names: Sequence[str], settings: RunSettings, whole: bool = False
+    ) -> None:
+        self.path = path
+        self.is_whole = whole
+        self.table = open_table(path, likely_names, settings)
+        self.names = [name.strip() for name in self.table.names if name.strip()]
+        has_likely_name = any(name in self and not name.isdigit() for name in likely_names)
+        if not settings.header:
+            self.warn_of_header()
+        elif settings.header == "auto" and not has_likely_name:
+            self.check_header()
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the table has this column, in any letter case or spacing."""
+        return bool(self.spelled(name))
+
+    @cached_property
+    def values(self) -> dict[str, tuple[str, ...]]:
+        """Each column's cells in the previewed rows. They are read only if something asks."""
+        rows = (values for _, values in self.table.rows(list(range(len(self.table.names)))))
+        kept = list(islice(rows, PREVIEW_ROWS))
+        if self.is_whole:
+            kept += telling_rows(rows, kept)
+        return dict(zip(map(str.strip, self.table.names), zip(*kept, strict=True), strict=True))
+
+    def spelled(self, name: str) -> str:
+        """A column's name as the table spells it, or "" if there is no such column."""
+        alike = (own for own in self.names if column_key(own) == column_key(name))
+        return name if name in self.names else next(alike, "")
+
+    def keys(self, name: str) -> set[str]:
+        """The `label_key` of each of the column's values, but for the empty one."""
+        return set(map(label_key, set(self.values[name]))) - {""}
+
+    def listed_names(self) -> str:
+        """The columns' names, for a message."""
+        return brief_list([brief_repr(name) for name in self.names], LISTED_COLUMNS)
+
+    def is_unique(self, name: str) -> bool:
+        """Whether the column's cells are all filled and all different, as ids are."""
+        cells = self.values[name]
+        return len({cell.strip() for cell in cells} - {""}) == len(cells)
+
+    def is_yes_or_no(self, name: str) -> bool:
+        """Whether each of the column's cells is a spelling of yes or no, such as 1 or `false`."""
+        return set(map(label_key, set(self.values[name]))) <= YES_WORDS | NO_WORDS
+
+    def could_be_labels(self, name: str) -> bool:
+        """Whether the column is mostly filled, and varies.
+
+        A column of yes or no need not vary, since a small table may lack a rare label.
+        """
+        cells = self.values[name]
+        filled = [cell.strip() for cell in cells if cell.strip()]
+        if 2 * len(filled) <= len(cells):
+            return False
+        return len(set(filled)) > 1 or self.is_yes_or_no(name)
+
+    def is_split(self, name: str) -> bool:
+        """Whether the column says which rows are for training and which are held out."""
+        keys = self.keys(name)
+        is_named_so = bool(SPLIT_NAME.fullmatch(column_key(name))) and len(keys) < FEW_VALUES
+        return len(keys) > 1 and (is_named_so or all(map(SPLIT_VALUE.fullmatch, keys)))
+
+    def has_phrases(self, name: str) -> bool:
+        """Whether any of the column's cells has several words."""
+        return any(" " in cell.strip() for cell in self.values[name])
+
+    def text_score(self, name: str) -> float:
+        """How much text the column holds: the letters in its average cell, less links and hashes.
+
+        The score is lowered for cells that repeat, as labels do, and for single words, as names
+        often are. A map holds labels, and no text.
+        """
+        cells = ["" if MAP_START.match(cell) else cell for cell in self.values[name]]
+        words = (word for cell in cells for word in cell.split() if not NOT_A_WORD.search(word))
+        mean_letters = sum(map(str.isalpha, "".join(words))) / len(cells)
+        distinct_share = len(set(cells)) / len(cells)
+        score = mean_letters * distinct_share**0.5
+        return score if self.has_phrases(name) else score / 3
+
+    def check_header(self) -> None:
+        """Refuse a header that looks like a row, because that row would be lost without a sign."""
+        if not isinstance(self.table, DelimitedTable):  # The other formats always name columns.
+            return
+        is_numbered_by_pandas = self.names == [str(number) for number in range(len(self.names))]
+        if is_numbered_by_pandas or any(map(USUAL_NAME.fullmatch, self.names)):
+            return
+        if self.header_looks_like_a_row():
+            raise InputError(
+                f"{self.table.place}: {self.listed_names()} looks like a row, not a header. "
+                f"To name the columns by position, pass {self.headerless_options()}. "
+                "If it is a header, pass --set header=true."
+            )
+
+    def header_looks_like_a_row(self) -> bool:
+        """Whether the names are like the cells below them: repeated there, numbers or sentences."""
+        if any(name in map(str.strip, self.values[name]) for name in self.names):
+            return True
+        numeric = [name for name, cells in self.values.items() if all(map(NUMBER.fullmatch, cells))]
+        if numeric:
+            return all(map(NUMBER.fullmatch, numeric))
+        sentence_words = 4 if len(self.names) > 1 else 2
+        return any(len(name.split()) >= sentence_words for name in self.names)
+
+    def headerless_options(self) -> str:
+        """The options that read this table without a header, with its likeliest text and label."""
+        numbers = {name.strip(): number for number, name in enumerate(self.table.names, 1)}
+        text = max(self.names, key=self.text_score)
+        options = f"--set header=false --set text_column={numbers[text]}"
+        labels = [name for name in self.names if name != text and self.could_be_labels(name)]
+        if labels:  # The one with the fewest distinct values, and of those the last.
+            label = min(reversed(labels), key=lambda name: len(set(self.values[name])))
+            options += f" --set label_column={numbers[label]}"
+        return options
+
+    def warn_of_header(self) -> None:
+        """Warn if a file that is read without a header seems to start with one."""
+        if not self.names or self.names[0] != "1":  # JSON Lines and Parquet keep their names.
+            return
+        first_row = [cells[0] for cells in self.values.values()]
+        usual_names = [cell for cell in first_row if USUAL_NAME.fullmatch(cell)]
+        if len(usual_names) >= min(2, len(first_row)):
+            log.warning(f"{self.path}: its first row may be a header. If so, --set header=true")
 '''
 
 FILES["quora_han/data/prose.py"] = r'''
@@ -3795,11 +4321,36 @@ MARKUP = re.compile(
   | • | ⁃ | ‣ | ◦ | ▪
   | \\(?:
         (?P<windows_path> (?<=\b[C-F]:\\)\S++ )  # Matched only so that C:\new is passed over.
-      | (?:r\\)? n (?! eq\b | abla\b | otin\b )  # A written \n or \r\n, but not LaTeX's \neq.
+      | (?P<written> (?:r\\)? n ) (?! eq\b | abla\b | otin\b )  # \n or \r\n, but not LaTeX's \neq.
     )
     """,
     re.VERBOSE,
 )
+# What follows the backslash in LaTeX's commands that begin with an n.
+LATEX_COMMAND = re.compile(
+    r"""
+    n(?:
+        u | um | e(?!\.g|-) | e[gq] | (?<=\s\\n)i | ot(?:in|ag)? | abla | atural | [ew]arrow | mid
+      | less | gtr | [lg]eq(?:slant)? | sim | cong | parallel | exists | su[bp]set(?:eq)? | icefrac
+      | (?:[Ll]eft|[Rr]ight|[Ll]eftright)arrow | ew(?:line|page|command|theorem|environment)
+      | o(?:indent|number|limits|break|cite|de|rm|rmalsize|rmalfont)
+    )(?![A-Za-z])
+    """,
+    re.VERBOSE,
+)
+# The start of a path, up to a backslash: `Z:`, `%APPDATA%`, `..`, `\\server` or `C:\Program Files`.
+PATH_START = re.compile(
+    r"""
+    (?: \b[B-PR-Zb-pr-z]: | %\w+% | (?<!\S)(?:\.\.?|~|\\\\\w+) | \\[^\W\dnrtux]\w+ )
+    (?: \\[\w.()-]+ (?:[ ][A-Z(][\w()]*)* )* \Z
+    """,
+    re.VERBOSE,
+)
+# The rest of a path, from after a backslash: `new\file` or `notes.txt`.
+PATH_END = re.compile(
+    r"[\w.-]+(\\[^\W\dnrtux]|(\\[\w.-]+)*\.(txt|csv|exe|dll|ini|log|py|json|xml|docx?|xlsx?|pdf)\b)"
+)
+PATH_REACH = 80  # How many characters of a path are read on each side of a backslash.
 # All markup starts with one of these, and they are much quicker to find than the pattern.
 MARKUP_STARTS = "<\n\r\u2029•⁃‣◦▪\\"
 
@@ -3878,15 +4429,31 @@ def entities(text: str) -> Edits:
         yield found.start(), found.end(), html.unescape(EXTRA_ESCAPES.sub("&", found[0]))
 
 
-def markup(text: str) -> Edits:
-    """Replace each inline tag with a space, and all other markup with a sentence break."""
+def markup(text: str, version: int) -> Edits:
+    """Replace each inline tag with a space, and all other markup with a sentence break.
+
+    `version` is the setting `prose_version`.
+    """
     if not any(start in text for start in MARKUP_STARTS):
         return
     for found in MARKUP.finditer(text):
         if found["inline"]:
             yield found.start(), found.end(), " "
+        elif found["written"] == "n" and version > 1 and starts_word(text, found.start()):
+            continue
         elif not found["windows_path"]:
             yield found.start(), found.end(), SENTENCE_BREAK
+
+
+def starts_word(text: str, backslash: int) -> bool:
+    """Whether the n after this backslash begins a LaTeX command, or a name in a path."""
+    if LATEX_COMMAND.match(text, backslash + 1):
+        return True
+    if not text[backslash + 2 : backslash + 3].islower():
+        return False
+    before = text[max(backslash - PATH_REACH, 0) : backslash].rpartition(DOCUMENT_BREAK)[2]
+    after = text[backslash + 1 : backslash + PATH_REACH]
+    return bool(PATH_START.search(before) or PATH_END.match(after))
 
 
 def list_items(text: str) -> Edits:
@@ -4042,7 +4609,7 @@ chunks, so that its memory depends on neither the number of rows nor their lengt
 import math
 import threading
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -4054,7 +4621,7 @@ from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.dataset import Questions
 from quora_han.data.table_files import TableFile
 from quora_han.data.tables import line_word, read_table, table_member
-from quora_han.tasks.catalog import task_of_labels
+from quora_han.data.targets import read_targets
 from quora_han.tasks.task import RowLocator, Task
 
 Row = TypeVar("Row")
@@ -4087,7 +4654,7 @@ def identified_rows(
             yield line, str(number), values
         return
 
-    unit = line_word(path)
+    unit = line_word(path, settings)
     first_lines: dict[str, int] = {}
     for line, values in rows:
         question_id = values[-1].strip()
@@ -4108,24 +4675,27 @@ def text_rows(path: Path, settings: RunSettings, *keys: str) -> Iterator[TextRow
     for line, question_id, values in identified_rows(path, settings, "text_column", *keys):
         text = values[0] if text_columns == 1 else "\n\n".join(filter(None, values[:text_columns]))
         if len(text) > MAX_QUESTION_CHARS:
-            raise overlong_question(path, line, text)
+            raise overlong_question(f"{path}, {line_word(path, settings)} {line}", text)
         yield line, question_id, text, values[text_columns:]
 
 
 def line_rows(path: Path, settings: RunSettings, *_: str) -> Iterator[TextRow]:
-    """`text_rows` for a file with a text on each line. Blank lines count, and ids start at 0."""
-    file = TableFile(path, table_member(path), settings.encoding)
+    """`text_rows` for a file with a text on each line. Blank lines count, and ids start at 0.
+
+    Only a line feed ends a line, as for `wc -l` and `paste`, so each gets exactly one answer.
+    """
+    file = TableFile(path, table_member(path), settings.encoding, line_end="\n")
     for number, line in enumerate(file.lines(), 1):
-        text = line.removesuffix("\n")
+        text = line.removesuffix("\n").removesuffix("\r")
         if len(text) > MAX_QUESTION_CHARS:
-            raise overlong_question(path, number, text)
+            raise overlong_question(f"{path}, line {number}", text)
         yield number, str(number - 1), text, ()
 
 
-def overlong_question(path: Path, line: int, text: str) -> InputError:
+def overlong_question(place: str, text: str) -> InputError:
     """The error for a text that passes MAX_QUESTION_CHARS."""
     return InputError(
-        f"{path}, {line_word(path)} {line}: the question has {len(text):,} characters, "
+        f"{place}: the question has {len(text):,} characters, "
         f"past the limit of {MAX_QUESTION_CHARS:,}. Shorten it, or remove the row."
     )
 
@@ -4147,18 +4717,26 @@ def read_questions(path: Path, settings: RunSettings) -> Questions:
 def read_labelled(
     path: Path, settings: RunSettings, task: Task | None = None
 ) -> tuple[Questions, Task]:
-    """The questions with their targets, weights and groups. Without a `task`, the labels decide."""
+    """The questions that have a label, with their targets, weights and groups.
+
+    Without a `task`, the labels decide on one.
+    """
     optional = [key for key in ("group_column", "weight_column") if getattr(settings, key)]
-    questions, columns, place = read_with_columns(path, settings, "label_column", *optional)
-    # The optional columns come off the end, which leaves the labels.
+    every, columns, place = read_with_columns(path, settings, "label_column", *optional)
+    label_columns = len(columns) - len(optional)
+    task, rows, targets = read_targets(columns[:label_columns], place, settings, task)
+
+    def labelled(cells: list[str]) -> list[str]:
+        return cells if len(rows) == len(cells) else [cells[row] for row in rows.tolist()]
+
+    questions = Questions(labelled(every.ids), labelled(every.texts), targets, table_rows=rows)
+    cells_of = dict(zip(optional, map(labelled, columns[label_columns:]), strict=True))
     if settings.weight_column:
-        questions.weights = checked_weights(columns.pop(), place)
+        questions.weights = checked_weights(cells_of["weight_column"], lambda at: place(rows[at]))
     if settings.group_column:
         # A row without a value is a group by itself, named after its place in the file.
-        groups = [value.strip() or place(row) for row, value in enumerate(columns.pop())]
-        questions.groups = np.array(groups, object)
-    task = task or task_of_labels(columns, place, settings)
-    questions.targets = task.encode(columns, place)
+        values = zip(rows.tolist(), cells_of["group_column"], strict=True)
+        questions.groups = np.array([value.strip() or place(row) for row, value in values], object)
     return questions, task
 
 
@@ -4181,7 +4759,7 @@ def read_with_columns(
     width = len(cells) // len(lines)
     wanted_columns = width - 1 if settings.id_column else width  # The id's column comes last.
     columns = [cells[position::width] for position in range(wanted_columns)]
-    label = f"{path}, {line_word(path)}"
+    label = f"{path}, {line_word(path, settings)}"
     return Questions(ids, texts), columns, lambda row: f"{label} {lines[row]}"
 
 
@@ -4208,9 +4786,13 @@ def checked_weights(values: Sequence[Any] | np.ndarray, place: RowLocator) -> np
 
 def checked_texts(texts: Iterable[str]) -> list[str]:
     """The texts as a list, after checking that each is a string and is not too long."""
-    # A string or a DataFrame would iterate without complaint, over letters or column names.
-    if isinstance(texts, str) or hasattr(texts, "columns"):
+    # A string, a dict or a DataFrame would iterate without complaint, over letters or names.
+    if isinstance(texts, str | bytes) or hasattr(texts, "columns"):
         raise InputError("Pass a list or a column of strings, not one string or a whole table.")
+    if isinstance(texts, Mapping) or not np.iterable(texts):
+        raise InputError(
+            f"Pass a list or a column of strings, not {texts!r:.40}. Of a dict, pass its values."
+        )
     texts = list(texts)
     for index, text in enumerate(texts):
         if not isinstance(text, str):
@@ -4300,6 +4882,296 @@ class RowBuffer(Generic[Row]):
         return chunk
 '''
 
+FILES["quora_han/data/record_tables.py"] = r'''
+"""The tables whose rows are records: JSON, Parquet, fastText's lines and a folder for each class.
+
+Their cells have types, and each is turned into the text that a CSV file would hold, so that later
+code sees strings whatever the format.
+"""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from quora_han.core.errors import InputError, brief_repr
+from quora_han.core.files import visible_files
+from quora_han.core.logs import log
+from quora_han.data.streams import open_input_bytes
+from quora_han.data.table_files import (
+    BYTE_ORDER_MARK,
+    MAX_ROW_CHARS,
+    UNDECODED_BYTE,
+    NumberedRows,
+    TableFile,
+    class_folders,
+    no_rows,
+    overlong_row,
+    text_files,
+    wrong_encoding,
+)
+from quora_han.tasks.labels import label_key
+
+Record = dict[str, Any]  # One row's values, by the names of their columns.
+
+NAMING_RECORDS = 2000  # JSON has no header, so its columns are the keys of this many rows.
+PARQUET_BATCH_ROWS = 1024  # How many rows become Python objects at a time.
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
+UNLABELLED_FOLDERS = ("unsup", "unlabeled", "unlabelled")  # Their texts have no class.
+
+
+def cell_text(value: Any, key: str, place: str, encoding: str) -> str:
+    """A typed cell as text. A missing value is empty, and a list or a map of labels is JSON.
+
+    `key` is the setting that names the cell's column. It is empty in a preview, which refuses
+    no cell, since it also reads the columns that nobody will use.
+    """
+    if isinstance(value, str):
+        # JSON can spell half of an emoji, which could not be written to any file again.
+        return value if value.isascii() else UNDECODED_BYTE.sub("\ufffd", value)
+    if isinstance(value, bytes):
+        try:
+            return value.decode(encoding, "strict" if key else "ignore")
+        except UnicodeError:
+            raise wrong_encoding(place, encoding) from None
+    if isinstance(value, list | tuple | dict):
+        return nested_cell_text(value, key, place, encoding)
+    is_missing = value is None or value != value  # Only NaN differs from itself.
+    return "" if is_missing else str(value)
+
+
+def nested_cell_text(value: Any, key: str, place: str, encoding: str) -> str:
+    """`cell_text` for a list or a map. Only labels may come in that form."""
+
+    def with_texts(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {with_texts(name): with_texts(item) for name, item in part.items()}
+        if isinstance(part, list | tuple):
+            return list(map(with_texts, part))
+        return cell_text(part, key, place, encoding)
+
+    if key not in ("", "label_column"):
+        raise InputError(
+            f"{place}: a cell holds {brief_repr(str(value))}, where one value is needed. "
+            "Give each value a column of its own, or join a text's parts."
+        )
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        value = dict(value)  # pyarrow gives a map as a list of pairs.
+    if not key and not could_be_labels(value):
+        return ""
+    return json.dumps(with_texts(value), ensure_ascii=False, separators=(",", ":"))
+
+
+def could_be_labels(value: Any) -> bool:
+    """Whether this is a flat list, a map that wraps one, or a map of names to 0 and 1."""
+    if not isinstance(value, dict):
+        return not any(isinstance(item, list | dict) for item in value)
+    items = list(value.values())
+    if len(items) == 1 and isinstance(items[0], list):
+        return could_be_labels(items[0])
+    return all(label_key(str(item or 0)) in ("0", "1") for item in items)
+
+
+class RecordTable(ABC):
+    """An `OpenTable` whose rows are records of typed values."""
+
+    unit = "line"  # What a message calls the place of a record.
+    remedy = ""
+    names: list[str]
+
+    def __init__(self, file: TableFile) -> None:
+        self.file = file
+        self.place = f"{file}, {self.unit} 1"
+
+    @abstractmethod
+    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
+        """Each record with its number, counted from 1. Columns not in `names` may be left out."""
+
+    def rows(self, positions: list[int], keys: Sequence[str] = ()) -> NumberedRows:
+        """Each row's values in the columns at `positions`, as `cell_text` gives them."""
+        names = [self.names[position] for position in positions]
+        columns = list(zip(names, keys or [""] * len(names), strict=True))
+        label = f"{self.file}, {self.unit}"
+        encoding = self.file.encoding
+        is_empty = True
+        for number, record in self.records(names):
+            is_empty = False
+            place = f"{label} {number}"
+            values = [cell_text(record.get(name), key, place, encoding) for name, key in columns]
+            yield number, values
+        if is_empty:
+            raise no_rows(self.place, "no rows")
+
+
+def record_of(pairs: list[tuple[str, Any]]) -> Record:
+    """A JSON object as a dict. A repeated key is refused, since one value would be lost."""
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        raise ValueError("a key is given twice")
+    return record
+
+
+class JsonTable(RecordTable):
+    """A table of JSON objects, whose columns are the keys of its first ones."""
+
+    # Numbers stay as they were written, so that a long id is never rounded.
+    decoder = json.JSONDecoder(
+        parse_float=str, parse_int=str, strict=False, object_pairs_hook=record_of
+    )
+
+    def __init__(self, file: TableFile) -> None:
+        super().__init__(file)
+        first_records = islice(self.records([]), NAMING_RECORDS)
+        self.names = list(dict.fromkeys(name for _, record in first_records for name in record))
+        if not self.names:
+            raise no_rows(self.place, "no rows")
+
+
+class JsonLines(JsonTable):
+    """A file with one JSON object on each line."""
+
+    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
+        """Each line's whole object, with the line's number. Blank lines are skipped."""
+        for number, line in enumerate(self.file.lines(), 1):
+            line = line.removeprefix(BYTE_ORDER_MARK).strip()  # Joined files repeat the mark.
+            if not line:
+                continue
+            try:
+                if not line.startswith("{"):
+                    raise ValueError(f"it starts with {brief_repr(line[:20])}")
+                record = self.decoder.decode(line)
+            except (ValueError, RecursionError) as error:
+                cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+                raise InputError(
+                    f"{self.file}, line {number}: not one JSON object ({cause}). JSON Lines has a "
+                    "whole object on each line, as pandas writes with "
+                    "to_json(orient='records', lines=True)."
+                ) from None
+            yield number, record
+
+
+class JsonArray(JsonTable):
+    """A file that is one JSON array of objects. It is read into memory whole."""
+
+    unit = "item"
+
+    @cached_property
+    def items(self) -> list[Any]:
+        """The array's items."""
+        try:
+            return self.decoder.decode(self.file.text())
+        except (ValueError, RecursionError) as error:
+            place, cause = str(self.file), str(error)
+            if isinstance(error, json.JSONDecodeError):
+                place, cause = f"{self.file}, line {error.lineno}", error.msg
+            raise InputError(
+                f"{place}: not one JSON array ({cause}). Check that the file is whole."
+            ) from None
+
+    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
+        """Each item, with its number."""
+        for number, item in enumerate(self.items, 1):
+            if not isinstance(item, dict):
+                raise InputError(
+                    f"{self.file}, item {number}: {brief_repr(str(item))} is not an object. Give "
+                    "each row as one, as pandas writes with to_json(orient='records')."
+                )
+            yield number, item
+
+
+class Parquet(RecordTable):
+    """A Parquet file, without the column in which pandas saves an unnamed index."""
+
+    unit = "row"
+
+    def __init__(self, file: TableFile) -> None:
+        super().__init__(file)
+        with self.opened() as parquet:
+            names = parquet.schema_arrow.names
+        self.names = [name for name in names if not name.startswith("__index_")]
+
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        """Yield pyarrow's reader. Damage that it finds inside the block becomes an InputError."""
+        from pyarrow import ArrowException, parquet  # An exported model runs without pyarrow.
+
+        with open_input_bytes(self.file.path, self.file.member, {}) as stream:
+            try:
+                yield parquet.ParquetFile(stream, page_checksum_verification=True)
+            except InputError:  # It is a ValueError too, and already says what is wrong.
+                raise
+            except (ArrowException, OSError, OverflowError, ValueError) as error:
+                raise InputError(
+                    f"{self.file}: cut off, damaged, or not Parquet ({str(error).strip():.150}). "
+                    "Download it again, or give it the suffix of its format."
+                ) from None
+
+    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
+        """Each row with its number. Only the columns in `names` are read from the file."""
+        with self.opened() as parquet:
+            columns = list(dict.fromkeys(names))
+            batches = parquet.iter_batches(PARQUET_BATCH_ROWS, columns=columns, use_threads=False)
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+class FastTextLines(RecordTable):
+    """A file with a text on each line, and its labels among the words as `__label__spam`."""
+
+    def __init__(self, file: TableFile) -> None:
+        super().__init__(file)
+        self.names = ["text", "label"]
+
+    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
+        """Each line that is not blank, with its number."""
+        for number, line in enumerate(self.file.lines(), 1):
+            if not line.strip():
+                continue
+            line = line.removeprefix(BYTE_ORDER_MARK)  # Joined files repeat the mark.
+            labels = list(dict.fromkeys(FASTTEXT_LABEL.findall(line)))
+            text = FASTTEXT_LABEL.sub("", line).strip()
+            yield number, {"text": text, "label": labels if len(labels) > 1 else "".join(labels)}
+
+
+class TextFolder(RecordTable):
+    """A folder with a file for each text, in a folder for each class if the texts have labels.
+
+    A text's id is its file's path within the folder.
+    """
+
+    unit = "file"
+
+    def __init__(self, file: TableFile) -> None:
+        super().__init__(file)
+        self.classes = class_folders(file.path)
+        self.names = ["id", "text", "label"] if self.classes else ["id", "text"]
+        self.place = str(file)
+
+    def rows(self, positions: list[int], keys: Sequence[str] = ()) -> NumberedRows:
+        """Also name the files that are left out, unless this is only a preview."""
+        if keys:
+            every = set(visible_files(self.file.path))
+            every.update(path for folder in self.classes for path in visible_files(folder, "**/*"))
+            if others := sorted(every.difference(text_files(self.file.path))):
+                log.warning(f"{self.file}: {len(others):,} files are not read, such as {others[0]}")
+        return super().rows(positions, keys)
+
+    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
+        """Each file with its number. Its text is read only if `names` asks for it."""
+        for number, path in enumerate(text_files(self.file.path), 1):
+            within = path.relative_to(self.file.path)
+            label = "" if within.parts[0].lower() in UNLABELLED_FOLDERS else within.parts[0]
+            record = {"id": within.as_posix(), "label": label}
+            if "text" in names:
+                if path.stat().st_size > 4 * MAX_ROW_CHARS:  # No character takes more bytes.
+                    raise overlong_row(str(path), 1)
+                record["text"] = TableFile(path, None, self.file.encoding).text().strip()
+            yield number, record
+'''
+
 FILES["quora_han/data/streams.py"] = r'''
 """Opens the bytes of an input file, whether it is plain, compressed or a member of a zip.
 
@@ -4337,7 +5209,8 @@ FAILED_DOWNLOADS: Signatures = {
 STILL_PACKED: Signatures = {
     # A zip, which includes .xlsx, or an .xls workbook.
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": (
-        "a workbook or an archive. Save it as plain text, or end its name in .zip if it is a zip"
+        "a workbook or an archive. Save it as .xlsx or plain text, or end its name in .zip if it "
+        "is a zip"
     ),
     rb"\x1f\x8b": "gzip data. Unpack it, or end its name in .gz",
     rb"BZh\d1AY&SY": "bzip2 data. Unpack it, or end its name in .bz2",
@@ -4399,11 +5272,14 @@ def zip_members(path: Path) -> dict[str, zipfile.ZipInfo]:
 
 
 @contextmanager
-def open_input_bytes(path: Path, member: str | None, refused: Signatures) -> Iterator[IO[bytes]]:
+def open_input_bytes(
+    path: Path, member: str | None, refused: Signatures, is_archive: bool = False
+) -> Iterator[IO[bytes]]:
     """Open a file, or its `member` if it is a zip, and yield the unpacked bytes.
 
-    `refused` adds the formats that this caller cannot read to those that nobody can. Any failure
-    to read inside the block becomes an InputError.
+    `refused` adds the formats that this caller cannot read to those that nobody can. Packed data
+    is among them, unless the format `is_archive`, as a workbook is. Any failure to read inside the
+    block becomes an InputError.
     """
     label = source_label(path, member)
     suffix = path.suffix.lower()
@@ -4420,33 +5296,41 @@ def open_input_bytes(path: Path, member: str | None, refused: Signatures) -> Ite
                 ) from None
         elif suffix in UNPACKERS:
             stream = stack.enter_context(UNPACKERS[suffix](stream))
-        refuse_signatures(stream, label, refused | FAILED_DOWNLOADS | STILL_PACKED)
+        packed = {} if is_archive else STILL_PACKED
+        refuse_signatures(stream, label, refused | FAILED_DOWNLOADS | packed)
         yield stream
 '''
 
 FILES["quora_han/data/submission.py"] = r'''
-"""Submissions: writing one in the form of a competition's sample, and checking one."""
+"""Writes a submission in the form of a competition's sample.
 
-import csv
+The sample's rows are matched with the test rows by a key, and its columns with the run's classes
+by name. Whatever is left over on either side is refused, or named in a warning.
+"""
+
 import re
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from quora_han.core.errors import InputError, RunError, brief_list, brief_repr
+from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
-from quora_han.core.settings import RunSettings
+from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.dataset import Table
+from quora_han.data.preview import NUMBER
 from quora_han.data.table_files import column_key
-from quora_han.tasks.labels import label_key
+from quora_han.tasks.labels import is_fraction, label_key
 from quora_han.tasks.task import Task
 
-# A sample submission as it was read: its header, and a column of cells for each name.
+# A table as it was read: its header, and a column of cells for each name.
 Sample = tuple[list[str], Sequence[Sequence[str]]]
 # The places of the columns to fill in. Each has its class's number, or None for the only one.
 AnswerColumns = dict[int, int | None]
+# The places of the columns that say which row is which, and the test row for each sample row.
+Join = tuple[list[int], np.ndarray]
 
 # Where a class's name may begin after a prefix, as in class_3 or label3.
 PREFIX_END = re.compile(r"[_:. -]|\D(?=\d)")
@@ -4457,9 +5341,11 @@ class SubmissionForm:
     """A sample submission, of which the header, the order and the spellings are kept."""
 
     header: list[str]
-    columns: list[Sequence[str]]  # The sample's cells. A column that holds no answer is copied.
+    columns: dict[int, Sequence[str]]  # By place. One that holds no answer is copied.
     rows: np.ndarray  # The test row for each of the sample's rows.
     answers: AnswerColumns
+    shown: set[str]  # The values that the sample has where the answers go.
+    is_by_id: bool = True  # Whether the sample has the run's ids.
 
     def __call__(
         self, task: Task, ids: list[str], probabilities: np.ndarray, decided: np.ndarray
@@ -4467,55 +5353,240 @@ class SubmissionForm:
         """Fill in the form, from the test rows' probabilities and decisions."""
         probabilities = probabilities[self.rows]
         decided = decided[self.rows]
-        shown = {cell.strip() for place in self.answers for cell in set(self.columns[place])}
-        columns: list[Sequence[object]] = list(self.columns)
+        columns: dict[int, Sequence[object]] = dict(self.columns)
         for place, number in self.answers.items():
             if number is None:
-                columns[place] = task.answer_cells(probabilities, decided, shown)
+                columns[place] = task.answer_cells(probabilities, decided, self.shown)
             else:
-                columns[place] = task.class_cells(probabilities, decided, shown, number)
-        return self.header, columns
+                columns[place] = task.class_cells(probabilities, decided, self.shown, number)
+        return [self.header[place] for place in columns], list(columns.values())
 
 
-def submission_form(
-    path: Path,
-    sample: Sample,
-    task: Task,
-    test_ids: list[str],
-    settings: RunSettings,
-    test_columns: set[str],
-) -> SubmissionForm | None:
-    """The form that the sample at `path` shows, or None, with a warning, if it fits no answer.
+class SampleSubmission:
+    """The sample submission at `path`, on its way to becoming a `SubmissionForm`."""
 
-    `test_columns` are the keys of the test file's columns, which a sample may merely repeat.
-    """
-    header, columns = filled_columns(sample)
-    keys = [column_key(name) for name in header]
-    id_key = column_key(settings.id_column)
-    id_place = keys.index(id_key) if settings.id_column and id_key in keys else 0
-    starts_with_class = label_key(header[0]) in map(label_key, task.classes)
-    has_id = bool(settings.id_column) or (len(keys) > 1 and not starts_with_class)
+    def __init__(self, path: Path, sample: Sample, task: Task, settings: RunSettings) -> None:
+        self.path = path
+        self.task = task
+        self.settings = settings
+        self.header, self.columns = filled_columns(sample)
+        self.keys = list(map(column_key, self.header))
 
-    candidates = [at for at, key in enumerate(keys) if key and not (has_id and at == id_place)]
-    not_repeated = [at for at in candidates if keys[at] not in test_columns]
-    answers = answer_columns(header, not_repeated or candidates, task)
-    label_column = column_key(str(settings.label_column))
-    if not answers and label_column in keys:
-        answers = {keys.index(label_column): None}
+    def form(
+        self,
+        test_ids: list[str],
+        train_names: Iterable[str],
+        test_names: Iterable[str],
+        read_test: Callable[[], Sample],
+    ) -> SubmissionForm | None:
+        """The form that the sample shows, or None, with a warning, if it fits no answer.
 
-    if not answers or (not settings.id_column and keys[0] in test_columns):
-        cause = "ids, which id_column leaves out" if answers else "columns that fit no answer"
-        names = brief_list(list(map(brief_repr, header)))
-        log.warning(f"{path} has {cause} ({names}), so the submission's header differs from it")
+        The names are those of each table's columns. `read_test` is called only if the sample does
+        not have the run's ids.
+        """
+        in_test = set(map(column_key, test_names))
+        by_id = self.join_by_id(test_ids, in_test)
+        key_places, rows = by_id or self.join_without_ids(read_test())
+        others = self.columns_beside(key_places)
+        candidates = [place for place in others if self.keys[place] not in in_test] or others
+        answers = self.answer_columns(candidates)
+        if not answers:
+            log.warning(
+                f"{self.path} has columns that fit no answer ({self.listed(candidates)}), so the "
+                "submission's header differs from it"
+            )
+            return None
+
+        shown = self.values_in(answers)
+        has_class_columns = None not in answers.values()
+        self.task.review_sample(self.path, shown, has_class_columns)
+        unanswered = [place for place in candidates if place not in answers]
+        columns = self.accounted_for(answers, unanswered, set(map(column_key, train_names)))
+        return SubmissionForm(self.header, columns, rows, answers, shown, by_id is not None)
+
+    def form_of_run(self, test_ids: list[str], order: list[int]) -> SubmissionForm | None:
+        """The form of a run's own submission, which was checked when that run wrote it.
+
+        `order` is the run's `submission_order`. If it has neither that nor ids, rows keep theirs.
+        """
+        by_id = None if order else self.join_by_id(test_ids, set())
+        key_places, rows = by_id or (self.leading_id(), np.array(order or range(len(test_ids))))
+        answers = self.answer_columns(self.columns_beside(key_places))
+        if not answers:
+            return None
+        columns = dict(enumerate(self.columns))
+        return SubmissionForm(self.header, columns, rows, answers, self.values_in(answers))
+
+    def columns_beside(self, key_places: list[int]) -> list[int]:
+        """The places of the other columns that have a name."""
+        return [place for place, key in enumerate(self.keys) if key and place not in key_places]
+
+    def values_in(self, places: Iterable[int]) -> set[str]:
+        """The distinct values of these columns."""
+        return {cell.strip() for place in places for cell in set(self.columns[place])}
+
+    def listed(self, places: Iterable[int]) -> str:
+        """Some columns' names, for a message."""
+        return brief_list([brief_repr(self.header[place]) for place in places])
+
+    # The rows
+
+    def join_by_id(self, test_ids: list[str], in_test: set[str]) -> Join | None:
+        """By the column with the id's name or values, or else the first, unless it is `in_test`."""
+        if not self.settings.id_column:
+            return None
+        id_key = column_key(self.settings.id_column)
+        if id_key in self.keys:
+            place = self.keys.index(id_key)
+            return [place], self.rows_by_key(place, test_ids)
+        for place, cells in enumerate(self.columns):
+            if (rows := matching_rows(stripped(cells), test_ids)) is not None:
+                return [place], rows
+        if self.leading_id() and self.keys[0] not in in_test:
+            return [0], self.rows_by_key(0, test_ids)
         return None
-    first = next(iter(answers))
-    task.review_sample(path, columns[first][0], has_class_columns=answers[first] is not None)
-    rows = sample_rows(path, columns[id_place], test_ids, by_id=bool(settings.id_column))
-    return SubmissionForm(header, columns, rows, answers)
+
+    def join_without_ids(self, test: Sample) -> Join:
+        """By whatever else tells the rows apart, and by position only if nothing does."""
+        test_header, test_columns = filled_columns(test)
+        test_rows = len(test_columns[0])
+        self.check_length(test_rows)
+        namesakes = dict(zip(map(column_key, test_header), test_columns, strict=True))
+        # A nameless column may only number the sample's own rows, so it is tried last.
+        places = sorted(range(len(self.header)), key=lambda place: not self.keys[place])
+        distinct = list(filter(self.could_be_key, places))
+
+        # A column with the values of one of the test file's, whatever the two are called.
+        for place in distinct:
+            for cells in (namesakes.get(self.keys[place], ()), *test_columns):
+                rows = matching_rows(stripped(self.columns[place]), stripped(cells))
+                if rows is not None:
+                    return [place], rows
+
+        # The columns that both files have, taken together.
+        shared = [at for at in places if self.keys[at] in namesakes and not self.names_answer(at)]
+        ours = list(zip(*(stripped(self.columns[place]) for place in shared), strict=True))
+        theirs = zip(*(stripped(namesakes[self.keys[place]]) for place in shared), strict=True)
+        if shared and (rows := matching_rows(ours, list(theirs))) is not None:
+            return shared, rows
+
+        # The test rows' numbers, counted from 0 or from 1.
+        for place in distinct:
+            for first in (0, 1):
+                numbers = list(map(str, range(first, first + test_rows)))
+                if (rows := matching_rows(stripped(self.columns[place]), numbers)) is not None:
+                    return [place], rows
+
+        if shared:
+            log.warning(
+                f"{self.path} and the test file differ in {self.listed(shared)}, so their rows are "
+                "matched by position. Check that they are in the same order"
+            )
+        return self.leading_id(), np.arange(test_rows)
+
+    def leading_id(self) -> list[int]:
+        """The place of the first column, where ids usually are, unless the answers go there."""
+        return [0] if len(self.header) > 1 and not self.names_answer(0) else []
+
+    def could_be_key(self, place: int) -> bool:
+        """Whether a column's cells all differ, and it is not where the answers go."""
+        cells = self.columns[place]
+        is_distinct = len(set(cells)) == len(cells)
+        return is_distinct and len(self.header) > 1 and not self.names_answer(place)
+
+    def names_answer(self, place: int) -> bool:
+        """Whether a column is called as a class or a label column is."""
+        names = (*self.task.classes, *column_names(self.settings.label_column))
+        return class_key(self.header[place]) in map(class_key, names)
+
+    def rows_by_key(self, place: int, test_ids: list[str]) -> np.ndarray:
+        """The test row for each of the ids in this column, which must be the test file's."""
+        ids = stripped(self.columns[place])
+        row_of_id = {test_id: row for row, test_id in enumerate(test_ids)}
+        if unmatched := row_of_id.keys() ^ ids:
+            raise InputError(
+                f"{self.path} and the test file differ in {len(unmatched)} ids, such as "
+                f"{min(unmatched)!r}. Download both again, or remove {self.path.name}."
+            )
+        self.check_length(len(test_ids))
+        return np.array([row_of_id[sample_id] for sample_id in ids])
+
+    def check_length(self, test_rows: int) -> None:
+        """Refuse a sample with more or fewer rows than the test file."""
+        if len(self.columns[0]) != test_rows:
+            raise InputError(
+                f"{self.path} has {len(self.columns[0])} rows, and the test file {test_rows}. "
+                f"Download both again, or remove {self.path.name}."
+            )
+
+    # The columns
+
+    def answer_columns(self, candidates: list[int]) -> AnswerColumns:
+        """Which to fill in: the only one, those that each name a class, or the label's own."""
+        if len(candidates) == 1:
+            return {candidates[0]: None}
+        numbers = {class_key(name): number for number, name in enumerate(self.task.classes)}
+        answers: AnswerColumns = {}
+        for place in candidates:
+            name = self.header[place]
+            endings = [name, *(name[prefix.end() :] for prefix in PREFIX_END.finditer(name))]
+            if found := [key for key in map(class_key, endings) if key in numbers]:
+                answers[place] = numbers[found[0]]
+        if len(answers) > 1 and len(set(answers.values())) == len(answers):
+            return answers
+        label = column_key(str(self.settings.label_column))
+        return {self.keys.index(label): None} if label in self.keys else {}
+
+    def accounted_for(
+        self, answers: AnswerColumns, unanswered: list[int], in_training: set[str]
+    ) -> dict[int, Sequence[str]]:
+        """The columns to write, by place. No placeholder of the sample's passes for an answer.
+
+        `in_training` holds the keys of the training table's columns.
+        """
+        columns = dict(enumerate(self.columns))
+        placeholders = [
+            place
+            for place in unanswered
+            if self.keys[place] in in_training or all(map(is_number, set(columns[place])))
+        ]
+        if copied := [place for place in unanswered if place not in placeholders]:
+            log.warning(f"{self.path}: the submission repeats its cells in {self.listed(copied)}")
+
+        unseen_classes = []
+        if None not in answers.values():
+            unseen_classes = [at for at in placeholders if self.keys[at] not in in_training]
+            self.check_classes(answers, unseen_classes)
+        for place in unseen_classes:
+            columns[place] = ["0"] * len(columns[place])
+        if untrained := [place for place in placeholders if place not in unseen_classes]:
+            log.warning(
+                f"{self.path} also asks for {self.listed(untrained)}, which this run does not "
+                "predict. The submission leaves them out, so it is not complete"
+            )
+        return {place: cells for place, cells in columns.items() if place not in untrained}
+
+    def check_classes(self, answers: AnswerColumns, unseen: list[int]) -> None:
+        """Name the classes without a column, and the `unseen` columns without a class."""
+        classes = enumerate(self.task.classes)
+        lacking = [brief_repr(name) for number, name in classes if number not in answers.values()]
+        if lacking and unseen:
+            raise InputError(
+                f"{self.path}: the class {brief_list(lacking)} has no column, and the column "
+                f"{self.listed(unseen)} has no class, so the two files may name the classes "
+                "differently. Rename the training table's classes as the sample does."
+            )
+        if lacking:
+            log.warning(f"{self.path} has no column for {brief_list(lacking)}, so that is left out")
+        if unseen:
+            log.warning(
+                f"{self.path} has a column for {self.listed(unseen)}, which no training row has. "
+                "The submission holds 0 there"
+            )
 
 
 def filled_columns(sample: Sample) -> tuple[list[str], list[Sequence[str]]]:
-    """The sample without the nameless, empty columns that a spreadsheet leaves behind."""
+    """The table without the nameless, empty columns that a spreadsheet leaves behind."""
     header, columns = [], []
     for name, cells in zip(*sample, strict=True):
         if name or any(cells):
@@ -4524,108 +5595,56 @@ def filled_columns(sample: Sample) -> tuple[list[str], list[Sequence[str]]]:
     return header, columns
 
 
-def answer_columns(header: list[str], candidates: list[int], task: Task) -> AnswerColumns:
-    """Which of the candidates to fill in: the only one, or those that each name a class."""
-    if len(candidates) == 1:
-        return {candidates[0]: None}
-
-    def key(name: str) -> str:
-        return column_key(label_key(name))
-
-    class_numbers = {key(name): number for number, name in enumerate(task.classes)}
-    answers: AnswerColumns = {}
-    for place in candidates:
-        name = header[place]
-        endings = [name, *(name[prefix.end() :] for prefix in PREFIX_END.finditer(name))]
-        numbers = [class_numbers[key(end)] for end in endings if key(end) in class_numbers]
-        if numbers:  # A class that training never saw keeps the sample's own values.
-            answers[place] = numbers[0]
-    names_each_once = len(set(answers.values())) == len(answers)
-    return answers if len(answers) > 1 and names_each_once else {}
+def class_key(name: str) -> str:
+    """The form in which a column's name is compared with a class's."""
+    return column_key(label_key(name))
 
 
-def sample_rows(path: Path, ids: Sequence[str], test_ids: list[str], by_id: bool) -> np.ndarray:
-    """The test row for each of the sample's `ids`, matched by id or else by position."""
-    ids = [cell.strip() for cell in ids]
-    row_of_id = {test_id: row for row, test_id in enumerate(test_ids)}
-    if by_id and (unmatched := row_of_id.keys() ^ ids):
-        raise InputError(
-            f"{path} and the test file differ in {len(unmatched)} ids, such as "
-            f"{min(unmatched)!r}. Download both again, or remove {path.name}."
-        )
-    if len(ids) != len(test_ids):
-        raise InputError(
-            f"{path} has {len(ids)} rows, and the test file {len(test_ids)}. "
-            f"Download both again, or remove {path.name}."
-        )
-    if by_id:
-        return np.array([row_of_id[sample_id] for sample_id in ids])
-    return np.arange(len(ids))
+def is_number(cell: str) -> bool:
+    """Whether a cell is a number or empty, as a placeholder for an answer is."""
+    return not cell.strip() or bool(NUMBER.fullmatch(cell.strip()) or is_fraction(cell))
 
 
-def check_submission(path: Path, expected_ids: Sequence[str] | None) -> int:
-    """Return the number of rows, or raise a RunError that says why Quora's contest would refuse."""
-    rows = submission_rows(path, ["qid", "prediction"])
-    for line, (_, prediction) in rows:
-        if prediction not in ("0", "1"):
-            raise RunError(f"{path}, line {line}: not an id and a 0 or 1.")
-    check_ids(path, [row[0] for _, row in rows], expected_ids)
-    return len(rows)
+def stripped(cells: Iterable[str]) -> list[str]:
+    """The cells, without the spaces around them."""
+    return [cell.strip() for cell in cells]
 
 
-def check_against_sample(path: Path, header: list[str] | None, ids: Sequence[str] | None) -> int:
-    """The same for any competition, as far as its sample's header and first column are known."""
-    rows = submission_rows(path, header)
-    if ids is not None and len(set(ids)) == len(ids):  # A column with repeats holds no ids.
-        check_ids(path, [row[0] for _, row in rows], ids)
-    return len(rows)
+def matching_rows(ours: Sequence[object], theirs: Sequence[object]) -> np.ndarray | None:
+    """For each of our keys, the row of theirs that has it, or None unless all rows pair up.
 
-
-def submission_rows(path: Path, header: list[str] | None) -> list[tuple[int, list[str]]]:
-    """Each row with its line, after a check of the header and of every row's width."""
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        reader = csv.reader(file)
-        found = next(reader, [])
-        if header and found != header:
-            raise RunError(f"{path}, line 1: the header is not {','.join(header)}.")
-        rows = [(reader.line_num, row) for row in reader]
-    for line, row in rows:
-        if len(row) != len(found):
-            raise RunError(f"{path}, line {line}: not as many fields as the header has.")
-    if not rows:
-        raise RunError(f"{path}: no rows.")
-    return rows
-
-
-def check_ids(path: Path, ids: list[str], expected: Sequence[str] | None) -> None:
-    """Refuse ids that repeat, or that are not the expected ones."""
-    if len(set(ids)) < len(ids):
-        raise RunError(f"{path}: an id is repeated.")
-    if expected is not None and (unmatched := set(ids).symmetric_difference(expected)):
-        raise RunError(
-            f"{path}: {len(unmatched)} ids are missing or extra, such as {min(unmatched)!r}."
-        )
+    Rows with equal keys are paired in their order.
+    """
+    if len(ours) != len(theirs) or set(ours) != set(theirs):
+        return None
+    rows_with: defaultdict[object, deque[int]] = defaultdict(deque)
+    for row, key in enumerate(theirs):
+        rows_with[key].append(row)
+    rows = [rows_with[key].popleft() for key in ours if rows_with[key]]
+    return np.array(rows) if len(rows) == len(ours) else None
 '''
 
 FILES["quora_han/data/table_files.py"] = r'''
 """Table files below the level of their format: finding one, its lines, and reading from a pipe.
 
 `OpenTable` is what the reader of each format offers. `delimited.py` has the one for CSV and TSV,
-and `tables.py` has those for JSON Lines and Parquet.
+and `record_tables.py` has the others.
 """
 
 import codecs
+import hashlib
 import io
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PosixPath, PurePosixPath
 from tempfile import TemporaryFile
-from typing import IO, Any, Protocol
+from typing import IO, Any, ClassVar, Protocol
 
 from quora_han.core.errors import InputError
+from quora_han.core.files import file_digest, visible_files
 from quora_han.data.streams import (
     UNPACKERS,
     Signatures,
@@ -4651,7 +5670,16 @@ TABLE_SUFFIXES = [
     ".ndjson",
     ".parquet",
 ]
+# These are as often something else, such as settings or notes, so they come second.
+DOUBTFUL_SUFFIXES = [".json", ".json.zip", ".json.gz", ".xlsx"]
+# The name of a file with one text in a folder of such. Newsgroup posts have only a number.
+TEXT_FILE_NAME = re.compile(r"(?i).*\.(txt|text|md|eml)|[^.]+|[\d.]+|\d+\.[0-9a-f]{32}")
+# A name such as sample_submission, sampleSubmission or sample_submission_null.
+SAMPLE_NAME = re.compile(
+    r"(?i)(sample|example)[_ -]?(sub|solution)|submission[_ -]?(sample|example|format|template)"
+)
 MAX_ROW_CHARS = 4_000_000  # So that an unclosed quote cannot pull a whole file into memory.
+START_CHARS = 100
 BYTE_ORDER_MARK = "\ufeff"
 # A byte that does not decode is read as a lone surrogate, so that its line can be named.
 UNDECODED_BYTE = re.compile(r"[\ud800-\udfff]")
@@ -4682,11 +5710,13 @@ class OpenTable(Protocol):
 
 @dataclass(frozen=True)
 class TableFile:
-    """Where a table is stored: in a file, or in the `member` of a zip."""
+    """Where a table is stored: in a file, in the `member` of a zip, or in a folder."""
 
     path: Path
     member: str | None
     encoding: str
+    line_end: str | None = None  # The only thing that ends a line, if a lone "\r" must not.
+    known_separator: ClassVar[str] = ""  # Between the fields of `lines`, if we write them.
 
     def __str__(self) -> str:
         """How a message names it."""
@@ -4720,10 +5750,28 @@ class TableFile:
             except UnicodeError:
                 raise wrong_encoding(f"{self}, line {number}", self.encoding) from None
 
+    def start(self) -> str:
+        """The first few characters after any white space, which may tell the format."""
+        with open_input_bytes(self.path, self.member, NOT_TEXT) as stream, suppress(UnicodeError):
+            return self.decoded(stream).read(START_CHARS).removeprefix(BYTE_ORDER_MARK).lstrip()
+        return ""  # Reading its lines will name the fault.
+
+    def text(self) -> str:
+        """The whole decoded text, however long its lines are."""
+        with open_input_bytes(self.path, self.member, NOT_TEXT) as stream:
+            try:
+                text = self.decoded(stream).read().removeprefix(BYTE_ORDER_MARK)
+            except UnicodeError:
+                raise wrong_encoding(str(self), self.encoding) from None
+        if fault := UNDECODED_BYTE.search(text) or re.match(r".?\0", text):
+            line = text.count("\n", 0, fault.start()) + 1
+            raise wrong_encoding(f"{self}, line {line}", self.encoding)
+        return text
+
     def decoded(self, stream: IO[bytes]) -> io.TextIOWrapper:
         """The stream as text, in which each byte that does not decode is an UNDECODED_BYTE."""
         try:
-            return io.TextIOWrapper(stream, self.encoding, errors="surrogateescape")
+            return io.TextIOWrapper(stream, self.encoding, "surrogateescape", self.line_end)
         except LookupError:
             raise InputError(
                 f"{self}: the `encoding` setting {self.encoding!r} is not a text encoding. "
@@ -4735,11 +5783,49 @@ def find_table(folder: Path, stem: str) -> Path | None:
     """The folder's table called `stem`, plain or compressed, in any letter case."""
     files = sorted(path for path in folder.glob("*") if path.is_file() or path.is_symlink())
     by_name = {path.name.lower(): path for path in files}
-    for suffix in TABLE_SUFFIXES:
+    for suffix in TABLE_SUFFIXES + DOUBTFUL_SUFFIXES:
         name = stem.lower() + suffix
         if name in by_name:
             return by_name[name]
     return None
+
+
+def find_sample(folder: Path) -> Path | None:
+    """The folder's sample submission, under its usual name or else the shortest like it."""
+    stems = {path.name.partition(".")[0] for path in folder.glob("*")}
+    likely = sorted(filter(SAMPLE_NAME.search, stems), key=lambda stem: (len(stem), stem))
+    tables = (find_table(folder, stem) for stem in ("sample_submission", *likely))
+    return next(filter(None, tables), None)
+
+
+def is_text_file(path: Path) -> bool:
+    """Whether a file's name suits a single text."""
+    return bool(TEXT_FILE_NAME.fullmatch(path.name))
+
+
+def class_folders(folder: Path) -> list[Path]:
+    """The folders inside `folder` that each hold one class's texts, a file for each."""
+    return [path for path in sorted(folder.glob("[!.]*")) if holds_texts(path)]
+
+
+def text_files(folder: Path) -> list[Path]:
+    """The files that are a folder's rows, in order. One beside the classes' folders is a note."""
+    nested = [path for one in class_folders(folder) for path in visible_files(one, "**/*")]
+    return list(filter(is_text_file, nested or visible_files(folder)))
+
+
+def table_digest(path: Path) -> str:
+    """The SHA-256 of a table's file, or of the names and the digests of a folder's texts."""
+    if not path.is_dir():
+        return file_digest(path)
+    lines = (f"{file.relative_to(path)} {file_digest(file)}" for file in text_files(path))
+    return hashlib.sha256(os.fsencode("\n".join(lines))).hexdigest()
+
+
+def holds_texts(folder: Path) -> bool:
+    """Whether this is a folder in which at least half of the files are single texts."""
+    files = visible_files(folder)
+    return 0 < len(files) <= 2 * sum(map(is_text_file, files))
 
 
 def column_key(name: str) -> str:
@@ -4775,8 +5861,13 @@ def no_rows(place: str, cause: str) -> InputError:
 
 
 def is_pipe(path: Path) -> bool:
-    """Whether the path is `-`, for standard input, or exists but is not a regular file."""
-    return str(path) == "-" or (path.exists() and not path.is_file())
+    """Whether the path is `-`, for standard input, or exists but is neither file nor folder."""
+    return str(path) == "-" or (path.exists() and not path.is_file() and not path.is_dir())
+
+
+def is_folder(path: Path) -> bool:
+    """Whether the path is a folder. A pipe is none, even if one happens to be called `stdin`."""
+    return not isinstance(path, PipePath) and path.is_dir()
 
 
 class PipeReader(io.RawIOBase):
@@ -4838,199 +5929,37 @@ def opened_pipe(source: Path, *, once: bool) -> Iterator[Path]:
 '''
 
 FILES["quora_han/data/tables.py"] = r'''
-"""Opens a table file of any format, and reads its columns by name.
+"""Opens a table of any format, and reads its columns by name."""
 
-CSV and TSV files are left to `delimited.py`. JSON Lines and Parquet are read here. Their cells
-have types, and each is turned into the text that a CSV file would hold, so that later code sees
-strings whatever the format.
-"""
-
-import json
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from quora_han.core.errors import InputError, brief_repr
 from quora_han.core.settings import RunSettings
 from quora_han.data.delimited import DelimitedTable
-from quora_han.data.streams import is_zip_name, open_input_bytes, zip_members
-from quora_han.data.table_files import (
-    BYTE_ORDER_MARK,
-    UNDECODED_BYTE,
-    NumberedRows,
-    OpenTable,
-    TableFile,
-    column_key,
-    no_rows,
-    wrong_encoding,
+from quora_han.data.record_tables import (
+    FASTTEXT_LABEL,
+    FastTextLines,
+    JsonArray,
+    JsonLines,
+    Parquet,
+    RecordTable,
+    TextFolder,
 )
+from quora_han.data.streams import is_zip_name, zip_members
+from quora_han.data.table_files import NumberedRows, OpenTable, TableFile, column_key, is_folder
+from quora_han.data.workbook import WORKBOOK_SUFFIXES, WorkbookFile
 
-Record = dict[str, Any]  # One row's values, by the names of their columns.
 # Each is a setting or option, and a column that it names: ("label_column", "target").
 WantedColumns = Sequence[tuple[str, str]]
 
-NAMING_RECORDS = 2000  # JSON Lines has no header, so its columns are the keys of this many rows.
-PARQUET_BATCH_ROWS = 1024  # How many rows become Python objects at a time.
 LISTED_COLUMNS = 12  # The most column names that a message lists.
 LISTED_MEMBERS = 10  # The most files of a zip that a message lists.
-
-
-def cell_text(value: Any, key: str, place: str, encoding: str) -> str:
-    """A typed cell as text. A missing value is empty, and a list of labels is joined by `|`.
-
-    `key` is the setting that names the cell's column. It is empty in a preview, which refuses
-    no cell, since it also reads the columns that nobody will use.
-    """
-    if isinstance(value, str):
-        # JSON can spell half of an emoji, which could not be written to any file again.
-        return value if value.isascii() else UNDECODED_BYTE.sub("\ufffd", value)
-    if isinstance(value, bytes):
-        try:
-            return value.decode(encoding, "strict" if key else "ignore")
-        except UnicodeError:
-            raise wrong_encoding(place, encoding) from None
-    if isinstance(value, list | tuple | dict):
-        return nested_cell_text(value, key, place, encoding)
-    is_missing = value is None or value != value  # Only NaN differs from itself.
-    return "" if is_missing else str(value)
-
-
-def nested_cell_text(value: Any, key: str, place: str, encoding: str) -> str:
-    """`cell_text` for a list, tuple or dict. Only a list of distinct labels has a meaning."""
-    if isinstance(value, list) and key in ("", "label_column"):
-        item_key = "item" if key else ""  # Under this key, a list within the list is refused.
-        labels = [cell_text(item, item_key, place, encoding) for item in value]
-        if len(set(labels)) == len(labels):  # Repeats suggest flags, as in [0, 1, 0], not labels.
-            return "|".join(labels)
-    if not key:
-        return ""
-    wanted = "one label, or a list of distinct ones" if key == "label_column" else "one value"
-    raise InputError(
-        f"{place}: a cell holds {brief_repr(str(value))}, where {wanted} is needed. "
-        "Give each value a column of its own, or join a text's parts."
-    )
-
-
-class RecordTable(ABC):
-    """An `OpenTable` whose rows are records of typed values."""
-
-    unit = "line"  # What a message calls the place of a record.
-    remedy = ""
-    names: list[str]
-
-    def __init__(self, file: TableFile) -> None:
-        self.file = file
-        self.place = f"{file}, {self.unit} 1"
-
-    @abstractmethod
-    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
-        """Each record with its number, counted from 1. Columns not in `names` may be left out."""
-
-    def rows(self, positions: list[int], keys: Sequence[str] = ()) -> NumberedRows:
-        """Each row's values in the columns at `positions`, as `cell_text` gives them."""
-        names = [self.names[position] for position in positions]
-        columns = list(zip(names, keys or [""] * len(names), strict=True))
-        label = f"{self.file}, {self.unit}"
-        encoding = self.file.encoding
-        is_empty = True
-        for number, record in self.records(names):
-            is_empty = False
-            place = f"{label} {number}"
-            values = [cell_text(record.get(name), key, place, encoding) for name, key in columns]
-            yield number, values
-        if is_empty:
-            raise no_rows(self.place, "no rows")
-
-
-def record_of(pairs: list[tuple[str, Any]]) -> Record:
-    """A JSON object as a dict. A repeated key is refused, since one value would be lost."""
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        raise ValueError("a key is given twice")
-    return record
-
-
-class JsonLines(RecordTable):
-    """A file with one JSON object on each line."""
-
-    # Numbers stay as they were written, so that a long id is never rounded.
-    decoder = json.JSONDecoder(
-        parse_float=str, parse_int=str, strict=False, object_pairs_hook=record_of
-    )
-
-    def __init__(self, file: TableFile) -> None:
-        super().__init__(file)
-        first_records = islice(self.records([]), NAMING_RECORDS)
-        self.names = list(dict.fromkeys(name for _, record in first_records for name in record))
-        if not self.names:
-            raise no_rows(self.place, "no rows")
-
-    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
-        """Each line's whole object, with the line's number. Blank lines are skipped."""
-        for number, line in enumerate(self.file.lines(), 1):
-            line = line.removeprefix(BYTE_ORDER_MARK).strip()  # Joined files repeat the mark.
-            if not line:
-                continue
-            try:
-                if not line.startswith("{"):
-                    raise ValueError(f"it starts with {brief_repr(line[:20])}")
-                record = self.decoder.decode(line)
-            except (ValueError, RecursionError) as error:
-                cause = error.msg if isinstance(error, json.JSONDecodeError) else error
-                raise InputError(
-                    f"{self.file}, line {number}: not one JSON object ({cause}). JSON Lines has a "
-                    "whole object on each line, as pandas writes with "
-                    "to_json(orient='records', lines=True)."
-                ) from None
-            yield number, record
-
-
-class Parquet(RecordTable):
-    """A Parquet file, without the column in which pandas saves an unnamed index."""
-
-    unit = "row"
-
-    def __init__(self, file: TableFile) -> None:
-        super().__init__(file)
-        with self.opened() as parquet:
-            names = parquet.schema_arrow.names
-        self.names = [name for name in names if not name.startswith("__index_")]
-
-    @contextmanager
-    def opened(self) -> Iterator[Any]:
-        """Yield pyarrow's reader. Damage that it finds inside the block becomes an InputError."""
-        from pyarrow import ArrowException, parquet  # An exported model runs without pyarrow.
-
-        with open_input_bytes(self.file.path, self.file.member, {}) as stream:
-            try:
-                yield parquet.ParquetFile(stream, page_checksum_verification=True)
-            except InputError:  # It is a ValueError too, and already says what is wrong.
-                raise
-            except (ArrowException, OSError, OverflowError, ValueError) as error:
-                raise InputError(
-                    f"{self.file}: cut off, damaged, or not Parquet ({str(error).strip():.150}). "
-                    "Download it again, or give it the suffix of its format."
-                ) from None
-
-    def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
-        """Each row with its number. Only the columns in `names` are read from the file."""
-        with self.opened() as parquet:
-            columns = list(dict.fromkeys(names))
-            batches = parquet.iter_batches(PARQUET_BATCH_ROWS, columns=columns, use_threads=False)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
-
-
-# A file with any other suffix is read as CSV or TSV.
-RECORD_FORMATS: dict[str, Callable[[TableFile], OpenTable]] = {
-    ".jsonl": JsonLines,
-    ".ndjson": JsonLines,
-    ".json": JsonLines,
-    ".parquet": Parquet,
-    ".pq": Parquet,
-}
+DELIMITED_SUFFIXES = (".csv", ".tsv")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
 def read_table(path: Path, wanted: WantedColumns, settings: RunSettings) -> NumberedRows:
@@ -5042,11 +5971,29 @@ def read_table(path: Path, wanted: WantedColumns, settings: RunSettings) -> Numb
 
 
 def open_table(path: Path, likely_names: Iterable[str], settings: RunSettings) -> OpenTable:
-    """Open a table by its suffix. `likely_names` tell a header from any lines above it."""
+    """Open a table. `likely_names` tell a header from any lines above it."""
     file = TableFile(path, table_member(path), settings.encoding)
-    if file.suffix in RECORD_FORMATS:
-        return RECORD_FORMATS[file.suffix](file)
-    return DelimitedTable(file, likely_names, settings)
+    if file.suffix in WORKBOOK_SUFFIXES:
+        sheet = WorkbookFile(file.path, file.member, file.encoding)
+        return DelimitedTable(sheet, likely_names, replace(settings, quoting="double"))
+    kind = record_format(file)
+    if kind is FastTextLines and not settings.header:  # The user has numbered its columns.
+        kind = None
+    return kind(file) if kind else DelimitedTable(file, likely_names, settings)
+
+
+def record_format(file: TableFile) -> type[RecordTable] | None:
+    """The reader for a table of records, or None for a file that is read as CSV or TSV."""
+    if is_folder(file.path):
+        return TextFolder
+    if file.suffix in PARQUET_SUFFIXES:
+        return Parquet
+    if file.suffix in JSON_SUFFIXES:
+        return JsonArray if file.start().startswith("[") else JsonLines
+    if file.suffix in (*DELIMITED_SUFFIXES, *WORKBOOK_SUFFIXES):
+        return None
+    first_line = next(filter(str.strip, file.lines()), "")
+    return FastTextLines if FASTTEXT_LABEL.search(first_line) else None
 
 
 def read_columns(table: OpenTable, max_rows: int | None = None) -> list[tuple[str, ...]]:
@@ -5061,9 +6008,10 @@ def table_member(path: Path) -> str | None:
     if not is_zip_name(path):
         return None
     members = list(zip_members(path))
-    tables = [name for name in members if name.lower().endswith((".csv", ".tsv"))]
+    tables = [name for name in members if name.lower().endswith(DELIMITED_SUFFIXES)]
     if not tables:
-        tables = [name for name in members if name.lower().endswith(tuple(RECORD_FORMATS))]
+        suffixes = (*JSON_SUFFIXES, *PARQUET_SUFFIXES, *WORKBOOK_SUFFIXES)
+        tables = [name for name in members if name.lower().endswith(suffixes)]
     stem = path.name.lower().partition(".")[0]
     namesakes = [name for name in tables if PurePosixPath(name).stem.lower() == stem]
     for candidates in (members, tables, namesakes):
@@ -5073,10 +6021,10 @@ def table_member(path: Path) -> str | None:
     raise InputError(f"{path}: expected one table in the zip, found {listed}. Unpack it first.")
 
 
-def line_word(path: Path) -> str:
-    """What a message calls a place in this file: a `line`, or in Parquet a `row`."""
-    is_parquet = RECORD_FORMATS.get(path.suffix.lower()) is Parquet
-    return Parquet.unit if is_parquet else RecordTable.unit
+def line_word(path: Path, settings: RunSettings) -> str:
+    """What a message calls a place in this table, such as a `line`, or in Parquet a `row`."""
+    kind = record_format(TableFile(path, table_member(path), settings.encoding))
+    return (kind or RecordTable).unit
 
 
 def check_columns(table: OpenTable, wanted: WantedColumns) -> None:
@@ -5111,6 +6059,168 @@ def column_position(table: OpenTable, name: str) -> int:
     return positions[0]
 '''
 
+FILES["quora_han/data/targets.py"] = r'''
+"""From a table's label columns to its task and its targets, without the rows that have no label."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.logs import log
+from quora_han.core.settings import RunSettings, column_names
+from quora_han.data.table_files import column_key
+from quora_han.tasks.catalog import TASKS, task_of_labels
+from quora_han.tasks.label_cells import read_label_cells
+from quora_han.tasks.labels import JOINER, NO_WORDS, label_key, log_merged_spellings, split_labels
+from quora_han.tasks.multilabel import Multilabel
+from quora_han.tasks.task import LabelColumns, RowLocator, Task
+
+
+class Targets(NamedTuple):
+    """What a table's labels say."""
+
+    task: Task
+    rows: np.ndarray  # The numbers of the rows that have a label.
+    values: np.ndarray  # (rows, outputs), for those rows.
+
+
+def read_targets(
+    columns: LabelColumns, locate: RowLocator, settings: RunSettings, task: Task | None = None
+) -> Targets:
+    """Read the columns that the setting `label_column` names. Without a `task`, they decide one."""
+    if task and len(columns) > 1:
+        columns = in_class_order(columns, column_names(settings.label_column), task.classes)
+    known = task.classes if task else ()
+    is_missing = rows_marked_missing(columns, settings.missing_labels, known)
+    cells = blanked(columns, is_missing)
+
+    implied = ""
+    if len(cells) == 1:
+        separator = separator_for(cells[0], settings, task)
+        lone, are_lists = read_label_cells(cells[0], locate, separator, known)
+        cells = [lone]
+        if are_lists and settings.positive_label == RunSettings.positive_label:
+            implied = Multilabel.name
+    is_empty = empty_rows(cells)
+    if (is_missing if task and task.has_label_lists else is_empty).all():
+        raise InputError(
+            f"{locate(0)}: no row has a label. Fill them in, or check the settings label_column "
+            "and missing_labels."
+        )
+    if task is None:
+        task = task_of_labels(cells, locate, settings, implied)
+        review_classes(task, cells)
+
+    if not (task.has_label_lists and empty_is_an_answer(cells)):
+        is_missing |= is_empty
+    rows = np.flatnonzero(~is_missing)
+    if is_missing.any():
+        warn_of_unlabelled(columns, np.flatnonzero(is_missing), locate)
+        cells = [[column[row] for row in rows.tolist()] for column in cells]
+    return Targets(task, rows, task.encode(cells, lambda at: locate(rows[at])))
+
+
+def separator_for(column: list[str], settings: RunSettings, task: Task | None) -> str:
+    """The setting `label_separator`, or what the task implies in place of `auto`: "" or `|`."""
+    kind = type(task) if task else TASKS.get(settings.task)
+    if settings.label_separator != "auto":
+        return settings.label_separator
+    if kind is None:
+        return "auto" if settings.positive_label == RunSettings.positive_label else ""
+    if not kind.has_label_lists:
+        return ""
+    return JOINER if any(JOINER in cell for cell in set(column)) else "auto"
+
+
+def in_class_order(
+    columns: LabelColumns, names: Sequence[str], classes: Sequence[str]
+) -> LabelColumns:
+    """A column for each class, matched by name. They keep their order if no name is a class's."""
+    by_key = dict(zip(map(column_key, names), columns, strict=True))
+    keys = list(map(column_key, classes))
+    if len(by_key) < len(columns) or by_key.keys().isdisjoint(keys):
+        return columns
+    if by_key.keys() != set(keys):
+        raise InputError(
+            f"label_column names {brief_list(names)}, but the run's labels are "
+            f"{brief_list(classes)}. Name a column for each, and rename those that differ."
+        )
+    return [by_key[key] for key in keys]
+
+
+def rows_with(column: list[str], keys: set[str]) -> np.ndarray:
+    """Whether each cell's `label_key` is one of `keys`, (rows,)."""
+    spellings = {spelling for spelling in set(column) if label_key(spelling) in keys}
+    if not spellings:
+        return np.zeros(len(column), bool)
+    return np.array([cell in spellings for cell in column])
+
+
+def rows_marked_missing(
+    columns: LabelColumns, missing_labels: Sequence[str], classes: Sequence[str]
+) -> np.ndarray:
+    """Whether any of a row's cells says that its label is missing, (rows,)."""
+    keys = set(map(label_key, missing_labels)) - set(map(label_key, classes)) - {""}
+    return np.any([rows_with(column, keys) for column in columns], axis=0)
+
+
+def empty_rows(columns: LabelColumns) -> np.ndarray:
+    """Whether all of a row's cells are empty, (rows,)."""
+    return np.all([rows_with(column, {""}) for column in columns], axis=0)
+
+
+def blanked(columns: LabelColumns, mask: np.ndarray) -> LabelColumns:
+    """The columns, with the masked rows' cells made empty."""
+    if not mask.any():
+        return columns
+    is_blanked = mask.tolist()
+    return [
+        ["" if blank else cell for cell, blank in zip(column, is_blanked, strict=True)]
+        for column in columns
+    ]
+
+
+def empty_is_an_answer(columns: LabelColumns) -> bool:
+    """Whether an empty row means that no label applies. It does not where a 0 would say so."""
+    return len(columns) == 1 or not any(rows_with(one, set(NO_WORDS)).any() for one in columns)
+
+
+def warn_of_unlabelled(columns: LabelColumns, rows: np.ndarray, locate: RowLocator) -> None:
+    """Count the rows that are set aside, by what their label says."""
+    spellings = Counter(",".join(column[row].strip() for column in columns) for row in rows)
+    found = [
+        f"{count:,} {brief_repr(spelling) if spelling.strip(',') else 'empty'}"
+        for spelling, count in spellings.most_common()
+    ]
+    remedy = "If empty means that none of several labels applies, pass --set task=multilabel"
+    if len(columns) > 1:
+        remedy = "If empty means no, write 0"
+    if any(spelling.strip(",") for spelling in spellings):
+        remedy = "If such a spelling is a class, leave it out of the setting missing_labels"
+    log.warning(
+        f"{locate(rows[0])}: {len(rows):,} rows have no label, and are set aside "
+        f"({brief_list(found, 4)}). {remedy}"
+    )
+
+
+def review_classes(task: Task, columns: LabelColumns) -> None:
+    """Point out the choices that were made in turning a training table's labels into classes."""
+    if len(columns) > 1:
+        return
+    spellings = list(dict.fromkeys(columns[0]))
+    if task.has_label_lists:
+        spellings = [name for cell in spellings for name in split_labels(cell)]
+    log_merged_spellings(spellings)
+    if "-1" in map(label_key, task.classes):
+        log.warning(
+            "-1 is read as a class. If it means that a row has no label, pass "
+            "--set missing_labels=-1"
+        )
+'''
+
 FILES["quora_han/data/text_rules.py"] = r'''
 """How a text becomes sentences of tokens.
 
@@ -5126,7 +6236,7 @@ each token was typed.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 from unicodedata import category, normalize
 
@@ -5194,13 +6304,19 @@ DOMAIN = r"""
     \.(?:com|org|net|edu|gov|io|ly|co|uk)\b
     (?:\.\w\w\b)?  # A country, as in `.com.au`.
 """
-# `https://a.org/b?c=1`, `www.a.org` or `t.co/xyz`.
-LINK = rf"""
-    (?: (?i: (?:https?|ftp):// | www\.(?=\w) ) | {DOMAIN}(?=/\w) )
-    # The rest is visible ASCII other than quotation marks and angle brackets. Marks at its end
-    # belong to the sentence.
-    (?: [!#-;=?-~]* [\w/=] )?
-"""
+# A host that has no scheme, but goes on as a link does. By `prose_version`.
+BARE_LINK_START = {
+    1: rf"{DOMAIN}(?=/\w)",
+    2: rf"""
+        {DOMAIN} (?= (?::\d+)?/ | \?[\w-]+= | \#[\w!/] )  # A path, a query or a fragment follows.
+      | (?<![\w.@-]) [\w-]++ (?:\.[\w-]+){{0,4}}           # A rarer ending needs a path.
+        \.(?:info|biz|app|dev|xyz|ai|me|tv|gg|gl|eu|us|ca|au|in|be|ch|de|es|fr|it|nl|pl|ru|br|cn|jp)
+        (?= (?::\d+)?/ )
+    """,
+}
+# What follows a link's start is visible ASCII other than quotation marks and angle brackets. Marks
+# at its end belong to the sentence.
+LINK_REST = r"(?: [!#-;=?-~]* [\w/=] )?"
 EMAIL = r"(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)+"  # `ann.lee@example.org`.
 HANDLE = r"(?<!\w)@\w++(?:\.[a-z]\w*+)*"  # `@ann` or `@ann.lee`, but only `@ann` of `@ann.Then`.
 # An arrow, symbol or picture, with its modifiers: colour, skin tone, or the tags of a region.
@@ -5213,20 +6329,26 @@ EMOJI = rf"""
   | [#*\d]\ufe0f?\u20e3                # A keycap.
   | {PICTURE} (?:\u200d{PICTURE})*+    # Joined pictures: a woman and a palette are an artist.
 """
-# One token of a chunk under `prose`, which keeps more things whole.
-PROSE_TOKEN_PATTERN = re.compile(
-    rf"""
-    (?P<address> {LINK} | {EMAIL} | {HANDLE} | {DOMAIN} )
-  | (?P<emoji> {EMOJI} )
-  | (?P<sentence_mark> \x03 )
-  | {TOKEN}
-    """,
-    re.VERBOSE,
-)
+# One token of a chunk under `prose`, which keeps more things whole. By `prose_version`.
+PROSE_TOKEN_PATTERNS = {
+    version: re.compile(
+        rf"""
+        (?P<address>
+            (?: (?i: (?:https?|ftp):// | www\.(?=\w) ) | {bare_start} ) {LINK_REST}
+          | {EMAIL} | {HANDLE} | {DOMAIN}
+        )
+      | (?P<emoji> {EMOJI} )
+      | (?P<sentence_mark> \x03 )
+      | {TOKEN}
+        """,
+        re.VERBOSE,
+    )
+    for version, bare_start in BARE_LINK_START.items()
+}
 # The host of a link: `a.org` in `https://www.a.org/b`. Other addresses do not match.
 LINK_HOST = re.compile(
     r"""
-    (?: \w+:// | (?= www\. | [^/]+/ ) )  # A link has a scheme, or `www.`, or a path.
+    (?: \w+:// | (?= www\. | [^/?#]+[/?#] ) )  # A link has a scheme, or `www.`, or goes on.
     (?:www\.)?
     (?P<host> [^/?#]* )
     """,
@@ -5257,6 +6379,7 @@ class TextRules:
     max_sentences: int  # In a text.
     added: tuple[AddedPart, ...] = ()  # The rules of plug-ins.
     prose: bool = False  # Whether the rules of `prose.py` apply.
+    prose_version: int = MemberSettings.prose_version
 
     @classmethod
     def of(cls, member: MemberSettings) -> "TextRules":
@@ -5270,6 +6393,7 @@ class TextRules:
             max_sentences=sentences if isinstance(sentences, int) else MOST_AUTO_SENTENCES,
             added=tuple(ADDED_PARTS["text_rules"][name].of(member) for name in member.text_rules),
             prose=member.prose,
+            prose_version=member.prose_version,
         )
 
     def editors(self, sentences: bool = True) -> list[Editor]:
@@ -5278,7 +6402,7 @@ class TextRules:
         if self.added:
             editors.append(plugin_editor(self.added))
         if self.prose:
-            editors += [entities, markup]
+            editors += [entities, partial(markup, version=self.prose_version)]
             if sentences:
                 editors += [list_items, sentence_ends]
         return editors
@@ -5317,7 +6441,7 @@ def plugin_editor(rules: Sequence[AddedPart]) -> Editor:
     @cache
     def rewritten(chunk: str) -> str:
         for rule in rules:
-            chunk = rule(chunk)
+            chunk = rule.rewrite(chunk)
         return chunk
 
     def editor(text: str) -> Edits:
@@ -5351,7 +6475,7 @@ def split_chunk(chunk: str, rules: TextRules) -> list[Token]:
     if not rules.prose:
         return plain_tokens(chunk, rules)
     tokens = []
-    for match in PROSE_TOKEN_PATTERN.finditer(chunk):
+    for match in PROSE_TOKEN_PATTERNS[rules.prose_version].finditer(chunk):
         tokens += prose_tokens(match, rules)
     return tokens
 
@@ -5395,7 +6519,7 @@ def follows_abbreviation(matches: list[re.Match[str]], index: int) -> bool:
 
 
 def prose_tokens(match: re.Match[str], rules: TextRules) -> list[Token]:
-    """The tokens of one match of PROSE_TOKEN_PATTERN."""
+    """The tokens of one match of PROSE_TOKEN_PATTERNS."""
     text = match[0]
     start, end = match.span()
     if match["word"]:
@@ -6980,6 +8104,78 @@ def sync_and_hash(path: Path) -> str:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
         synced.result()
     return checksum
+'''
+
+FILES["quora_han/data/workbook.py"] = r'''
+"""An Excel workbook, as the lines of the CSV file that its sheet would be saved as."""
+
+import csv
+import io
+import warnings
+from collections.abc import Iterator
+from functools import cached_property
+
+from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.data.streams import open_input_bytes
+from quora_han.data.table_files import TableFile
+
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+
+
+class WorkbookFile(TableFile):
+    """A workbook with one sheet of data. Each row is one line, so messages give Excel's numbers."""
+
+    known_separator = ","
+
+    def lines(self) -> Iterator[str]:
+        """Each row with all its cells in quotes, or a blank line for an empty row."""
+        width = max(map(len, self.sheet), default=0)
+        for row in self.sheet:
+            line = io.StringIO()
+            cells = row + [""] * (width - len(row)) if row else []
+            csv.writer(line, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(cells)
+            yield line.getvalue()
+
+    @cached_property
+    def sheet(self) -> list[list[str]]:
+        """The rows of the only sheet that has any."""
+        sheets = {name: rows for name, rows in self.read_sheets().items() if any(rows)}
+        if len(sheets) > 1:
+            names = brief_list(list(map(brief_repr, sheets)))
+            raise InputError(
+                f"{self}: {len(sheets)} sheets hold data ({names}). Hide the others, or save the "
+                "one to read as a file of its own."
+            )
+        return next(iter(sheets.values()), [])
+
+    def read_sheets(self) -> dict[str, list[list[str]]]:
+        """Each visible sheet's rows, by its name. A formula gives the value that Excel saved."""
+        from openpyxl import load_workbook  # An exported model runs without it.
+
+        with open_input_bytes(self.path, self.member, {}, is_archive=True) as stream:
+            content = io.BytesIO(stream.read())
+        sheets = {}
+        try:
+            with warnings.catch_warnings(action="ignore"):  # They are about styles and macros.
+                for sheet in load_workbook(content, read_only=True, data_only=True).worksheets:
+                    if sheet.sheet_state == "visible":
+                        sheet.reset_dimensions()  # Some programs record too few rows.
+                        sheets[sheet.title] = list(map(row_texts, sheet.values))
+        except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
+            raise InputError(
+                f"{self}: cut off, damaged, locked, or not a workbook ({error!s:.150}). Save it "
+                "again as .xlsx without a password, or give it the suffix of its format."
+            ) from None
+        return sheets
+
+
+def row_texts(values: tuple[object, ...]) -> list[str]:
+    """A row's cells as text, without the empty ones at its end."""
+    # Excel stores the carriage return of a line break as _x000D_, and openpyxl leaves it so.
+    cells = ["" if value is None else str(value).replace("_x000D_", "") for value in values]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 '''
 
 FILES["quora_han/kaggle/__init__.py"] = r'''
@@ -10888,18 +12084,19 @@ FILES["quora_han/tasks/__init__.py"] = r'''
 FILES["quora_han/tasks/binary.py"] = r'''
 """Two classes: one probability, for the positive class, and one threshold."""
 
-from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from quora_han.core.errors import InputError, brief_repr
+from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
 from quora_han.tasks.classification import SigmoidOutputs
 from quora_han.tasks.labels import (
-    MISSING_LABELS,
     NO_WORDS,
     YES_WORDS,
+    class_numbers,
     count_classes,
     label_key,
     two_spellings,
@@ -10908,8 +12105,12 @@ from quora_han.tasks.metrics import Predictions, choose_threshold
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
 
+@dataclass(frozen=True)
 class Binary(SigmoidOutputs):
     """`classes` are the negative one and then the positive one. Targets are (rows, 1)."""
+
+    # A version 1 run recorded only its positive class.
+    knows_negative: bool = field(default=True, compare=False)
 
     name = "binary"
     default_metric = "f1"
@@ -10924,50 +12125,49 @@ class Binary(SigmoidOutputs):
         """The negative class is a 0 if there is one, or else the commonest of the others."""
         if len(columns) > 1:
             raise InputError("task=binary takes one label_column. Name one, or leave task out.")
-        counts = count_classes(columns[0])
+        spellings = columns[0]
+        counts = count_classes(spellings)
         commonest_first = sorted(counts, key=lambda name: (-counts[name], name))
         positive = positive_class(commonest_first, settings.positive_label)
         others = [name for name in commonest_first if name != positive]
         zeros = [name for name in others if label_key(name) == "0"]
-        return next(iter(zeros + others), "0"), positive
+        negative = next(iter(zeros + others), "0")
+
+        if positive not in counts and others != zeros:
+            found = brief_list(list(map(brief_repr, commonest_first)), 5)
+            raise InputError(
+                f"{locate(0)}: no label equals the setting positive_label ({positive!r}); found "
+                f"{found}. Set positive_label to the one to be found."
+            )
+        if len(others) > 1:
+            strays = set(map(label_key, others)) - {label_key(negative)}
+            row = next(row for row, cell in enumerate(spellings) if label_key(cell) in strays)
+            raise InputError(
+                f"{locate(row)}: a third label, {brief_repr(spellings[row])}, beside "
+                f"{positive!r} and {brief_repr(negative)}. Correct it, or remove the row. If it "
+                "means that the row has no label, name it in the setting missing_labels."
+            )
+        return negative, positive
 
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
-        """1 for the positive class and 0 for the one other label that may occur."""
-        spellings = columns[0]
-        keys = {spelling: label_key(spelling) for spelling in dict.fromkeys(spellings)}
-        row_keys = [keys[spelling] for spelling in spellings]
-        if fault := self.label_fault(keys, Counter(row_keys)):
-            spelling, cause = fault
-            raise InputError(f"{locate(spellings.index(spelling))}: {cause}")
-        positive = label_key(self.classes[1])
-        return np.array([key == positive for key in row_keys], np.int8)[:, None]
+        """1 for the positive class and 0 for the negative one. Any other label is refused."""
+        if len(columns) > 1:
+            raise InputError("A run with two classes takes one label_column. Name one.")
+        classes = self.classes if self.knows_negative else self.classes_with_guess(columns[0])
+        return np.array(class_numbers(columns[0], classes, locate), np.int8)[:, None]
 
-    def label_fault(self, keys: dict[str, str], counts: Counter[str]) -> tuple[str, str] | None:
-        """A spelling that is not one of two classes, and why. `keys` maps spellings to keys."""
-        negative_label, positive_label = self.classes
-        positive = label_key(positive_label)
-        others = [key for key, _ in counts.most_common() if key != positive]
-        negative = label_key(negative_label)
-        if others and negative not in others:
-            negative = others[0]
-
-        for spelling, key in keys.items():
-            if key != positive and key in MISSING_LABELS:
-                cause = f"the label is missing (found {spelling!r})."
-                return spelling, f"{cause} Fill it in, or remove the row."
-        # Without a positive row, only a lone label that can be the opposite class is believable.
-        is_all_negative = len(others) == 1 and (positive != "1" or negative in ("0", "-1"))
-        if positive not in counts and not is_all_negative:
-            found = ", ".join(map(brief_repr, list(keys)[:5]))
-            cause = f"no label equals the setting positive_label ({positive_label!r})"
-            remedy = "Set positive_label to the one to be found."
-            return next(iter(keys)), f"{cause}; found {found}. {remedy}"
-        for spelling, key in keys.items():
-            if key not in (positive, negative):
-                pair = f"{positive_label!r} and {brief_repr(negative)}"
-                cause = f"a third label, {brief_repr(spelling)}, beside {pair}."
-                return spelling, f"{cause} Correct it, or remove the row."
-        return None
+    def classes_with_guess(self, spellings: list[str]) -> tuple[str, ...]:
+        """The classes, with the commonest label but the positive one taken for the negative."""
+        negative, positive = self.classes
+        names = {label_key(name): name for name, _ in count_classes(spellings).most_common()}
+        others = [name for key, name in names.items() if key != label_key(positive)]
+        if not others or label_key(negative) in names:
+            return self.classes
+        log.warning(
+            f"{brief_repr(others[0])} is read as the negative class. This run is from a release "
+            "that did not record its own"
+        )
+        return others[0], positive
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         """The two classes."""
@@ -11029,11 +12229,30 @@ class Binary(SigmoidOutputs):
     def answer_cells(
         self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
     ) -> Cells:
-        """The class in the sample's spelling, or the probability under a graded metric."""
-        if self.is_graded:
+        """The probability if it is wanted, or else the class in the sample's spelling."""
+        if self.submits_probabilities(shown):
             return probabilities[:, 0].tolist()
+        return super().answer_cells(probabilities, decided, shown)
+
+    def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
+        """The class, or the no and yes that the sample has in its place."""
         spellings = np.array(two_spellings(self.classes, shown), object)
         return spellings[self.predictions(decided)].tolist()
+
+    def review_sample(self, path: Path, shown: set[str], has_class_columns: bool) -> None:
+        """Also warn if it takes a guess to match the classes with the sample's values."""
+        super().review_sample(path, shown, has_class_columns)
+        if has_class_columns or self.submits_probabilities(shown):
+            return
+        keys = list(map(label_key, self.classes))
+        is_no_and_yes = keys[0] in NO_WORDS and keys[1] in YES_WORDS
+        if not is_no_and_yes and (foreign := self.foreign_values(shown)):
+            no, yes = map(brief_repr, two_spellings(self.classes, shown))
+            negative, positive = map(brief_repr, self.classes)
+            log.warning(
+                f"{path} holds {brief_repr(foreign[0])}, which is not a class. The submission says "
+                f"{yes} for {positive}, the positive_label, and {no} for {negative}"
+            )
 
     def class_of_output(self, output: int) -> int:
         """The only output is the positive class's."""
@@ -11173,7 +12392,7 @@ from difflib import get_close_matches
 from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.settings import RunSettings, add_choice
 from quora_han.tasks.binary import Binary
-from quora_han.tasks.labels import NO_WORDS, YES_WORDS, count_classes, label_key, split_labels
+from quora_han.tasks.labels import NO_WORDS, YES_WORDS, count_classes, label_key
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.tasks.multilabel import Multilabel
 from quora_han.tasks.task import LabelColumns, RowLocator, Task
@@ -11215,11 +12434,16 @@ def named_task(name: str, classes: tuple[str, ...], settings: RunSettings) -> Ta
     return kind(classes, metric, settings.threshold)
 
 
-def task_of_labels(columns: LabelColumns, locate: RowLocator, settings: RunSettings) -> Task:
-    """The task for a training table: the one that the settings name, or else its labels' own."""
+def task_of_labels(
+    columns: LabelColumns, locate: RowLocator, settings: RunSettings, implied: str = ""
+) -> Task:
+    """The task for a training table: the one that the settings name, or else its labels' own.
+
+    `implied` is the task's name, if the form in which the labels were stored has told it.
+    """
     name = settings.task
     if name == "auto":
-        name = infer_task_name(columns, locate, settings)
+        name = implied or infer_task_name(columns, locate, settings)
     return named_task(name, TASKS[name].classes_in(columns, locate, settings), settings)
 
 
@@ -11231,18 +12455,16 @@ def infer_task_name(columns: LabelColumns, locate: RowLocator, settings: RunSett
     counts = count_classes(spellings)
     if len(counts) <= 2 or settings.positive_label != RunSettings.positive_label:
         return Binary.name
-    # A `|` joins labels if one of its parts also occurs alone. Otherwise it is part of a name.
-    if any("|" in name and set(split_labels(name)) & counts.keys() for name in counts):
-        return Multilabel.name
 
     if typos := likely_typos(counts, settings.folds):
         row = next(row for row, spelling in enumerate(spellings) if spelling.strip() in typos)
         main = " and ".join(brief_repr(name) for name in counts if name not in typos)
         raise InputError(
             f"{locate(row)}: a third label, {brief_repr(spellings[row])}, beside {main}. Correct "
-            "it, or remove the row. If it is a class of its own, pass --set task=multiclass."
+            "it, or remove the row. If it is a class of its own, pass --set task=multiclass. If "
+            "it means that the row has no label, name it in the setting missing_labels."
         )
-    if len(counts) > max(PLAUSIBLE_CLASSES, len(spellings) / 2):
+    if len(counts) > max(PLAUSIBLE_CLASSES, counts.total() / 2):
         examples = brief_list(list(map(brief_repr, counts)), 3)
         raise InputError(
             f"{locate(0)}: most labels differ ({examples}), so they hardly look like classes. "
@@ -11283,6 +12505,7 @@ def likely_typos(counts: Counter[str], folds: int) -> list[str]:
 FILES["quora_han/tasks/classification.py"] = r'''
 """What the three tasks with classes share: their metrics, their sigmoid and their mistakes."""
 
+from abc import abstractmethod
 from collections import Counter
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -11291,7 +12514,8 @@ import numpy as np
 
 from quora_han.core.errors import brief_list
 from quora_han.core.logs import log
-from quora_han.tasks.labels import is_fraction, two_spellings
+from quora_han.tasks.label_cells import list_writer
+from quora_han.tasks.labels import is_fraction, label_key, two_spellings
 from quora_han.tasks.metrics import (
     Metric,
     Predictions,
@@ -11392,21 +12616,48 @@ class Classification(Task):
         """Answers in the form of scikit-learn's `y`. `chosen` has a column for each of `labels`."""
         return labels[chosen.argmax(axis=1)]
 
+    def submits_probabilities(self, shown: set[str]) -> bool:
+        """Whether the metric judges probabilities, or the sample's values `shown` are such."""
+        return self.is_graded or any(map(is_fraction, shown - set(self.classes)))
+
+    def foreign_values(self, shown: set[str]) -> list[str]:
+        """The sample's values that are neither a class, nor a list of classes, nor empty."""
+        if list_writer(shown, self.classes):
+            return []
+        known = {"", *map(label_key, self.classes)}
+        return sorted(cell for cell in shown if label_key(cell) not in known)
+
+    def answer_cells(
+        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
+    ) -> Cells:
+        """Each row's classes, as a list if the sample has lists."""
+        if write := list_writer(shown, self.classes):
+            names = np.array(self.classes, object)
+            return [write(names[row].tolist()) for row in self.by_class(decided).astype(bool)]
+        return self.plain_answers(decided, shown)
+
+    @abstractmethod
+    def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
+        """`answer_cells` for a sample whose cells are not lists."""
+
     def class_cells(
         self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str], number: int
     ) -> Cells:
-        """The class's probability, or else a no or a yes in the sample's spelling."""
-        if self.is_graded:
+        """The class's probability if it is wanted, or else a no or a yes as the sample has it."""
+        if self.submits_probabilities(shown):
             return self.by_class(probabilities)[:, number].tolist()
         spellings = np.array(two_spellings(("0", "1"), shown), object)
         return spellings[self.by_class(decided)[:, number].astype(int)].tolist()
 
-    def review_sample(self, path: Path, first_cell: str, has_class_columns: bool) -> None:
-        """Warn if the sample holds probabilities, and the submission will hold decisions."""
-        if not self.is_graded and is_fraction(first_cell) and first_cell not in self.classes:
+    def review_sample(self, path: Path, shown: set[str], has_class_columns: bool) -> None:
+        """Warn if the sample holds probabilities, and the run is scored by its decisions."""
+        has_room = has_class_columns or self.outputs == 1
+        if self.submits_probabilities(shown) and not has_room:
+            log.warning(f"{path} has no column for each class, so the submission holds decisions")
+        elif self.submits_probabilities(shown) and not self.is_graded:
             log.warning(
-                f"{path} holds probabilities, but with metric={self.metric} the submission holds "
-                "decisions. If the competition scores them, pass --set metric=auc or "
+                f"{path} holds probabilities, so the submission does too, but the run is scored by "
+                f"{self.metric}. To score it as the competition may, pass --set metric=auc or "
                 "metric=log_loss"
             )
 
@@ -11513,12 +12764,6 @@ class ManyOutputs(Classification):
             return dict(zip(self.columns("probability"), probabilities.T.tolist(), strict=True))
         return super().default_submission(probabilities, decided)
 
-    def review_sample(self, path: Path, first_cell: str, has_class_columns: bool) -> None:
-        """Also warn if the sample has no room for the probabilities that the metric judges."""
-        super().review_sample(path, first_cell, has_class_columns)
-        if self.is_graded and not has_class_columns:
-            log.warning(f"{path} has no column for each class, so the submission holds decisions")
-
     def leading_output(self, probabilities: np.ndarray, decided: np.ndarray) -> int:
         """The likeliest of the predicted classes, or of all if none is predicted."""
         return int((decided + probabilities).argmax())
@@ -11578,12 +12823,302 @@ def warn_of_shift(oof_share: float, test_share: float, test_rows: int) -> None:
         )
 '''
 
+FILES["quora_han/tasks/label_cells.py"] = r'''
+"""Reads the several labels that one cell may hold, and writes such a cell for a submission.
+
+People store them as a list, `['a', 'b']`; as flags, `[1, 0, 1]`; as a map, `{"a": 1, "b": 0}` or
+`{"choices": ["a", "b"]}`; or joined, `a,b`. Each becomes `a|b`, the one form that the tasks read.
+"""
+
+import ast
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from quora_han.core.errors import InputError, brief_repr
+from quora_han.core.logs import log
+from quora_han.tasks.labels import JOINER, NO_WORDS, YES_WORDS, label_key, split_labels
+from quora_han.tasks.task import RowLocator
+
+# What may join labels, where the setting `label_separator` is `auto`.
+SEPARATORS = (JOINER, "#", ";", ",")
+# A sample submission may also join them by spaces.
+SAMPLE_SEPARATORS = (*SEPARATORS, " ")
+WHOLE_CELLS = "--set label_separator=none"
+
+QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+# A list, tuple or set of strings. NumPy leaves out the commas, and R starts with a `c`.
+QUOTED_LIST = re.compile(rf"(?:[\[{{]|c?\()(?:\s*+{QUOTED}\s*+,?)++\s*[\]}})]")
+NUMBER_LIST = re.compile(r"\[[-\d.,\s]*\]")
+# Spark and PostgreSQL write lists without quotes.
+BARE_LIST = re.compile(r"""[\[{][^\[\]{}'":]*[\]}]""")
+MAP_START = re.compile(rf"\{{\s*(?:{QUOTED}|\d+)\s*:")
+LIST_START = re.compile(r"""\[|[{(]\s*['"\d]""")
+# A rating with a decimal comma, such as `2,5`, which is one number and not two labels.
+DECIMAL_RATING = re.compile(r"-?\d+,(0|5|25|75)0*")
+
+
+class LabelCells(NamedTuple):
+    """A label column in which `|` joins each row's labels."""
+
+    cells: list[str]
+    are_lists: bool  # Whether the column's form shows that a row may have several labels, or none.
+
+
+class UnreadableCellError(Exception):
+    """One cell cannot be read. Its arguments are the cell and the cause."""
+
+
+def read_label_cells(
+    column: list[str], locate: RowLocator, separator: str, classes: Collection[str] = ()
+) -> LabelCells:
+    """The column with every form of list brought to `a|b`.
+
+    `separator` is as the setting `label_separator`, or "" if nothing joins labels. `classes` are
+    those of a task that is already known, and a cell that names one of them is never taken apart.
+    """
+    if separator == "none":
+        return LabelCells(column, are_lists=False)
+    known = set(map(label_key, classes))
+    counts = Counter(column)
+    cells = [cell for cell in counts if cell.strip() and label_key(cell) not in known]
+    try:
+        lists = bracketed_lists(cells)
+        if not lists:
+            if separator == "auto":
+                separator = known_separator(cells, known) if known else likely_separator(counts)
+            lists = {cell: split_labels(cell, separator) for cell in cells} if separator else {}
+        joined = {cell: joined_labels(cell, names) for cell, names in lists.items()}
+    except UnreadableCellError as error:
+        cell, cause = error.args
+        raise InputError(
+            f"{locate(column.index(cell))}: the label cell {brief_repr(cell)} {cause}. Correct it, "
+            f"or pass {WHOLE_CELLS} if each cell is the name of one class."
+        ) from None
+    are_lists = any(len(names) != 1 for names in lists.values())
+    return LabelCells([joined.get(cell, cell) for cell in column] if joined else column, are_lists)
+
+
+def joined_labels(cell: str, names: list[str]) -> str:
+    """One cell's labels as `a|b`."""
+    if any(JOINER in name for name in names):
+        raise UnreadableCellError(cell, f"has a label with {JOINER!r}, which joins labels")
+    return JOINER.join(names)
+
+
+# Lists and maps
+
+
+def bracketed_lists(cells: list[str]) -> dict[str, list[str]]:
+    """Each distinct cell's labels, if the column holds lists or maps; or else nothing.
+
+    A plain name among them is one label, which is how annotation tools export a single choice.
+    """
+    if not any(map(is_clearly_bracketed, cells)):
+        return {}
+    contents = {cell: cell_content(cell) for cell in cells}
+    maps = {cell: content for cell, content in contents.items() if isinstance(content, dict)}
+    lists = {cell: content for cell, content in contents.items() if isinstance(content, list)}
+
+    if len(maps) == len(cells) and len({key for map_ in maps.values() for key in map_}) == 1:
+        # A map with a single key is that label's own column.
+        return {cell: [str(int(bool(marked_labels(cell, map_))))] for cell, map_ in maps.items()}
+    if are_flags(list(lists.values())):
+        maps |= {cell: dict(enumerate(flags)) for cell, flags in lists.items()}
+    lists |= {cell: marked_labels(cell, map_) for cell, map_ in maps.items()}
+    for cell, names in lists.items():
+        check_names(cell, names)
+    return lists
+
+
+def is_clearly_bracketed(cell: str) -> bool:
+    """Whether a cell must be a list or a map. `[spam]` could be a class's name."""
+    cell = cell.strip()
+    if QUOTED_LIST.fullmatch(cell) or NUMBER_LIST.fullmatch(cell) or MAP_START.match(cell):
+        return True
+    return cell.startswith(("[{", "[[", "['", '["')) or bool("," in cell and BARE_LIST.match(cell))
+
+
+def cell_content(cell: str) -> list[str] | dict[Any, Any]:
+    """The items of a cell's list, or its map from labels to marks."""
+    text = cell.strip()
+    if QUOTED_LIST.fullmatch(text):
+        return [str(literal(cell, item)).strip() for item in re.findall(QUOTED, text)]
+    if NUMBER_LIST.fullmatch(text):
+        return text[1:-1].replace(",", " ").split()
+    if MAP_START.match(text):
+        return map_content(cell, literal(cell, text))
+    if BARE_LIST.fullmatch(text):
+        return split_labels(text[1:-1], ",")
+    if LIST_START.match(text):
+        raise UnreadableCellError(cell, "is not a whole, flat list of labels")
+    return [text]
+
+
+def literal(cell: str, text: str) -> Any:
+    """The value that `text`, a part of `cell`, spells in JSON or in Python. Nothing is run."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise UnreadableCellError(cell, "is neither JSON nor a Python literal")
+
+
+def map_content(cell: str, content: Any) -> list[str] | dict[Any, Any]:
+    """The map itself, or the list that it only wraps, as `{"choices": [...]}` does."""
+    if not isinstance(content, dict):
+        raise UnreadableCellError(cell, "holds more than one map")
+    [first, *others] = content.values()
+    if others or not isinstance(first, list):
+        return content
+    if any(isinstance(item, list | dict) for item in first):
+        raise UnreadableCellError(cell, "is not a flat list of labels")
+    return [str(item).strip() for item in first]
+
+
+def are_flags(lists: list[list[str]]) -> bool:
+    """Whether the lists are all as long, and hold only 0 and 1, so that each place is a label."""
+    lengths = set(map(len, lists))
+    items = {item for items in lists for item in items}
+    return len(lengths) == 1 and min(lengths) > 1 and set(map(label_key, items)) <= {"0", "1"}
+
+
+def marked_labels(cell: str, marks: dict[Any, Any]) -> list[str]:
+    """The labels that a map marks with a yes."""
+    keys = {str(name).strip(): label_key(str(mark or 0)) for name, mark in marks.items()}
+    for name, key in keys.items():
+        if key not in YES_WORDS | NO_WORDS:
+            cause = f"marks {brief_repr(name)} with {brief_repr(key)}, not 0 or 1"
+            raise UnreadableCellError(cell, cause)
+    return [name for name, key in keys.items() if key in YES_WORDS]
+
+
+def check_names(cell: str, names: list[str]) -> None:
+    """Refuse a list that holds something other than labels, such as counts or scores."""
+    if len(set(names)) < len(names):
+        raise UnreadableCellError(cell, "repeats a label, so it seems to hold counts or marks")
+    if len(names) > 1 and any(re.fullmatch(r"-?\d*\.\d*[1-9]\d*", name) for name in names):
+        raise UnreadableCellError(cell, "holds fractions, so it seems to hold scores")
+
+
+# Joined labels
+
+
+def known_separator(cells: list[str], known: set[str]) -> str:
+    """The separator that parts some cell into known classes, or "" if none does."""
+    for separator in SEPARATORS:
+        for cell in cells:
+            names = split_labels(cell, separator)
+            if names and known.issuperset(map(label_key, names)):
+                return separator
+    return ""
+
+
+def likely_separator(counts: Counter[str]) -> str:
+    """The separator that joins a training column's labels, or "". `counts` are of its cells.
+
+    Unless `|` joins them, the other reading may be the right one, so a warning names it.
+    """
+    names = [cell for cell in counts if cell.strip()]
+    if len(counts) <= 2:  # Either reading sorts the rows in the same way.
+        return ""
+    doubts = []
+    for separator in SEPARATORS:
+        joined = [name for name in names if len(split_labels(name, separator)) > 1]
+        if not joined:
+            continue
+        example = brief_repr(joined[0])
+        if joins_labels(separator, counts, joined):
+            if separator != JOINER:
+                log.warning(
+                    f"{example} is read as several labels. If it is the name of one class, pass "
+                    f"{WHOLE_CELLS}"
+                )
+            return separator
+        doubts.append(
+            f"{example} is read as one name. If {separator!r} joins several labels, pass "
+            f"--set 'label_separator={separator}'"
+        )
+    if doubts:
+        log.warning(doubts[0])
+    return ""
+
+
+def joins_labels(separator: str, counts: Counter[str], joined: list[str]) -> bool:
+    """Whether the `joined` cells are lists, and not names such as `Health, Beauty`.
+
+    A label is free: it also occurs alone, or at another place in a list. The parts of a name
+    always stand in the same place. One free part is enough for `|`, which few names have.
+    """
+    places = defaultdict(set)
+    for cell in counts:
+        names = split_labels(cell, separator)
+        for place, name in enumerate(names):
+            places[label_key(name)].add(place if len(names) > 1 else "alone")
+
+    parts: Counter[str] = Counter()
+    for cell in joined:
+        for name in split_labels(cell, separator):
+            parts[label_key(name)] += counts[cell]
+    free = sum(rows for key, rows in parts.items() if len(places[key]) > 1)
+    if separator == JOINER:
+        return free > 0
+    is_lone_name = len(joined) == 1 and f"{separator} " in joined[0]
+    are_ratings = all(DECIMAL_RATING.fullmatch(cell.strip()) for cell in joined)
+    return 2 * free > parts.total() and not is_lone_name and not are_ratings
+
+
+# Writing
+
+
+def list_writer(shown: set[str], classes: Sequence[str]) -> Callable[[list[str]], str] | None:
+    """What writes a row's labels as a list or a map, if the sample's cells `shown` are such."""
+    examples = sorted(filter(is_clearly_bracketed, shown - set(classes)), key=len)
+    if not examples:
+        return None
+    example = examples[-1].strip()
+    try:
+        content = cell_content(example)
+    except UnreadableCellError:
+        return None
+
+    def spelled(value: object) -> str:
+        return repr(value) if "'" in example else json.dumps(value, ensure_ascii=False)
+
+    if isinstance(content, dict):
+        return lambda names: spelled({key: int(str(key) in names) for key in content})
+    if MAP_START.match(example):
+        [key] = literal(example, example)
+        return lambda names: spelled({key: names})
+    if are_flags([content]):
+        places = list(map(str, range(len(content))))
+        labels = places if set(classes) <= set(places) else classes
+        return lambda names: spelled([int(label in names) for label in labels])
+    if content and NUMBER_LIST.fullmatch(example):
+        return lambda names: f"[{', '.join(names)}]"
+    return spelled
+
+
+def sample_separator(shown: set[str], classes: Sequence[str]) -> str:
+    """What joins the labels in a sample submission's cells, or `|` if none shows it."""
+    lists = shown - set(classes)
+    for separator in SAMPLE_SEPARATORS:
+        if any(f"{separator} " in cell for cell in lists):
+            return f"{separator} "
+        if any(separator in cell for cell in lists):
+            return separator
+    return JOINER
+'''
+
 FILES["quora_han/tasks/labels.py"] = r'''
 """Labels as people spell them: reading a table's, and answering in a sample submission's."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from unicodedata import normalize
 
@@ -11593,13 +13128,14 @@ from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.tasks.task import LabelColumns, RowLocator
 
-# These three sets hold keys, as `label_key` gives them.
-MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
+JOINER = "|"  # It joins a row's labels, inside the program and in what `predict` writes.
+# These two sets hold keys, as `label_key` gives them.
 YES_WORDS = frozenset({"1", "yes", "y", "positive", "pos"})
 NO_WORDS = frozenset({"0", "no", "n", "negative", "neg"})
 
 # A whole number as spreadsheets write it: 1, +1, 1.0, 1,00 or 1.0e+00.
 WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]0*)?(?:e\+?0+)?")
+FRACTION = re.compile(r"0?\.\d*[1-9]\d*|[1-9](\.\d*)?[eE]-0*[1-9]\d*")  # 0.5, .5 or 5e-01.
 
 # A sample that shows one word of a pair, in one of these cases, is answered with that pair.
 OPPOSITES = (("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("negative", "positive"))
@@ -11615,15 +13151,23 @@ def label_key(spelling: str) -> str:
 
 
 def count_classes(spellings: Sequence[str]) -> Counter[str]:
-    """Each class's number of rows, under its commonest spelling. Missing labels are left out."""
+    """Each class's number of rows, under its commonest spelling. Empty labels are left out."""
     names: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for spelling, rows in Counter(spellings).most_common():
-        key = label_key(spelling)
-        if key not in MISSING_LABELS:
+        if key := label_key(spelling):
             name = names.setdefault(key, spelling.strip())
             counts[name] += rows
     return counts
+
+
+def log_merged_spellings(spellings: Iterable[str]) -> None:
+    """Say which spellings count as one class, since `m` and `M` may have been meant as two."""
+    by_key = defaultdict(list)
+    for spelling in dict.fromkeys(map(str.strip, spellings)):
+        by_key[label_key(spelling)].append(brief_repr(spelling))
+    if merged := [" = ".join(names) for names in by_key.values() if len(names) > 1]:
+        log.info("spellings that were merged into one class: %s", brief_list(merged))
 
 
 def sorted_classes(spellings: Sequence[str], locate: RowLocator) -> tuple[str, ...]:
@@ -11637,9 +13181,9 @@ def sorted_classes(spellings: Sequence[str], locate: RowLocator) -> tuple[str, .
         return tuple(sorted(names))
 
 
-def split_labels(cell: str) -> list[str]:
+def split_labels(cell: str, separator: str = JOINER) -> list[str]:
     """The labels of a cell such as `anger|fear`."""
-    return [name.strip() for name in cell.split("|") if name.strip()]
+    return [name.strip() for name in cell.split(separator) if name.strip()]
 
 
 def class_numbers(spellings: list[str], classes: Sequence[str], locate: RowLocator) -> list[int]:
@@ -11648,28 +13192,31 @@ def class_numbers(spellings: list[str], classes: Sequence[str], locate: RowLocat
     number_of_spelling = {}
     for spelling in dict.fromkeys(spellings):
         key = label_key(spelling)
-        if key in number_of_key:
-            number_of_spelling[spelling] = number_of_key[key]
-            continue
-        if key in MISSING_LABELS:
-            cause = f"the label is missing (found {spelling!r}). Fill it in"
-        else:
-            cause = f"{brief_repr(spelling)} is not a class of the training table. Correct it"
-        raise InputError(f"{locate(spellings.index(spelling))}: {cause}, or remove the row.")
+        if key not in number_of_key:
+            raise InputError(
+                f"{locate(spellings.index(spelling))}: {brief_repr(spelling)} is not a class of "
+                f"the training table ({brief_list(classes, 5)}). Correct it, or name it in the "
+                "setting missing_labels if it means that the row has no label."
+            )
+        number_of_spelling[spelling] = number_of_key[key]
     return [number_of_spelling[spelling] for spelling in spellings]
 
 
 def indicator_targets(
     columns: LabelColumns, names: Sequence[str], locate: RowLocator
 ) -> np.ndarray:
-    """Targets, (rows, labels), from a column of yes and no for each label."""
+    """Targets, (rows, labels), from a column of yes and no for each label.
+
+    An empty cell is a no only in a column that spells no in no other way.
+    """
     if len(columns) != len(names):
         raise InputError(f"label_column has {len(columns)} names, for {len(names)} labels.")
     targets = np.empty((len(columns[0]), len(names)), np.int8)
     for output, (name, column) in enumerate(zip(names, columns, strict=True)):
         keys = {spelling: label_key(spelling) for spelling in dict.fromkeys(column)}
+        allowed = YES_WORDS | (NO_WORDS if NO_WORDS.intersection(keys.values()) else {""})
         for spelling, key in keys.items():
-            if key not in YES_WORDS and key not in NO_WORDS:
+            if key not in allowed:
                 raise InputError(
                     f"{locate(column.index(spelling))}: the label {name!r} is "
                     f"{brief_repr(spelling)}, not 0 or 1. Correct it, or leave that column out of "
@@ -11706,6 +13253,8 @@ def two_spellings(classes: Sequence[str], shown: set[str]) -> list[str]:
     """
     if shown <= set(classes) - {""}:
         return list(classes)
+    if are_numbered(classes):
+        return class_spellings(classes, shown)
     example = min(shown)
     if decimals := re.fullmatch(r"[01]([.,]0+)", example):
         return [f"0{decimals[1]}", f"1{decimals[1]}"]
@@ -11721,9 +13270,15 @@ def two_spellings(classes: Sequence[str], shown: set[str]) -> list[str]:
     return class_spellings(classes, shown)
 
 
+def are_numbered(classes: Sequence[str]) -> bool:
+    """Whether two classes are numbers such as 1 and 2, which cannot stand for a no and a yes."""
+    keys = set(map(label_key, classes))
+    return all(map(WHOLE_NUMBER.fullmatch, keys)) and keys not in ({"0", "1"}, {"-1", "1"})
+
+
 def is_fraction(cell: str) -> bool:
     """Whether a cell is a decimal strictly between 0 and 1, as a probability would be."""
-    return bool(re.fullmatch(r"0?\.\d*[1-9]\d*", cell))
+    return bool(FRACTION.fullmatch(cell))
 '''
 
 FILES["quora_han/tasks/metrics.py"] = r'''
@@ -11771,6 +13326,11 @@ class Predictions(NamedTuple):
         return Predictions(self.targets[rows], self.probabilities[rows], self.decided[rows])
 
 
+def defined(score: float) -> float | None:
+    """The score, or None in place of the NaN that an undefined one is. JSON has no NaN."""
+    return None if np.isnan(score) else score
+
+
 def mean_scorer(values: np.ndarray) -> RowScorer:
     """The mean of one value for each row, such as its loss or whether it is right."""
     return lambda counts: counts @ values / counts.sum()
@@ -11793,7 +13353,7 @@ def ratio_scorer(hits: np.ndarray, totals: np.ndarray, skip_absent: bool = False
 
 
 def auc_scorer(targets: np.ndarray, probabilities: np.ndarray) -> RowScorer:
-    """The mean ROC AUC of the outputs that have both positive and negative rows."""
+    """The mean ROC AUC of the outputs that have both positive and negative rows, or NaN if none."""
     ranks = [np.unique(column, return_inverse=True)[1] for column in probabilities.T]
 
     def score(counts: np.ndarray) -> float:
@@ -11804,7 +13364,7 @@ def auc_scorer(targets: np.ndarray, probabilities: np.ndarray) -> RowScorer:
             area = auc_by_rank(positives, negatives)
             if area is not None:
                 areas.append(area)
-        return float(np.mean(areas)) if areas else 0.5
+        return float(np.mean(areas)) if areas else np.nan
 
     return score
 
@@ -11922,7 +13482,8 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.tasks.classification import ManyOutputs, confidently_wrong
 from quora_han.tasks.labels import (
@@ -12003,12 +13564,26 @@ class Multiclass(ManyOutputs):
         """The likeliest class, one-hot."""
         return np.eye(self.outputs, dtype=bool)[probabilities.argmax(axis=1)]
 
-    def answer_cells(
-        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
-    ) -> Cells:
+    def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
         """The class, in the sample's spelling."""
         spellings = np.array(class_spellings(self.classes, shown), object)
         return spellings[decided.argmax(axis=1)].tolist()
+
+    def review_sample(self, path: Path, shown: set[str], has_class_columns: bool) -> None:
+        """Also warn if the sample hints at probabilities, or at other names for the classes."""
+        super().review_sample(path, shown, has_class_columns)
+        if self.submits_probabilities(shown):
+            return
+        if has_class_columns:
+            log.warning(
+                f"{path} has a column for each class, and the submission holds 0 and 1 there. If "
+                "the competition scores probabilities, pass --set metric=log_loss"
+            )
+        elif foreign := self.foreign_values(shown):
+            log.warning(
+                f"{path} holds {brief_repr(foreign[0])}, which is not a class. The submission "
+                f"names the classes as training does: {brief_list(self.classes, 5)}"
+            )
 
     def mistaken_outputs(self, predictions: Predictions) -> np.ndarray:
         """The predicted class."""
@@ -12036,6 +13611,7 @@ import numpy as np
 from quora_han.core.errors import InputError
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.tasks.classification import ManyOutputs, SigmoidOutputs
+from quora_han.tasks.label_cells import sample_separator
 from quora_han.tasks.labels import (
     class_numbers,
     indicator_targets,
@@ -12046,9 +13622,6 @@ from quora_han.tasks.labels import (
 from quora_han.tasks.metrics import choose_threshold, target_rate
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
-# What may join the labels in a cell of a sample submission, the likeliest first.
-SAMPLE_SEPARATORS = "|;, "
-
 
 class Multilabel(ManyOutputs, SigmoidOutputs):
     """`classes` are the labels. A row's targets are 1 for each label that it has."""
@@ -12056,6 +13629,7 @@ class Multilabel(ManyOutputs, SigmoidOutputs):
     name = "multilabel"
     default_metric = "macro_f1"
     exclusive = False
+    has_label_lists = True
 
     @classmethod
     def classes_in(
@@ -12104,13 +13678,9 @@ class Multilabel(ManyOutputs, SigmoidOutputs):
         """A column of 0 and 1 for each label."""
         return chosen.astype(int)
 
-    def answer_cells(
-        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
-    ) -> Cells:
+    def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
         """Each row's labels, joined as the sample joins them."""
-        lists = shown - set(self.classes)
-        used = (mark for mark in SAMPLE_SEPARATORS if any(mark in cell for cell in lists))
-        return self.answer_names(decided, next(used, "|"))
+        return self.answer_names(decided, sample_separator(shown, self.classes))
 '''
 
 FILES["quora_han/tasks/task.py"] = r'''
@@ -12135,7 +13705,7 @@ from quora_han.tasks.metrics import Metric, Predictions, RowScorer
 Thresholds: TypeAlias = np.ndarray
 # Names a row for a message, as in "train.csv, line 7".
 RowLocator = Callable[[int], str]
-# The cells of each label column, as the table spells them.
+# The cells of each label column, as the table spells them. `|` joins several labels in a cell.
 LabelColumns = list[list[str]]
 # A column of a file that we write.
 Cells = list[str] | list[int] | list[float]
@@ -12162,6 +13732,7 @@ class Task(ABC):
     has_positive_class: ClassVar[bool] = False  # The setting positive_weight has an effect.
     has_false_positives: ClassVar[bool] = False  # So the bias against groups can be measured.
     samples_every_stratum: ClassVar[bool] = False  # `train_rows` must keep enough rows of each.
+    has_label_lists: ClassVar[bool] = False  # A cell lists labels, so an empty one is an answer.
 
     @property
     def outputs(self) -> int:
@@ -12329,8 +13900,8 @@ class Task(ABC):
         """A submission's column for the class with this number."""
         return self.by_class(decided)[:, number].tolist()
 
-    def review_sample(self, path: Path, first_cell: str, has_class_columns: bool) -> None:
-        """Warn if the sample submission asks for something that the run will not write."""
+    def review_sample(self, path: Path, shown: set[str], has_class_columns: bool) -> None:
+        """Warn if the sample submission's values, `shown`, are not what the run will write."""
         return
 
     # Explanations and mistakes
@@ -12374,7 +13945,7 @@ FILES["quora_han/training/__init__.py"] = r'''
 '''
 
 FILES["quora_han/training/folder.py"] = r'''
-"""The files of a run folder: writing them, reading them back, and keeping other output off them.
+"""The files of a run folder: writing them, and reading them back.
 
 `docs/formats.md` describes each file.
 """
@@ -12395,9 +13966,8 @@ import numpy as np
 from quora_han.core.config import config_text
 from quora_han.core.errors import InputError
 from quora_han.core.files import atomic_path, remove_all, write_json, write_text
-from quora_han.core.logs import log_line
+from quora_han.core.logs import log_line, printable
 from quora_han.core.settings import Settings, checked_value
-from quora_han.data.vector_store import STORE_FILES, is_store
 from quora_han.models.learner import TENSOR_FILE
 from quora_han.training.jobs import JobResult
 from quora_han.training.plan import PlannedModel
@@ -12436,6 +14006,7 @@ class RunFolder:
         # Until the run starts, the folder may still hold another, so the log's lines are held back.
         self.keeps_log = False
         self.held_lines: list[str] = []
+        self.warnings: list[str] = []  # Those of the log, which the summary repeats.
 
     def start(self, record: RunRecord, settings: Settings) -> None:
         """Remove an earlier run's files, and no others, and mark the folder as ours."""
@@ -12454,6 +14025,8 @@ class RunFolder:
 
     def add_to_log(self, record: logging.LogRecord) -> None:
         """Append a line to train.log."""
+        if record.levelno >= logging.WARNING:
+            self.warnings.append(printable(record.getMessage()))
         self.held_lines.append(log_line(record) + "\n")
         if self.keeps_log:
             # A full disk is reported by the write that matters, not by the log.
@@ -12566,22 +14139,6 @@ class Snapshot(Mapping[str, bytes]):
 def file_stamp(status: os.stat_result) -> tuple[int, int, int]:
     """Figures that change whenever a file is rewritten or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def check_output(path: Path, but: str = "") -> None:
-    """Refuse a place for a result where writing would damage any run or vector store.
-
-    `but` names the one file of a run that the command may replace.
-    """
-    target = path.resolve()
-    for place in (target, *target.parents):
-        is_protected = place.name in RUN_ENTRIES and place.name != but
-        if is_protected and (place.parent / "run.json").is_file():
-            raise InputError(
-                f"{path}: this is part of the run {place.parent}. Choose another name."
-            )
-    if target.name in STORE_FILES and is_store(target.parent):
-        raise InputError(f"{path}: this is part of a vector store. Choose another name.")
 '''
 
 FILES["quora_han/training/jobs.py"] = r'''
@@ -13134,7 +14691,6 @@ import hashlib
 from collections.abc import Mapping
 from importlib import metadata
 from itertools import compress
-from pathlib import Path
 from typing import Literal, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
@@ -13144,6 +14700,7 @@ from quora_han.core.files import Json
 from quora_han.core.logs import StageCosts
 from quora_han.core.settings import RunSettings
 from quora_han.data.dataset import TEST_ROW, BlankRows, Dataset
+from quora_han.data.table_files import table_digest
 
 # A number; a list with one for each label; or None for a task without thresholds.
 StoredThreshold = float | list[float] | None
@@ -13210,6 +14767,7 @@ class Metrics(TypedDict):
     jobs: list[JobRecord]
     cuts: list[str]
     failures: list[str]
+    warnings: NotRequired[list[str]]  # Those of the log. Older runs have none.
     stages: StageCosts
     versions: dict[str, str]
 
@@ -13231,6 +14789,7 @@ class Analysis(TypedDict, total=False):
 
     mistakes: list[MistakeRecord]
     blank_rows: BlankRows
+    submission_order: list[int]  # As `Dataset` has it.
     unknown_share: float
     cut_share: float
     unknown_words: list[tuple[str, int]]
@@ -13258,6 +14817,7 @@ class RunRecord(DataRecord):
     version: NotRequired[str | None]
     command: NotRequired[list[str] | None]
     teacher: NotRequired[str]  # A digest of the run that taught this one, or "".
+    plugins: NotRequired[dict[str, str]]  # A digest of each part's code, as by "loss=focal".
     data_digest: str  # It is "" for a blend, which cannot be resumed.
     vectors: dict[str, Json]  # By set: where it was, and how to recognise it.
     members: dict[str, Json]  # By name: every setting, with `auto` filled in.
@@ -13282,6 +14842,7 @@ def new_run_record(
     vectors: dict[str, Json],
     members: dict[str, Json],
     teacher: str,
+    plugins: dict[str, str],
 ) -> RunRecord:
     """The record of a run that this process makes."""
     installed = next(iter(metadata.distributions(name="quora-han")), None)  # Not so in a kernel.
@@ -13291,16 +14852,11 @@ def new_run_record(
         inputs=data["inputs"],
         text_digests=data["text_digests"],
         teacher=teacher,
+        plugins=plugins,
         data_digest=data_digest,
         vectors=vectors,
         members=members,
     )
-
-
-def file_digest(path: Path) -> str:
-    """The SHA-256 of a file's bytes."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def data_record(dataset: Dataset) -> DataRecord:
@@ -13311,7 +14867,7 @@ def data_record(dataset: Dataset) -> DataRecord:
         return hashlib.sha256(joined.encode(errors="replace")).hexdigest()
 
     inputs = [
-        InputRecord(role=role, path=str(path.absolute()), rows=rows, sha256=file_digest(path))
+        InputRecord(role=role, path=str(path.absolute()), rows=rows, sha256=table_digest(path))
         for role, path, rows in dataset.sources
     ]
     digests = {
@@ -13377,7 +14933,7 @@ from quora_han.core.settings import Settings
 from quora_han.data.dataset import Dataset
 from quora_han.tasks.blend import cross_fit, fit_blend
 from quora_han.tasks.catalog import TASKS
-from quora_han.tasks.metrics import Predictions
+from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Thresholds
 from quora_han.training.folder import RunFolder, job_file, opened_job
 from quora_han.training.plan import PlannedModel, by_member, describe_cuts
@@ -13478,10 +15034,12 @@ class RunResults:
         }
         return cast(Metrics, metrics)
 
-    def reported_scores(self, predictions: Predictions, prefix: str = "") -> dict[str, float]:
+    def reported_scores(
+        self, predictions: Predictions, prefix: str = ""
+    ) -> dict[str, float | None]:
         """Each metric that the task reports, under its name after `prefix`."""
         names = self.task.reported_metrics()
-        return {prefix + name: self.task.score(predictions, name) for name in names}
+        return {prefix + name: defined(self.task.score(predictions, name)) for name in names}
 
     def fold_metrics(self) -> list[FoldMetrics]:
         """Each fold's scores, at the thresholds that the other folds chose."""
@@ -13546,6 +15104,11 @@ class RunResults:
             write_columns(self.folder.path / "test.csv", ["qid", *probability_names], columns)
         self.write_submission(self.thresholds)
 
+    def write_analysis(self, analysis: Mapping[str, object]) -> None:
+        """Write analysis.json, with the submission's order if a blend could not tell it."""
+        order = {"submission_order": self.dataset.submission_order}
+        self.folder.write("analysis.json", {**analysis, **order})
+
     def write_interim_submission(self) -> None:
         """Write a submission while jobs still run. It skips the slow cross-fitting."""
         self.write_submission(self.task.fit_thresholds(self.targets, self.blend(self.oof)))
@@ -13565,6 +15128,7 @@ class RunResults:
         metrics["stages"] = costs
         metrics["versions"] = library_versions()
         metrics["failures"] = [f"{model.label}: {model.failure}" for model in plan if model.failure]
+        metrics["warnings"] = list(dict.fromkeys(self.folder.warnings))
         self.folder.write("metrics.json", metrics)
 
 
@@ -13586,7 +15150,7 @@ def library_versions() -> dict[str, str]:
 
 
 def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
-    """The few lines that end a training: the scores, the threshold, and where the files are."""
+    """The few lines that end a training: the scores, every warning, and where the files are."""
     kind = TASKS[metrics["task"]]
     threshold = metrics["threshold"]
 
@@ -13603,6 +15167,7 @@ def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
         lines.append(("threshold", value_range(threshold)))
     lines += [("cut for time", cut) for cut in metrics["cuts"]]
     lines += [("dropped", failure) for failure in metrics["failures"]]
+    lines += [("warning", warning) for warning in metrics.get("warnings", [])]
     lines.append(("run folder", str(path)))
     if metrics["rows"]["test"]:
         lines.append(("submission", str(path / "submission.csv")))
@@ -13942,6 +15507,7 @@ from quora_han.core.logs import (
     stage,
     tell_reader,
 )
+from quora_han.core.plugins import part_digests
 from quora_han.core.process import MAX_WORKERS
 from quora_han.core.settings import RUN_WIDE_KEYS, Settings
 from quora_han.data.dataset import Dataset
@@ -14041,6 +15607,7 @@ class Training:
             vectors=prepared.vector_records,
             members={member.name: shared | member.flat() for member in prepared.members},
             teacher=self.outside_teacher.digest if self.outside_teacher else "",
+            plugins=part_digests(prepared.members),
         )
         if self.resume:
             return self.resume(record, self.settings)
@@ -14120,7 +15687,7 @@ class Training:
         results.write_tables()
         self.folder.save_lengths(prepared.lengths)
         mistakes = results.mistakes(prepared.dataset.texts)
-        self.folder.write("analysis.json", {**prepared.analysis, "mistakes": mistakes})
+        results.write_analysis({**prepared.analysis, "mistakes": mistakes})
 
 
 @contextmanager

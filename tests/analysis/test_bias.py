@@ -99,4 +99,5 @@ def test_a_faulty_file_of_terms_shows_the_form(tmp_path, content):
 def test_a_column_that_cannot_group_is_named(tiny_run, column, message):
     with pytest.raises(InputError, match=message):
         grouping = Grouping(by=column)
-        grouping.groups([], grouping.column_values(SAMPLE / "train.csv", tiny_run.settings))
+        values = grouping.column_values(SAMPLE / "train.csv", tiny_run.settings, np.arange(602))
+        grouping.groups([], values)

@@ -41,7 +41,7 @@ def test_flipped_labels_come_first_and_their_texts_stay_text(tmp_path):
     table = mistakes_of(run, tmp_path / "out.csv")
     assert set(table.text[:2]) == {"'=fine+fine", "' @fine é"}
     assert (table.probability - table.label).abs().is_monotonic_decreasing
-    with pytest.raises(quora_han.InputError, match="the run's input"):
+    with pytest.raises(quora_han.InputError, match="this is an input"):
         mistakes_of(run, tmp_path / "train.csv")
 
 

@@ -144,7 +144,7 @@ def test_a_text_rule_sees_every_chunk_and_explain_still_shows_the_text_as_typed(
 
 @given(st.text("ab .?", max_size=12), st.text("ab .", max_size=4))
 def test_rewritten_text_is_explained_as_the_corpus_reads_it(text, replacement):
-    rule = AddedPart(lambda chunk: chunk.replace("b", replacement), ())
+    rule = AddedPart(lambda chunk: chunk.replace("b", replacement), (), "text_rules=b", "")
     rules = TextRules(True, True, 99, 99, (rule,))
     tokens, corpus = list(chain(*split_sentences(text, rules))), build_corpus([text], rules)
     assert [token.text for token in tokens] == [corpus.vocabulary[t] for t in corpus.tokens if t]

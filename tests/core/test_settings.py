@@ -183,6 +183,7 @@ def test_a_config_without_a_version_gets_todays_defaults_whichever_keys_it_has(t
 def test_what_older_files_mean_stays_as_released():
     version_2 = {
         "prose": False,
+        "prose_version": 1,
         "header": "auto",
         "quoting": "auto",
         "encoder": "sentence-transformers/all-MiniLM-L6-v2",
@@ -218,6 +219,7 @@ def test_what_older_files_mean_stays_as_released():
         "max_words": 40,
         "max_sentences": 12,
         "prose": False,
+        "prose_version": 1,
         "linear_c": 2.0,
         "task": "binary",
         "metric": "f1",
@@ -238,7 +240,7 @@ def test_a_setting_that_an_older_run_lacks_says_what_that_run_meant():
         (Trait.EXPORTED_FOR_RUN, "id_column text_column label_column encoding metric header"),
         (
             Trait.EXPORTED_FOR_MEMBER,
-            "name max_words max_sentences punctuation normalize case_fallback prose "
+            "name max_words max_sentences punctuation normalize case_fallback prose prose_version "
             "vectors vector_weights vector_merge",
         ),
     ],
@@ -249,7 +251,7 @@ def test_each_trait_lists_its_settings_as_declared(trait, keys):
 
 def test_what_all_trials_share_or_no_trial_applies_is_not_searchable():
     lists = {key for key, rule in SETTING_RULES.items() if rule.each}
-    corpus = {"punctuation", "normalize", "prose", "max_words", "max_sentences"}
+    corpus = {"punctuation", "normalize", "prose", "prose_version", "max_words", "max_sentences"}
     looked_up_once = {"case_fallback", "vector_merge", "encoder", "encoder_revision"}
     outside_a_fold = {"name", "model", "seeds", "teaching_weight", "in_blend"}
     unsearchable = SETTING_RULES.keys() - setting_names(Trait.SEARCHABLE)

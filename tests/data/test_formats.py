@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 
+import openpyxl
 import pandas as pd
 import pytest
 from data.advice import read_as_advised
@@ -72,21 +73,22 @@ def records(*texts_and_labels):
 
 FAULTS = {
     "line 4: not one JSON object": ("a.jsonl", LINES[:-9]),
-    r"line 1: not one JSON object \(it starts with '\[": (
+    "line 1: not one JSON array": (
         "a.json",
-        FRAME.to_json(orient="records"),
+        FRAME.to_json(orient="records")[:-9],
     ),
     "line 1: not one JSON.*given twice": ("a.jsonl", '{"text": "a", "text": "b"}'),
     "line 1: not one JSON.*recursion": ("a.jsonl", '{"a":' + "[" * 200_000),
     "line 2: a cell holds.*one value": ("a.jsonl", records(("a", 0), (["b", "c"], 1))),
-    "line 1: a cell holds.*distinct": ("a.jsonl", records(("a", [0, 1, 0]))),
-    "line 2: the label is missing": ("a.jsonl", records(("a", 0), ("b", float("nan")))),
+    "item 1: .* is not an object": ("a.json", FRAME.to_json(orient="values")),
+    "cut off, damaged, locked, or not a workbook": ("a.xlsx", LINES),
+    "line 1: no row has a label": ("a.jsonl", records(("a", None), ("b", float("nan")))),
     "line 1: no rows": ("a.jsonl", "\n"),
-    "JSON Lines. End its name in .jsonl": ("a.csv", LINES),
+    "JSON. End its name in .json": ("a.csv", LINES),
     "Parquet file. End its name in .parquet": ("a.csv", PARQUET),
     "cut off, damaged, or not Parquet": ("a.parquet", PARQUET[:-20]),
     "row 1: no rows": ("a.parquet", FRAME[:0].to_parquet()),
-    "row 3: the label is missing": ("a.parquet", FRAME.assign(label=[0, 1, None, 1]).to_parquet()),
+    "row 1: no row has a label": ("a.parquet", FRAME.assign(label=None).to_parquet()),
     "line 3: found 2 fields": ("a.tsv", TABBED + 'a\t"Fine"\t1\nb\tCut'),
 }
 
@@ -148,10 +150,43 @@ def test_an_unquoted_tsv_never_loses_a_row_in_silence(tmp_path_factory, texts):
     assert tables.unlabelled(tables.train).texts == texts
 
 
-def test_a_short_first_row_is_no_title_where_there_is_no_header(tmp_path):
-    path = saved(tmp_path, "a.csv", "so it is,\nfine,1\npoor,0\n")
-    with pytest.raises(InputError, match="line 1: the label is missing"):
-        read_inputs(path, RunSettings(header=False, text_column="1", label_column="2"))
+def test_a_short_first_row_is_no_title_where_there_is_no_header(tmp_path, capsys):
+    path = saved(tmp_path, "a.csv", "so it is,\n" + "fine,1\npoor,0\n" * 2)
+    read_inputs(path, RunSettings(header=False, text_column="1", label_column="2", folds=2))
+    assert "line 1: 1 rows have no label" in capsys.readouterr().err
+
+
+def workbook(path, *sheets, hidden=()):
+    book = openpyxl.Workbook()
+    for number, rows in enumerate(sheets):
+        sheet = book.create_sheet(f"sheet {number}")
+        sheet.sheet_state = "hidden" if number in hidden else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook_as_people_keep_one(tmp_path):
+    texts = ['Two\nlines, "quoted"', "a; b\tc", "007", "NA"]
+    rows = [[None, at, text, at % 2 == 1] for at, text in enumerate(texts)]
+    sheet = [["Tickets of March"], [], [None, "id", "text", "label"], *rows[:2], [], *rows[2:]]
+    path = workbook(tmp_path / "a.xlsx", sheet, [["notes"]], hidden=[1])
+    found = read_inputs(path, RunSettings(folds=2))
+    assert (found.train_ids, found.texts) == (list("0123"), texts)
+    assert found.targets[:, 0].tolist() == [0, 1, 0, 1]
+    with pytest.raises(InputError, match="2 sheets hold data"):
+        read_inputs(workbook(path, sheet, [["notes"]]), RunSettings(folds=2))
+
+
+@pytest.mark.parametrize("name", ["train.txt", "cooking.train", "train.ft.txt.gz"])
+def test_fasttext_lines_may_have_their_labels_anywhere(tmp_path, name):
+    lines = (
+        '\ufeff__label__a one, "two\r\n\r\nthree __label__b\r\n__label__a\tfour\n__label__b five'
+    )
+    content = gzip.compress(lines.encode()) if name.endswith("gz") else lines.encode()
+    found = read_inputs(saved(tmp_path, name, content), RunSettings(folds=2))
+    assert (found.texts, found.task.classes) == (['one, "two', "three", "four", "five"], ("a", "b"))
 
 
 def test_a_test_file_without_header_or_labels_has_its_columns_moved(tmp_path):

@@ -138,7 +138,8 @@ def test_labels_joined_by_bars_are_several(tmp_path):
 @pytest.mark.parametrize(
     ("labels", "settings", "message"),
     [
-        ({"y": [*THREE[1:], ""]}, {}, "line 61: the label is missing"),
+        ({"y": ["no", "yes"] * 30}, {"positive_label": "x"}, "positive_label.*found 'no', 'yes'"),
+        ({"y": THREE}, {"task": "binary"}, "line \\d: a third label"),
         ({"y": np.linspace(0, 1, ROWS)}, {"label_column": "y"}, "hardly look like classes"),
         ({"a": TWO, "b": [*TWO[1:], 2]}, {"label_column": ["a", "b"]}, "line 61: the label 'b'"),
         ({"a": TWO, "b": TWO}, {"label_column": ["a", "b"], "task": "multiclass"}, "0 classes"),

@@ -51,7 +51,8 @@ def read(folder, content, name="train.csv", labelled=True, **columns):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     settings = RunSettings(**columns)
     if labelled:
-        return read_labelled(folder / name, settings, Binary(("0", settings.positive_label)))[0]
+        task = None if "positive_label" in columns else Binary()
+        return read_labelled(folder / name, settings, task)[0]
     return read_questions(folder / name, settings)
 
 
@@ -128,12 +129,11 @@ FAULTS = {
     ),
     "no column 'qid'.*numbers the rows from 0": "question_text,target\nWhy?,0\n",
     "line 1: 2 columns are called 'target'": "qid,question_text,target,target\na,b,0,1\n",
-    "line 5: the label is missing": TWO_LINES + "b,Why?,\nc,How?,1\n",
-    "line 3: the label is missing": HEADER + "a,Why?,1\nb,How?,NaN\n",
-    "line 2: a third label, '2'": HEADER + "a,x,2\nb,x,0\nc,x,1\n",
-    "line 6: a third label, '0.5'": TWO_LINES + "b,x,1\nc,x,0.5\n",
-    "positive_label.*found 'no', 'yes'": relabelled("no", "yes"),
-    "positive_label.*found 'insincere'": HEADER + "a,x,insincere\n",
+    "line 2: no row has a label": HEADER + "a,Why?,\nb,How?,NaN\n",
+    "line 2: '2' is not a class": HEADER + "a,x,2\nb,x,0\nc,x,1\n",
+    "line 6: '0.5' is not a class": TWO_LINES + "b,x,1\nc,x,0.5\n",
+    "line 2: 'no' is not a class": relabelled("no", "yes"),
+    "line 2: 'insincere' is not a class": HEADER + "a,x,insincere\n",
     "line 5: the id 'a' is repeated from line 2": TWO_LINES + "a,Why?,1\n",
     "line 5: the id is missing": TWO_LINES + " ,Why?,1\n",
     "line 5: found 4 fields, expected 3": TWO_LINES + "b,Why, then?,1\n",
@@ -171,8 +171,8 @@ def test_bad_archives(tmp_path, name, content, message):
         read(tmp_path, content, name)
 
 
-def test_missing_file_and_folder(tmp_path):
-    for path in (tmp_path / "absent.csv", tmp_path / "absent.zip", tmp_path):
+def test_a_missing_file(tmp_path):
+    for path in (tmp_path / "absent.csv", tmp_path / "absent.zip", tmp_path / "absent.xlsx"):
         with pytest.raises(InputError, match="cannot be read"):
             read_ids(path, RunSettings())
 

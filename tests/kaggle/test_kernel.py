@@ -307,7 +307,7 @@ def test_the_default_kernel_is_free_of_outside_weights():
     [
         ("qid,question_text,target\na,b,1\n", "train.csv: one class only"),
         ("qid,question_text,target\na,b,1\na,c,0\n", "train.csv, line 3: .*repeated"),
-        ("qid,question_text,target\na,b,1\nb,c,\n", "train.csv, line 3: the label is missing"),
+        ("qid,question_text,target\na,b,1\nb,c\n", "train.csv, line 3: found 2 fields"),
         ("", "train.csv"),
     ],
 )

@@ -115,8 +115,8 @@ def test_damage_anywhere_is_named_or_harmless(tmp_path, model):
 
 
 def test_a_newer_file_a_folder_and_no_file_are_refused_by_name(tmp_path):
-    newer = with_part(tmp_path / "newer", "model.json", lambda _: '{"format_version": 2}')
-    causes = {newer: "format_version 2 is newer", tmp_path: "a folder", "none": "no such file"}
+    newer = with_part(tmp_path / "newer", "model.json", lambda _: '{"format_version": 3}')
+    causes = {newer: "format_version 3 is newer", tmp_path: "a folder", "none": "no such file"}
     for path, cause in causes.items():
         with pytest.raises(InputError, match=f"{path}: {cause}"):
             quora_han.load_model(path)

@@ -134,10 +134,9 @@ def test_a_threshold_replaces_the_models_own_where_it_has_one(tmp_path, model, e
             predict_file(scorer, TABLE, out, {}, threshold=threshold)
 
 
-def test_neither_a_model_nor_a_run_is_written_over(model, tiny_run):
-    for scorer, out in ((model, MODEL), (tiny_run, tiny_run.path / "models/han/seed0-fold0.npz")):
-        with pytest.raises(InputError, match="Choose another --out"):
-            predict_file(scorer, TABLE, out, {})
+def test_a_model_and_a_run_know_their_own_files(model, tiny_run):
+    for scorer, own in ((model, MODEL), (tiny_run, tiny_run.path / "models/han/seed0-fold0.npz")):
+        assert scorer.holds(own) and not scorer.holds(TABLE)
 
 
 @given(

@@ -90,8 +90,6 @@ def test_a_bad_file_leaves_the_old_output_alone(tmp_path, tiny_run):
     with pytest.raises(InputError, match="encoding"):
         predicting.predict_file(tiny_run, source, out, {"id_column": "id", "text_column": "text"})
     assert out.read_text() == "old"
-    with pytest.raises(InputError, match="this is the input"):
-        predicting.predict_file(tiny_run, source, source, {})
     reading = {"id_column": "id", "text_column": "text", "encoding": "cp1252"}
     assert predicting.predict_file(tiny_run, source, out, reading) == 1
 

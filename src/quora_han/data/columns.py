@@ -24,6 +24,7 @@ COLUMN_KEYS = ("id_column", "text_column", "label_column")  # The settings that 
 OFFERED_COLUMNS = 4  # The most columns for which an error offers an option.
 NOTABLE_TEXT_SCORE = 15  # Above this `text_score`, the log points out a column that is not used.
 
+TARGET = str(RunSettings.label_column)
 PLAIN_LABEL_NAMES = ("label", "labels")  # No other column wins against one of these in silence.
 # The name of an id column: `id`, `Tweet ID`, `row_index` or `PhraseId`, but not `valid`.
 ID_NAME = re.compile(r"(.*[ _.-])?(?i:id|uid|uuid|guid|idx|index|qid)|.*[a-z](Id|ID)")
@@ -196,7 +197,7 @@ def is_target_doubtful(
     is_quora = settings.text_column == RunSettings.text_column
     if is_quora or not isinstance(settings.label_column, UnchosenName):
         return False
-    target = train.spelled(settings.label_column)
+    target = train.spelled(TARGET)
     others = unclaimed_columns(train, settings)
     if test and (withheld := withheld_columns([target, *others], test)):
         if target not in withheld:
@@ -210,7 +211,7 @@ def withheld_columns(names: list[str], test: TablePreview) -> list[str]:
     """Those that the test file lacks. A label's column with only a placeholder counts as absent."""
 
     def is_placeholder(name: str) -> bool:
-        is_label = column_key(name) in (*LABEL_NAMES, RunSettings.label_column)
+        is_label = column_key(name) in (*LABEL_NAMES, TARGET)
         return is_label and len(test.keys(test.spelled(name))) < 2
 
     return [name for name in names if name not in test or is_placeholder(name)]
@@ -251,7 +252,7 @@ def likely_labels(
     candidates = preferring(candidates, train.could_be_labels)
     plain = [name for name in every if column_key(name) in PLAIN_LABEL_NAMES]
     if plain:
-        rivals = [name for name in names if column_key(name) == RunSettings.label_column]
+        rivals = [name for name in names if column_key(name) == TARGET]
         if plain[0] not in names:  # The test file has it too.
             rivals += filter(train.could_be_labels, candidates)
         if len(plain) == 1 and not rivals:
@@ -263,7 +264,7 @@ def likely_labels(
     if sparse and len(sparse) == len(usual):
         raise unclear_column(train, "label_column", sparse + candidates, offer_all=False)
     chosen = label_by_values(train, candidates, sample, are_withheld=bool(withheld))
-    if target := train.spelled(RunSettings.label_column):
+    if target := train.spelled(TARGET):
         log.warning(
             f"{target!r} is in the test file too, so it is not taken for the label. If it is the "
             f"label, pass {set_option('label_column', [target])}"

@@ -84,7 +84,7 @@ def candidate_headers(line: str, number: int, file: TableFile) -> list[TableHead
         return []
     is_tabbed = file.suffix == ".tsv" or "\t" in line
     headers = []
-    for separator in TSV_SEPARATORS if is_tabbed else CSV_SEPARATORS:
+    for separator in file.known_separator or (TSV_SEPARATORS if is_tabbed else CSV_SEPARATORS):
         padded = separator in line and line.count(separator) == line.count(separator + " ")
         headers.append(TableHeader(number, separator, split_line(line, separator), padded))
     return headers
@@ -135,7 +135,7 @@ def find_header(file: TableFile, likely_names: Iterable[str]) -> TableHeader:
 def refuse_json(first_line: str, file: TableFile) -> None:
     """Raise an InputError if the file holds JSON, whose commas would pass for separators."""
     if first_line.lstrip("[ ").startswith('{"'):
-        remedy = "End its name in .jsonl" if file.path.is_file() else "Pass it as a .jsonl file"
+        remedy = "End its name in .json" if file.path.is_file() else "Pass it as a .json file"
         raise InputError(f"{file}, line 1: this is JSON. {remedy}.")
 
 

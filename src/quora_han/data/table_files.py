@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PosixPath, PurePosixPath
 from tempfile import TemporaryFile
-from typing import IO, Any, Protocol
+from typing import IO, Any, ClassVar, Protocol
 
 from quora_han.core.errors import InputError
 from quora_han.core.files import file_digest, visible_files
@@ -89,6 +89,7 @@ class TableFile:
     member: str | None
     encoding: str
     line_end: str | None = None  # The only thing that ends a line, if a lone "\r" must not.
+    known_separator: ClassVar[str] = ""  # Between the fields of `lines`, if we write them.
 
     def __str__(self) -> str:
         """How a message names it."""

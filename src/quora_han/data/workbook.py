@@ -16,6 +16,8 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 class WorkbookFile(TableFile):
     """A workbook with one sheet of data. Each row is one line, so messages give Excel's numbers."""
 
+    known_separator = ","
+
     def lines(self) -> Iterator[str]:
         """Each row with all its cells in quotes, or a blank line for an empty row."""
         width = max(map(len, self.sheet), default=0)

@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -138,7 +139,7 @@ class SavedModel(Scorer):
             self.metrics = upgraded_metrics(metrics, self.settings)
             self.restore_task()
             if "classes" not in metrics:
-                self.task = Binary(**vars(self.task) | {"knows_negative": False})
+                self.task = replace(cast(Binary, self.task), knows_negative=False)
             self.restore_members()
             self.vectors = SavedVectors(origin, self.record["vectors"], vectors)
             folds = len(self.metrics["folds"])
