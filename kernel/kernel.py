@@ -111,46 +111,46 @@ def main():
 #  7540  quora_han/data/vector_sets.py
 #  7778  quora_han/data/vector_store.py
 #  8109  quora_han/data/workbook.py
-#  8181  quora_han/kaggle/__init__.py
-#  8185  quora_han/kaggle/kernel.py
-#  8447  quora_han/models/__init__.py
-#  8451  quora_han/models/catalog.py
-#  8499  quora_han/models/encoders.py
-#  8638  quora_han/models/features.py
-#  8903  quora_han/models/learner.py
-#  9129  quora_han/models/linear.py
-#  9363  quora_han/models/neural/__init__.py
-#  9379  quora_han/models/neural/backend.py
-#  9535  quora_han/models/neural/engine.py
-#  9911  quora_han/models/neural/fit.py
-# 10136  quora_han/models/neural/layers.py
-# 10482  quora_han/models/neural/learner.py
-# 10611  quora_han/models/neural/networks.py
-# 10997  quora_han/models/neural/recurrent.py
-# 11518  quora_han/models/transformer.py
-# 11617  quora_han/models/transformer_torch.py
-# 12080  quora_han/tasks/__init__.py
-# 12084  quora_han/tasks/binary.py
-# 12296  quora_han/tasks/blend.py
-# 12386  quora_han/tasks/catalog.py
-# 12505  quora_han/tasks/classification.py
-# 12826  quora_han/tasks/label_cells.py
-# 13116  quora_han/tasks/labels.py
-# 13284  quora_han/tasks/metrics.py
-# 13478  quora_han/tasks/multiclass.py
-# 13604  quora_han/tasks/multilabel.py
-# 13686  quora_han/tasks/task.py
-# 13943  quora_han/training/__init__.py
-# 13947  quora_han/training/folder.py
-# 14144  quora_han/training/jobs.py
-# 14340  quora_han/training/plan.py
-# 14526  quora_han/training/prepare.py
-# 14684  quora_han/training/records.py
-# 14915  quora_han/training/results.py
-# 15184  quora_han/training/scheduler.py
-# 15486  quora_han/training/stages.py
-# 15729  quora_han/training/teaching.py
-# 15923  quora_han/training/workers.py
+#  8187  quora_han/kaggle/__init__.py
+#  8191  quora_han/kaggle/kernel.py
+#  8453  quora_han/models/__init__.py
+#  8457  quora_han/models/catalog.py
+#  8505  quora_han/models/encoders.py
+#  8644  quora_han/models/features.py
+#  8909  quora_han/models/learner.py
+#  9135  quora_han/models/linear.py
+#  9369  quora_han/models/neural/__init__.py
+#  9385  quora_han/models/neural/backend.py
+#  9541  quora_han/models/neural/engine.py
+#  9917  quora_han/models/neural/fit.py
+# 10142  quora_han/models/neural/layers.py
+# 10488  quora_han/models/neural/learner.py
+# 10617  quora_han/models/neural/networks.py
+# 11003  quora_han/models/neural/recurrent.py
+# 11524  quora_han/models/transformer.py
+# 11623  quora_han/models/transformer_torch.py
+# 12086  quora_han/tasks/__init__.py
+# 12090  quora_han/tasks/binary.py
+# 12302  quora_han/tasks/blend.py
+# 12392  quora_han/tasks/catalog.py
+# 12511  quora_han/tasks/classification.py
+# 12832  quora_han/tasks/label_cells.py
+# 13122  quora_han/tasks/labels.py
+# 13293  quora_han/tasks/metrics.py
+# 13487  quora_han/tasks/multiclass.py
+# 13613  quora_han/tasks/multilabel.py
+# 13695  quora_han/tasks/task.py
+# 13952  quora_han/training/__init__.py
+# 13956  quora_han/training/folder.py
+# 14153  quora_han/training/jobs.py
+# 14349  quora_han/training/plan.py
+# 14535  quora_han/training/prepare.py
+# 14693  quora_han/training/records.py
+# 14924  quora_han/training/results.py
+# 15193  quora_han/training/scheduler.py
+# 15495  quora_han/training/stages.py
+# 15738  quora_han/training/teaching.py
+# 15932  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -2446,7 +2446,7 @@ TARGET = str(RunSettings.label_column)
 PLAIN_LABEL_NAMES = ("label", "labels")  # No other column wins against one of these in silence.
 # The name of an id column: `id`, `Tweet ID`, `row_index` or `PhraseId`, but not `valid`.
 ID_NAME = re.compile(r"(.*[ _.-])?(?i:id|uid|uuid|guid|idx|index|qid)|.*[a-z](Id|ID)")
-TEXT_NAME = re.compile(rf"(?i)(\w*[_ ])?({TEXT_WORDS})\d?")
+TEXT_NAME = re.compile(rf"(?i)(\w*[_ ])?({TEXT_WORDS})s?\d?([_ ].*)?")
 # What an annotator says of a label that a tool has proposed.
 ACCEPTING = {"accept", "accepted"}
 REFUSING = {"reject", "rejected", "ignore", "ignored"}
@@ -2590,9 +2590,9 @@ def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview |
         raise unclear_column(table, "text_column", candidates, offer_all=True)
 
     [chosen] = candidates
-    rivals = [name for name in scores if scores[name] and TEXT_NAME.fullmatch(name)]
+    rivals = [name for name in scores if TEXT_NAME.fullmatch(name) and table.has_phrases(name)]
     notable = [name for name in scores if scores[name] > NOTABLE_TEXT_SCORE or name == chosen]
-    if rivals and chosen not in rivals:
+    if rivals and not TEXT_NAME.fullmatch(chosen):
         log.warning(
             f"{table.path}: the text is read from {chosen!r}, which holds the most. If it is "
             f"{rivals[0]!r}, pass {set_option('text_column', rivals[:1])}"
@@ -8138,8 +8138,9 @@ class WorkbookFile(TableFile):
 
     @cached_property
     def sheet(self) -> list[list[str]]:
-        """The rows of the only sheet that has any."""
+        """The rows of the only sheet that holds a table. One of a single column may be notes."""
         sheets = {name: rows for name, rows in self.read_sheets().items() if any(rows)}
+        sheets = {name: rows for name, rows in sheets.items() if is_table(rows)} or sheets
         if len(sheets) > 1:
             names = brief_list(list(map(brief_repr, sheets)))
             raise InputError(
@@ -8167,6 +8168,11 @@ class WorkbookFile(TableFile):
                 "again as .xlsx without a password, or give it the suffix of its format."
             ) from None
         return sheets
+
+
+def is_table(rows: list[list[str]]) -> bool:
+    """Whether at least two of a sheet's rows have more than one cell filled."""
+    return sum(sum(map(bool, row)) > 1 for row in rows) > 1
 
 
 def row_texts(values: tuple[object, ...]) -> list[str]:
@@ -13135,6 +13141,7 @@ NO_WORDS = frozenset({"0", "no", "n", "negative", "neg"})
 
 # A whole number as spreadsheets write it: 1, +1, 1.0, 1,00 or 1.0e+00.
 WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]0*)?(?:e\+?0+)?")
+SCIENTIFIC_ZERO = re.compile(r"0(\.0*)?e[-+]?\d+")  # Databases write 0E-8.
 FRACTION = re.compile(r"0?\.\d*[1-9]\d*|[1-9](\.\d*)?[eE]-0*[1-9]\d*")  # 0.5, .5 or 5e-01.
 
 # A sample that shows one word of a pair, in one of these cases, is answered with that pair.
@@ -13147,6 +13154,8 @@ def label_key(spelling: str) -> str:
     key = normalize("NFKC", spelling).strip().casefold()
     if number := WHOLE_NUMBER.fullmatch(key):
         return str(int(number[1]))
+    if SCIENTIFIC_ZERO.fullmatch(key):
+        return "0"
     return {"true": "1", "false": "0"}.get(key, key)
 
 

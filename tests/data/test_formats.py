@@ -171,12 +171,12 @@ def test_a_workbook_as_people_keep_one(tmp_path):
     texts = ['Two\nlines, "quoted"', "a; b\tc", "007", "NA"]
     rows = [[None, at, text, at % 2 == 1] for at, text in enumerate(texts)]
     sheet = [["Tickets of March"], [], [None, "id", "text", "label"], *rows[:2], [], *rows[2:]]
-    path = workbook(tmp_path / "a.xlsx", sheet, [["notes"]], hidden=[1])
+    path = workbook(tmp_path / "a.xlsx", [["notes"], ["more"]], sheet, sheet, hidden=[2])
     found = read_inputs(path, RunSettings(folds=2))
     assert (found.train_ids, found.texts) == (list("0123"), texts)
     assert found.targets[:, 0].tolist() == [0, 1, 0, 1]
     with pytest.raises(InputError, match="2 sheets hold data"):
-        read_inputs(workbook(path, sheet, [["notes"]]), RunSettings(folds=2))
+        read_inputs(workbook(path, sheet, sheet), RunSettings(folds=2))
 
 
 @pytest.mark.parametrize("name", ["train.txt", "cooking.train", "train.ft.txt.gz"])

@@ -68,7 +68,7 @@ def test_lists_of_numbers_that_differ_in_length_are_labels():
         (["['x']", "['y']", "['z']"], "multiclass", ("x", "y", "z")),
         (["[1, 0, 0]", "[0, 1, 0]", "[0, 0, 1]"] * 5, "multiclass", ("0", "1", "2")),
         (['{"POS": 1, "NEG": 0}', '{"POS": 0, "NEG": 1}'], "binary", ("NEG", "POS")),
-        (['{"spam": 1}', '{"spam": 0}'], "binary", ("0", "1")),
+        (['{"spam": 1}', '{"spam": "0E-8"}'], "binary", ("0", "1")),
         (["[spam]", "[ham]", "(other)"], "multiclass", ("(other)", "[ham]", "[spam]")),
         (["C#", "C++", "F#"], "multiclass", ("C#", "C++", "F#")),
     ],

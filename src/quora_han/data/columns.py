@@ -28,7 +28,7 @@ TARGET = str(RunSettings.label_column)
 PLAIN_LABEL_NAMES = ("label", "labels")  # No other column wins against one of these in silence.
 # The name of an id column: `id`, `Tweet ID`, `row_index` or `PhraseId`, but not `valid`.
 ID_NAME = re.compile(r"(.*[ _.-])?(?i:id|uid|uuid|guid|idx|index|qid)|.*[a-z](Id|ID)")
-TEXT_NAME = re.compile(rf"(?i)(\w*[_ ])?({TEXT_WORDS})\d?")
+TEXT_NAME = re.compile(rf"(?i)(\w*[_ ])?({TEXT_WORDS})s?\d?([_ ].*)?")
 # What an annotator says of a label that a tool has proposed.
 ACCEPTING = {"accept", "accepted"}
 REFUSING = {"reject", "rejected", "ignore", "ignored"}
@@ -172,9 +172,9 @@ def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview |
         raise unclear_column(table, "text_column", candidates, offer_all=True)
 
     [chosen] = candidates
-    rivals = [name for name in scores if scores[name] and TEXT_NAME.fullmatch(name)]
+    rivals = [name for name in scores if TEXT_NAME.fullmatch(name) and table.has_phrases(name)]
     notable = [name for name in scores if scores[name] > NOTABLE_TEXT_SCORE or name == chosen]
-    if rivals and chosen not in rivals:
+    if rivals and not TEXT_NAME.fullmatch(chosen):
         log.warning(
             f"{table.path}: the text is read from {chosen!r}, which holds the most. If it is "
             f"{rivals[0]!r}, pass {set_option('text_column', rivals[:1])}"

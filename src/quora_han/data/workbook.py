@@ -29,8 +29,9 @@ class WorkbookFile(TableFile):
 
     @cached_property
     def sheet(self) -> list[list[str]]:
-        """The rows of the only sheet that has any."""
+        """The rows of the only sheet that holds a table. One of a single column may be notes."""
         sheets = {name: rows for name, rows in self.read_sheets().items() if any(rows)}
+        sheets = {name: rows for name, rows in sheets.items() if is_table(rows)} or sheets
         if len(sheets) > 1:
             names = brief_list(list(map(brief_repr, sheets)))
             raise InputError(
@@ -58,6 +59,11 @@ class WorkbookFile(TableFile):
                 "again as .xlsx without a password, or give it the suffix of its format."
             ) from None
         return sheets
+
+
+def is_table(rows: list[list[str]]) -> bool:
+    """Whether at least two of a sheet's rows have more than one cell filled."""
+    return sum(sum(map(bool, row)) > 1 for row in rows) > 1
 
 
 def row_texts(values: tuple[object, ...]) -> list[str]:

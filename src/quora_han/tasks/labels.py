@@ -19,6 +19,7 @@ NO_WORDS = frozenset({"0", "no", "n", "negative", "neg"})
 
 # A whole number as spreadsheets write it: 1, +1, 1.0, 1,00 or 1.0e+00.
 WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]0*)?(?:e\+?0+)?")
+SCIENTIFIC_ZERO = re.compile(r"0(\.0*)?e[-+]?\d+")  # Databases write 0E-8.
 FRACTION = re.compile(r"0?\.\d*[1-9]\d*|[1-9](\.\d*)?[eE]-0*[1-9]\d*")  # 0.5, .5 or 5e-01.
 
 # A sample that shows one word of a pair, in one of these cases, is answered with that pair.
@@ -31,6 +32,8 @@ def label_key(spelling: str) -> str:
     key = normalize("NFKC", spelling).strip().casefold()
     if number := WHOLE_NUMBER.fullmatch(key):
         return str(int(number[1]))
+    if SCIENTIFIC_ZERO.fullmatch(key):
+        return "0"
     return {"true": "1", "false": "0"}.get(key, key)
 
 
