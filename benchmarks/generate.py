@@ -15,6 +15,7 @@ from quora_han.data.vector_store import cached_store
 TRAIN_ROWS, TEST_ROWS, VECTOR_LINES, DISTINCT_TOKENS = 1_306_122, 375_806, 2_196_017, 250_000
 GLOVE = "glove.840B.300d/glove.840B.300d.txt"
 WORK = Path(".cache/benchmarks")
+os.environ.setdefault("QUORA_HAN_CACHE", str(WORK.absolute()))  # Made-up stores stay with the rest.
 
 
 def source_folder() -> Path:
@@ -25,7 +26,7 @@ def source_folder() -> Path:
 
 
 def store_of(folder: Path) -> Path:
-    return cached_store(locate_vector_file(folder / "embeddings.zip"), WORK).path
+    return cached_store(locate_vector_file(folder / "embeddings.zip")).path
 
 
 def repeated_questions(source: Path, rows: int, first_id: int = 0) -> pd.DataFrame:

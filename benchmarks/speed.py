@@ -12,6 +12,7 @@ from pathlib import Path
 import distributed
 import numpy as np
 
+from benchmarks.first_minute import first_minute
 from benchmarks.generate import (
     GLOVE,
     WORK,
@@ -115,7 +116,7 @@ def text() -> Iterator[Result]:
 
 
 def main(names: list[str]) -> int:
-    every = text, vectors, step, prediction, cluster, training, serving
+    every = text, vectors, step, prediction, cluster, training, serving, first_minute
     parts = {part.__name__: part for part in every}
     if unknown := set(names) - set(parts):
         raise SystemExit(f"Unknown part {min(unknown)}. Choose from {', '.join(parts)}.")

@@ -35,7 +35,7 @@ Side = Callable[[Member, pd.DataFrame, pd.DataFrame], np.ndarray]
 def ours(member: Member, train: pd.DataFrame, held_out: pd.DataFrame) -> np.ndarray:
     """One fold through `TransformerLearner`."""
     learner = TransformerLearner(member, Binary())
-    texts = Texts([*train.question_text, *held_out.question_text], [member], lambda name: None)
+    texts = Texts([*train.question_text, *held_out.question_text], [member], None, None)
     features = learner.prepare(texts)
     fitting = FitInputs(
         rows=np.arange(len(train)),

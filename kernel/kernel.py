@@ -75,82 +75,90 @@ def main():
 # The files, word for word =========================================================================
 #
 #  Line  File
-#   155  quora_han/__init__.py
-#   236  quora_han/core/__init__.py
-#   240  quora_han/core/code_digest.py
-#   318  quora_han/core/config.py
-#   630  quora_han/core/errors.py
-#   694  quora_han/core/files.py
-#   857  quora_han/core/logs.py
-#  1008  quora_han/core/plugins.py
-#  1255  quora_han/core/presets.py
-#  1369  quora_han/core/process.py
-#  1498  quora_han/core/ragged.py
-#  1547  quora_han/core/settings.py
-#  2362  quora_han/core/watchdog.py
-#  2414  quora_han/data/__init__.py
-#  2418  quora_han/data/columns.py
-#  2746  quora_han/data/corpus.py
-#  3073  quora_han/data/dataset.py
-#  3366  quora_han/data/delimited.py
-#  3729  quora_han/data/identities.py
-#  3791  quora_han/data/inputs.py
-#  4071  quora_han/data/preview.py
-#  4262  quora_han/data/prose.py
-#  4602  quora_han/data/questions.py
-#  4885  quora_han/data/record_tables.py
-#  5175  quora_han/data/streams.py
-#  5304  quora_han/data/submission.py
-#  5627  quora_han/data/table_files.py
-#  5931  quora_han/data/tables.py
-#  6062  quora_han/data/targets.py
-#  6224  quora_han/data/text_rules.py
-#  6633  quora_han/data/vector_files.py
-#  6841  quora_han/data/vector_formats.py
-#  7312  quora_han/data/vector_lookup.py
-#  7540  quora_han/data/vector_sets.py
-#  7778  quora_han/data/vector_store.py
-#  8109  quora_han/data/workbook.py
-#  8187  quora_han/kaggle/__init__.py
-#  8191  quora_han/kaggle/kernel.py
-#  8453  quora_han/models/__init__.py
-#  8457  quora_han/models/catalog.py
-#  8505  quora_han/models/encoders.py
-#  8644  quora_han/models/features.py
-#  8909  quora_han/models/learner.py
-#  9135  quora_han/models/linear.py
-#  9369  quora_han/models/neural/__init__.py
-#  9385  quora_han/models/neural/backend.py
-#  9541  quora_han/models/neural/engine.py
-#  9917  quora_han/models/neural/fit.py
-# 10142  quora_han/models/neural/layers.py
-# 10488  quora_han/models/neural/learner.py
-# 10617  quora_han/models/neural/networks.py
-# 11003  quora_han/models/neural/recurrent.py
-# 11524  quora_han/models/transformer.py
-# 11623  quora_han/models/transformer_torch.py
-# 12086  quora_han/tasks/__init__.py
-# 12090  quora_han/tasks/binary.py
-# 12302  quora_han/tasks/blend.py
-# 12392  quora_han/tasks/catalog.py
-# 12511  quora_han/tasks/classification.py
-# 12832  quora_han/tasks/label_cells.py
-# 13122  quora_han/tasks/labels.py
-# 13293  quora_han/tasks/metrics.py
-# 13487  quora_han/tasks/multiclass.py
-# 13613  quora_han/tasks/multilabel.py
-# 13695  quora_han/tasks/task.py
-# 13952  quora_han/training/__init__.py
-# 13956  quora_han/training/folder.py
-# 14153  quora_han/training/jobs.py
-# 14349  quora_han/training/plan.py
-# 14535  quora_han/training/prepare.py
-# 14693  quora_han/training/records.py
-# 14924  quora_han/training/results.py
-# 15193  quora_han/training/scheduler.py
-# 15495  quora_han/training/stages.py
-# 15738  quora_han/training/teaching.py
-# 15932  quora_han/training/workers.py
+#   163  quora_han/__init__.py
+#   250  quora_han/core/__init__.py
+#   254  quora_han/core/cache.py
+#   283  quora_han/core/code_digest.py
+#   361  quora_han/core/config.py
+#   673  quora_han/core/errors.py
+#   737  quora_han/core/files.py
+#   900  quora_han/core/logs.py
+#  1074  quora_han/core/plugins.py
+#  1321  quora_han/core/presets.py
+#  1443  quora_han/core/process.py
+#  1572  quora_han/core/ragged.py
+#  1621  quora_han/core/settings.py
+#  2449  quora_han/core/watchdog.py
+#  2501  quora_han/data/__init__.py
+#  2505  quora_han/data/columns.py
+#  2833  quora_han/data/corpus.py
+#  3160  quora_han/data/dataset.py
+#  3453  quora_han/data/delimited.py
+#  3816  quora_han/data/identities.py
+#  3878  quora_han/data/inputs.py
+#  4158  quora_han/data/language.py
+#  4203  quora_han/data/preview.py
+#  4394  quora_han/data/prose.py
+#  4734  quora_han/data/questions.py
+#  5017  quora_han/data/record_tables.py
+#  5307  quora_han/data/streams.py
+#  5436  quora_han/data/submission.py
+#  5759  quora_han/data/table_files.py
+#  6063  quora_han/data/tables.py
+#  6194  quora_han/data/targets.py
+#  6356  quora_han/data/text_rules.py
+#  6765  quora_han/data/vector_files.py
+#  6973  quora_han/data/vector_formats.py
+#  7444  quora_han/data/vector_lookup.py
+#  7684  quora_han/data/vector_sets.py
+#  7927  quora_han/data/vector_store.py
+#  8269  quora_han/data/workbook.py
+#  8347  quora_han/kaggle/__init__.py
+#  8351  quora_han/kaggle/kernel.py
+#  8613  quora_han/models/__init__.py
+#  8617  quora_han/models/catalog.py
+#  8667  quora_han/models/encoder_cache.py
+#  8791  quora_han/models/encoder_sources.py
+#  8922  quora_han/models/encoder_torch.py
+#  8990  quora_han/models/encoders.py
+#  9139  quora_han/models/features.py
+#  9449  quora_han/models/frozen.py
+#  9614  quora_han/models/learner.py
+#  9855  quora_han/models/linear.py
+# 10118  quora_han/models/linear_fit.py
+# 10284  quora_han/models/neural/__init__.py
+# 10300  quora_han/models/neural/backend.py
+# 10456  quora_han/models/neural/engine.py
+# 10832  quora_han/models/neural/fit.py
+# 11057  quora_han/models/neural/layers.py
+# 11403  quora_han/models/neural/learner.py
+# 11530  quora_han/models/neural/networks.py
+# 11916  quora_han/models/neural/recurrent.py
+# 12437  quora_han/models/sentence_encoder.py
+# 12627  quora_han/models/transformer.py
+# 12726  quora_han/models/transformer_torch.py
+# 13189  quora_han/tasks/__init__.py
+# 13193  quora_han/tasks/binary.py
+# 13405  quora_han/tasks/blend.py
+# 13495  quora_han/tasks/catalog.py
+# 13614  quora_han/tasks/classification.py
+# 13935  quora_han/tasks/label_cells.py
+# 14225  quora_han/tasks/labels.py
+# 14396  quora_han/tasks/metrics.py
+# 14590  quora_han/tasks/multiclass.py
+# 14716  quora_han/tasks/multilabel.py
+# 14798  quora_han/tasks/task.py
+# 15055  quora_han/training/__init__.py
+# 15059  quora_han/training/folder.py
+# 15272  quora_han/training/jobs.py
+# 15468  quora_han/training/plan.py
+# 15654  quora_han/training/prepare.py
+# 15913  quora_han/training/records.py
+# 16151  quora_han/training/results.py
+# 16420  quora_han/training/scheduler.py
+# 16722  quora_han/training/stages.py
+# 16977  quora_han/training/teaching.py
+# 17171  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -164,6 +172,7 @@ from typing import TYPE_CHECKING, Any
 # Type checkers and editors read these imports. At run time, `__getattr__` stands in for them.
 if TYPE_CHECKING:
     from quora_han.analysis.comparison import compare
+    from quora_han.analysis.evaluation import evaluate
     from quora_han.analysis.explain import explain, explain_mistakes
     from quora_han.analysis.notebooks import question_table, start_notebook
     from quora_han.analysis.report import write_report
@@ -173,6 +182,7 @@ if TYPE_CHECKING:
     from quora_han.core.plugins import add_loss, add_network, add_text_rule, load_plugin
     from quora_han.core.settings import Settings
     from quora_han.serving.model import load_model
+    from quora_han.training.export import export_model
     from quora_han.training.local import train
     from quora_han.training.run import Run, load_run
 
@@ -187,8 +197,10 @@ HOMES = {
     "add_network": "core.plugins",
     "add_text_rule": "core.plugins",
     "compare": "analysis.comparison",
+    "evaluate": "analysis.evaluation",
     "explain": "analysis.explain",
     "explain_mistakes": "analysis.explain",
+    "export_model": "training.export",
     "load_model": "serving.model",
     "load_plugin": "core.plugins",
     "load_run": "training.run",
@@ -208,8 +220,10 @@ __all__ = [
     "add_network",
     "add_text_rule",
     "compare",
+    "evaluate",
     "explain",
     "explain_mistakes",
+    "export_model",
     "load_model",
     "load_plugin",
     "load_run",
@@ -235,6 +249,35 @@ def __dir__() -> list[str]:
 
 FILES["quora_han/core/__init__.py"] = r'''
 """What every other package uses: errors, files, the log, settings and plug-ins."""
+'''
+
+FILES["quora_han/core/cache.py"] = r'''
+"""The user's cache, which holds vector stores, downloads and encodings. It is safe to delete."""
+
+import os
+import sys
+from pathlib import Path
+
+LOCAL_CACHE = Path(".cache")  # Earlier releases kept one in each working folder.
+
+
+def user_cache() -> Path:
+    """$QUORA_HAN_CACHE, or else the platform's usual place, or `.cache` if that is read-only."""
+    if named := os.environ.get("QUORA_HAN_CACHE"):
+        return Path(named).expanduser().absolute()
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    # Unlike Path's own method, this does not fail for a user who has no home folder.
+    caches = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual)  # noqa: PTH111
+    folder = Path(caches, "quora-han").absolute()
+    nearest = next(place for place in (folder, *folder.parents) if os.access(place, os.F_OK))
+    is_usable = not caches.startswith("~") and nearest.is_dir() and os.access(nearest, os.W_OK)
+    return folder if is_usable else LOCAL_CACHE.absolute()
+
+
+def cached_path(name: str) -> Path:
+    """Where the entry `name` belongs: in the user's cache, unless this folder's own has it."""
+    local = LOCAL_CACHE / name
+    return local if local.exists() else user_cache() / name
 '''
 
 FILES["quora_han/core/code_digest.py"] = r'''
@@ -889,6 +932,7 @@ Listener = Callable[[logging.LogRecord], None]
 StageCosts = dict[str, dict[str, float]]  # By stage, its "seconds" and "peak_memory_gib".
 
 LOGGER_NAME = "quora_han"  # A program sets its own level and handlers on the logger of this name.
+LOGGED_PROGRESS_SECONDS = 30
 # Control characters other than tab and line feed, the marks that reorder text, and surrogates.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -960,8 +1004,30 @@ def log_suited_to_notebook() -> AbstractContextManager[None]:
 
 
 def progress_bar(description: str, total: float | None, **options: Any) -> ProgressBar:
-    """A bar on a terminal. It stays silent in a log file, where redrawing is noise."""
-    return tqdm(desc=description, total=total, disable=None, leave=False, **options)
+    """A bar on a terminal. Elsewhere redrawing is noise, so long work is logged now and then."""
+    if sys.stderr and sys.stderr.isatty():
+        return tqdm(desc=description, total=total, leave=False, **options)
+    rarely = {"delay": LOGGED_PROGRESS_SECONDS, "mininterval": LOGGED_PROGRESS_SECONDS}
+    return LoggedBar(desc=description, total=total, file=io.StringIO(), **options | rarely)
+
+
+class LoggedBar(ProgressBar):
+    """A bar that writes a line of the log in place of drawing itself."""
+
+    monitor_interval = 0  # tqdm's own thread would write to another thread's listeners.
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        """Log the share done and the time left. tqdm calls this in place of writing."""
+        spent = self.format_dict["elapsed"]
+        gone = f"{self.format_interval(spent)} gone"
+        if self.disable:  # It is being closed.
+            return False
+        if self.total and self.n > 0:
+            left = self.format_interval(spent * max(self.total / self.n - 1, 0))
+            log.info(f"{self.desc}: {self.n / self.total:.0%}, {gone}, about {left} left")
+        else:
+            log.info(f"{self.desc}: {gone}")
+        return True
 
 
 class NotebookBar(ProgressBar):
@@ -1255,8 +1321,8 @@ def restore_parts(pickled: bytes) -> None:
 FILES["quora_han/core/presets.py"] = r'''
 """The named starting points. Each lists where it differs from the defaults of `Settings`.
 
-Those defaults are the `han` preset. The last three presets start from a pretrained encoder,
-which the Quora contest bars. `docs/scores.md` has the evidence for the values.
+Those defaults are the `han` preset. `quick` and the last three presets start from a pretrained
+encoder, which the Quora contest bars. `docs/scores.md` has the evidence for the values.
 """
 
 from quora_han.core.files import Json
@@ -1308,6 +1374,12 @@ BILSTM = BETTER_NETWORK | {
 # Logistic regression on words, word pairs and character n-grams.
 TFIDF = BETTER_BASICS | {"model": "linear", "linear_c": "auto", "positive_weight": 1.0}
 
+# A linear layer on a sentence encoder that is not trained.
+FROZEN = TFIDF | {"model": "frozen"}
+
+# A good model in the first minute: it needs no word vectors, and trains no network.
+QUICK = FROZEN | {"members": [{"name": "frozen"}, TFIDF | {"name": "tfidf"}]}
+
 # The best members come first, because a time budget cuts from the end.
 ENSEMBLE = STANDARD | {
     "vectors": ("auto", "paragram?"),
@@ -1335,12 +1407,13 @@ TRANSFORMER = BETTER_BASICS | {
 # As a teacher, the transformer weighs 7 against the 3 of the other members together.
 LEADING_TEACHER = TRANSFORMER | {"name": "transformer", "teaching_weight": 7.0}
 
-# The transformer, blended with the first three members of the ensemble.
+# The transformer, blended with the frozen encoder and the first three members of the ensemble.
 BEST = ENSEMBLE | {
     "members": [
         LEADING_TEACHER,
         {"name": "han"},
         TFIDF | {"name": "tfidf"},
+        FROZEN | {"name": "frozen"},
         BILSTM | {"name": "bilstm"},
     ]
 }
@@ -1360,6 +1433,7 @@ PRESETS: dict[str, Json] = {
     "ensemble": ENSEMBLE,
     "bilstm": BILSTM,
     "tfidf": TFIDF,
+    "quick": QUICK,
     "transformer": TRANSFORMER,
     "best": BEST,
     "distilled": DISTILLED,
@@ -1569,6 +1643,10 @@ MAX_SEED = 2**32 - 1  # scikit-learn takes none larger.
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # How spreadsheets, pandas, R and databases write a missing value.
 MISSING_LABELS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+ENCODER_VECTORS = "encoder"  # In the setting `vectors`, the name for words that `encoder` encodes.
+# What `--set` is often given, though it is an option of its own.
+COMMAND_OPTIONS = ("workers", "preset", "config", "input", "out", "plugin", "scheduler")
 MEMBER_NAME = re.compile(r"[A-Za-z0-9_-]{0,64}")  # It names a folder.
 TARGET_RATE = re.compile(r"(precision|recall):(0?\.\d*[1-9]\d*|1(\.0*)?)")  # Above 0, up to 1.
 LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")  # No UTF-8 file can hold one.
@@ -1610,7 +1688,7 @@ RUN = Group("The whole run", "These cannot differ between members.")
 TEXT = Group("A member and its text")
 VECTORS = Group("Vectors")
 NETWORK = Group("The network")
-TRANSFORMER = Group("A transformer, and teaching", see="transformers.md")
+TRANSFORMER = Group("A pretrained encoder, and teaching", see="transformers.md")
 TRAINING = Group("Training")
 PLUGINS = Group("Added by plug-ins", see="extending.md#settings")
 
@@ -1905,9 +1983,10 @@ class MemberSettings:
         TEXT,
         "han",
         "The kind of model, built in or your own. `flat` is one RNN over the whole text, a "
-        "width-1 convolution and a maximum. `outside` marks imported predictions in a blend.",
+        "width-1 convolution and a maximum. `frozen` is a linear layer on an encoder that is not "
+        "trained. `outside` marks imported predictions in a blend.",
         see="extending.md",
-        one_of=("han", "flat", "linear", "transformer", "outside"),
+        one_of=("han", "flat", "linear", "frozen", "transformer", "outside"),
     )
     seed: int = setting(
         TEXT,
@@ -2008,7 +2087,8 @@ class MemberSettings:
     vectors: tuple[str, ...] = setting(
         VECTORS,
         ("auto",),
-        "The names of the vector sets. `auto` is those given with `--vectors`, or else GloVe. A "
+        "The names of the vector sets. `auto` is those given with `--vectors`, or else GloVe, or "
+        "where there are none `encoder`: each word's vector then comes from that encoder. A "
         "name that ends in `?` is skipped when absent.",
         see="inputs.md#vector-files",
         traits=Trait.EXPORTED_FOR_MEMBER,
@@ -2110,6 +2190,7 @@ class MemberSettings:
         TRANSFORMER,
         MINILM,
         "The pretrained encoder: a Hugging Face name, or a folder.",
+        traits=Trait.EXPORTED_FOR_MEMBER,
         kw_only=True,
         absent_in_v2=MINILM,
     )
@@ -2117,14 +2198,15 @@ class MemberSettings:
         TRANSFORMER,
         "",
         "A commit or branch on the hub, or a folder's recorded digest. Empty is the newest.",
+        traits=Trait.EXPORTED_FOR_MEMBER,
         kw_only=True,
         absent_in_v2="",
     )
     max_tokens: int = setting(
         TRANSFORMER,
         512,
-        "How many of the encoder's tokens are read, from a text's start. The encoder's own limit "
-        "holds too.",
+        "How many of a text's first tokens a `transformer` reads. The encoder's own limit holds "
+        "too. `frozen` reads all, in windows.",
         traits=Trait.SEARCHABLE,
         within=(8, 8192),
         kw_only=True,
@@ -2210,7 +2292,7 @@ class MemberSettings:
     linear_c: float | str = setting(
         TRAINING,
         4.0,
-        "The inverse L2 penalty of `linear`.",
+        "The inverse L2 penalty of `linear` and `frozen`.",
         traits=Trait.SEARCHABLE,
         within=(1e-6, 1e6),
         words=("auto",),
@@ -2317,6 +2399,11 @@ def with_choices(rule: Rule, *names: str) -> Rule:
 
 def rule_of(key: str) -> Rule:
     """A setting's rule, with the names of plug-ins' parts among its choices."""
+    if key in COMMAND_OPTIONS and key not in SETTING_RULES:
+        raise InputError(
+            f"{key} is not a setting, but an option of its own. Pass --{key}, or in Python "
+            "give it to the function that takes it."
+        )
     if key not in SETTING_RULES:
         nearest = difflib.get_close_matches(key.lower(), SETTING_RULES, n=1, cutoff=0)[0]
         raise InputError(f"Unknown setting {key!r}. Did you mean {nearest!r}? {PLUGIN_HINT}")
@@ -4066,6 +4153,51 @@ def without_leaks(extra: Questions, train: Questions) -> Questions:
             log.warning("dropped %d extra rows that share a group with training rows", dropped)
         kept &= in_new_group
     return extra.take(np.flatnonzero(kept))
+'''
+
+FILES["quora_han/data/language.py"] = r'''
+"""Tells whether texts are in a language other than English, which the default models expect."""
+
+from collections import Counter
+from collections.abc import Sequence
+from unicodedata import name as character_name
+
+SAMPLED_TEXTS = 1000
+SAMPLED_CHARACTERS = 500  # Of each text.
+# Common words of each language, which English texts seldom hold.
+ENGLISH = "the and of to is it you that for with this are was have not what how my be on"
+OTHER_LANGUAGES = (
+    "der das und ist nicht ich ein eine zu mit den auf für sie sich auch "  # German
+    "le les et est une des pas que qui pour dans je ce du sur avec "  # French
+    "el los las y es una por para con del se lo como pero muy "  # Spanish
+    "não uma com os é em da muito "  # Portuguese
+    "il che di non per è della sono "  # Italian
+    "het een en niet ik dat voor zijn "  # Dutch
+    "och att det är på som jag og ikke er "  # Swedish, Danish and Norwegian
+    "nie się jest na że bir ve bu için çok yang dan ini tidak untuk"  # Polish, Turkish, Indonesian
+)
+NOTABLE_WORD_SHARE = 0.03
+NOTABLE_ACCENTED_SHARE = 0.15  # Of the words. English has accents only in names and loans.
+
+
+def is_foreign(texts: Sequence[str]) -> bool:
+    """Whether most of the texts seem not to be English. Without clear signs, they are taken to be.
+
+    The signs are another script, or that other languages' words and accents outnumber English ones.
+    """
+    sample = texts[:: len(texts) // SAMPLED_TEXTS + 1]
+    joined = " ".join(text[:SAMPLED_CHARACTERS] for text in sample).lower()
+    letters = Counter(filter(str.isalpha, joined))
+    latin = sum(count for letter, count in letters.items() if "LATIN" in character_name(letter, ""))
+    if 2 * latin < letters.total():
+        return True
+
+    words = Counter(filter(str.isalpha, joined.split()))
+    english = sum(words[word] for word in ENGLISH.split())
+    other = sum(words[word] for word in OTHER_LANGUAGES.split())
+    accented = sum(count for word, count in words.items() if not word.isascii())
+    is_other = other > max(english, NOTABLE_WORD_SHARE * words.total())
+    return is_other or accented > max(english, NOTABLE_ACCENTED_SHARE * words.total())
 '''
 
 FILES["quora_han/data/preview.py"] = r'''
@@ -7320,13 +7452,14 @@ import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from pathlib import Path
+from typing import Any, Protocol, TypedDict
 
 import numpy as np
 
 from quora_han.core.errors import InputError
 from quora_han.core.settings import Member
-from quora_han.data.vector_files import VectorFile
+from quora_han.data.vector_files import FoundVectors, VectorFile
 from quora_han.data.vector_store import VectorStore, damaged_store
 
 # Vectors are copied this many at a time, to bound the memory. Runs store digests that were taken
@@ -7345,6 +7478,17 @@ MAX_ROUND_ZEROS = 6  # Any number from a million up is looked up as 1000000.
 SPECIAL_TOKEN = re.compile(r"(http)://|(@)\w|[^@]+@|([\u2190-\u2bff\U0001f000-\U0001faff]).")
 
 VectorSource = VectorFile | VectorStore
+
+
+class HasVectors(Protocol):
+    """What words can be looked up in: a `VectorSource`, or an encoder."""
+
+    @property
+    def path(self) -> Path:
+        """How a message names it."""
+
+    def lookup(self, tokens: Sequence[str]) -> FoundVectors:
+        """The vectors of distinct `tokens`."""
 
 
 @dataclass(frozen=True)
@@ -7389,7 +7533,7 @@ def spellings(vocabulary: Iterable[str], case_fallback: bool) -> list[str]:
 class WordVectors:
     """What one vector set holds for some distinct tokens, fetched in one pass."""
 
-    def __init__(self, source: VectorSource, tokens: Sequence[str]) -> None:
+    def __init__(self, source: HasVectors, tokens: Sequence[str]) -> None:
         self.path = source.path
         self.found = source.lookup(tokens)
         self.dim = len(self.found.unk)
@@ -7552,16 +7696,16 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
 
+from quora_han.core.cache import cached_path, user_cache
 from quora_han.core.errors import InputError, RunError, brief_repr, unused_name
 from quora_han.core.files import folder_lock
 from quora_han.core.logs import log, progress_bar
-from quora_han.core.settings import MemberSettings
+from quora_han.core.settings import ENCODER_VECTORS, MemberSettings
 from quora_han.data.streams import is_zip_name, zip_members
 from quora_han.data.vector_files import VectorFile, vector_files_in, zipped_vector_files
 from quora_han.data.vector_lookup import VectorSource
 from quora_han.data.vector_store import (
     GLOVE_STORE,
-    STORE_CACHE,
     VectorStore,
     cached_store,
     check_store_target,
@@ -7574,13 +7718,15 @@ MAX_LISTED_MEMBERS = 20  # How many of a zip's members a message names.
 
 DEFAULT_HUB = "https://huggingface.co"  # $HF_ENDPOINT may name a mirror.
 GLOVE_HUB_FOLDER = "stanfordnlp/glove/resolve/main"  # GloVe's authors' own; it needs no account.
-GLOVE_ZIP = Path(".cache/downloads/glove.840B.300d.zip")
+GLOVE_ZIP = "downloads/glove.840B.300d.zip"  # Its place in the cache.
 DOWNLOAD_TIMEOUT_SECONDS = 60  # The longest that the server may stay silent.
 DOWNLOAD_BLOCK_BYTES = 1 << 16
 
 
 class VectorSets:
     """The sets that the user gave, and those in the input folder. A given one wins its name."""
+
+    encodings_cache: Path | None = None  # Where an encoder's work is kept for later runs.
 
     def __init__(self, given: dict[str, VectorSource], folder: Path | None) -> None:
         self.folder = folder
@@ -7604,7 +7750,7 @@ class VectorSets:
         for wanted, weight in zip(member.vectors, listed_weights, strict=True):
             names = self.automatic if wanted == "auto" else [wanted.removesuffix("?")]
             for name in names:
-                if name in self.sets:
+                if name in self.sets or name == ENCODER_VECTORS:
                     weights[name] = float(weight)
                 elif not wanted.endswith("?"):
                     raise self.missing(name)
@@ -7622,7 +7768,8 @@ class VectorSets:
         return InputError(
             f"{self.folder or 'vectors'}: no {name} vectors ({cause}). Fetch GloVe with "
             "`quora-han embed glove`, pass a vector file or store with --vectors, put the "
-            "competition's embeddings.zip in the input folder, or do without: --preset tfidf."
+            "competition's embeddings.zip in the input folder, take them from a pretrained encoder "
+            "with --set vectors=encoder, or do without: --preset tfidf."
         )
 
 
@@ -7634,8 +7781,9 @@ class CachedVectorSets(VectorSets):
 
     def __init__(self, given: dict[str, VectorSource], folder: Path | None) -> None:
         super().__init__(given, folder)
-        if not self.sets and is_store(GLOVE_STORE):
-            self.sets["glove"] = open_store(GLOVE_STORE)
+        self.encodings_cache = user_cache() / "encodings"
+        if not self.sets and is_store(glove := cached_path(GLOVE_STORE)):
+            self.sets["glove"] = open_store(glove)
 
     def open(self, name: str) -> VectorSource:
         """The store of that name, which is built first if the set is a file."""
@@ -7643,11 +7791,11 @@ class CachedVectorSets(VectorSets):
         return self.sets[name]
 
 
-def as_store(source: VectorSource, cache: Path = STORE_CACHE) -> VectorStore:
-    """The store itself, or a file's store under `cache`."""
+def as_store(source: VectorSource) -> VectorStore:
+    """The store itself, or a file's store in the cache."""
     if isinstance(source, VectorStore):
         return source
-    return cached_store(source, cache)
+    return cached_store(source)
 
 
 # The files and stores that the user names
@@ -7717,17 +7865,18 @@ def locate_vector_file(
 def build_glove_store(out: Path, member: str | None) -> VectorStore:
     """Download GloVe 840B unless its zip is already in the cache, and make a store at `out`."""
     hub = (os.environ.get("HF_ENDPOINT") or DEFAULT_HUB).rstrip("/")
-    with folder_lock(out), folder_lock(GLOVE_ZIP.parent):
+    archive = cached_path(GLOVE_ZIP)
+    with folder_lock(out), folder_lock(archive.parent):
         check_store_target(out)
-        if not GLOVE_ZIP.exists():
-            download(f"{hub}/{GLOVE_HUB_FOLDER}/{GLOVE_ZIP.name}", GLOVE_ZIP)
+        if not archive.exists():
+            download(f"{hub}/{GLOVE_HUB_FOLDER}/{archive.name}", archive)
         try:
             # Reading it checks the zip's checksum, which shows whether a resumed download is whole.
-            return write_store(locate_vector_file(GLOVE_ZIP, member), out)
+            return write_store(locate_vector_file(archive, member), out)
         except InputError as error:
             if member:  # The fault may be in that name, so the download is kept.
                 raise
-            GLOVE_ZIP.unlink()
+            archive.unlink()
             raise RunError(
                 f"The download was damaged, and is removed. Run the command again.\n{error}"
             ) from None
@@ -7797,6 +7946,7 @@ from typing import IO, TypedDict, cast
 
 import numpy as np
 
+from quora_han.core.cache import cached_path
 from quora_han.core.errors import InputError
 from quora_han.core.files import atomic_path, folder_lock, read_versioned_json
 from quora_han.core.logs import log
@@ -7811,8 +7961,7 @@ STORE_FILES = (STORE_MATRIX, STORE_TOKENS, STORE_MANIFEST)
 STORE_UNK_ROW = 1
 STORE_RESERVED_ROWS = 2  # NULL and UNK come before the words.
 STORE_TOKENS_START = b"[null, null"  # How every tokens.json begins.
-STORE_CACHE = Path(".cache/vectors")
-GLOVE_STORE = STORE_CACHE / "glove"  # Where `embed glove` puts its store.
+GLOVE_STORE = "vectors/glove"  # Where in the cache `embed glove` puts its store.
 
 # The file's name, the zip's member, and the figures of `VectorFile.fingerprint`.
 SourceRecord = dict[str, str | int | None]
@@ -7824,6 +7973,7 @@ class StoreManifest(TypedDict, total=False):
     format_version: int
     name: str
     source: SourceRecord
+    source_path: str  # Where the vector file was. A run notes it, to remake a store that is gone.
     rows: int
     dim: int
     dtype: str
@@ -7848,6 +7998,14 @@ class VectorStore:
     manifest: StoreManifest = field(repr=False)
     matrix: np.ndarray = field(repr=False)  # (rows, dim)
     tokens_json: bytes = field(repr=False)  # Unparsed, it takes a sixth of the list's memory.
+
+    @property
+    def origin(self) -> VectorFile | None:
+        """The vector file that it was made from, if its manifest says where that was."""
+        if "source_path" not in self.manifest:
+            return None
+        member = self.manifest["source"].get("member")
+        return VectorFile(Path(self.manifest["source_path"]), str(member) if member else None)
 
     def tokens(self) -> list[str | None]:
         """The token of each row, with None for NULL and UNK. Each call parses them anew."""
@@ -7971,10 +8129,11 @@ def build_store(source: VectorFile, out: Path) -> VectorStore:
         return write_store(source, out)
 
 
-def cached_store(source: VectorFile, cache: Path) -> VectorStore:
-    """The store of `source` under `cache`, built if it is absent, damaged or out of date."""
+def cached_store(source: VectorFile) -> VectorStore:
+    """The store of `source` in the cache, built if it is absent, damaged or out of date."""
     identity = ascii((STORE_FORMAT_VERSION, str(source.path.resolve()), source.member))
-    folder = cache / f"{source.name}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+    folder = cached_path(f"vectors/{source.name}-{digest}")
     with folder_lock(folder, wait=True):
         with suppress(InputError):
             store = open_store(folder)
@@ -8029,6 +8188,7 @@ def write_store(source: VectorFile, out: Path) -> VectorStore:
             "format_version": STORE_FORMAT_VERSION,
             "name": source.name,
             "source": record,
+            "source_path": str(source.path.resolve()),
             "rows": rows,
             "dim": dim,
             "dtype": "float32",
@@ -8381,9 +8541,9 @@ def read_mounts(root: Path, settings: Settings, slug: str = QUORA) -> tuple[Data
     vector_sets = VectorSets(by_set_name(map(open_store, stores)), folder)
     for member in settings.named_members().values():
         learner = learner_class(member)
-        if learner.uses_vectors:
+        if learner.needs_vectors(member):
             require_vectors(root, vector_sets, member)
-        if learner.uses_encoder:
+        if learner.needs_encoder(member):
             require_encoder(root, member)
     return read_inputs(folder, settings), vector_sets
 
@@ -8436,7 +8596,7 @@ def require_encoder(root: Path, member: Settings) -> None:
             root,
             f"The encoder {member.encoder}{revision} is not attached. Attach a dataset with its "
             "config.json, tokenizer and model.safetensors (`quora-han kaggle push` does), or "
-            'choose a preset without a transformer: KERNEL_PRESET = "ensemble".',
+            'choose a preset without an encoder: KERNEL_PRESET = "ensemble".',
         ) from None
 
 
@@ -8461,6 +8621,7 @@ from typing import Any, NoReturn
 
 from quora_han.core.errors import InputError
 from quora_han.core.settings import ADDED_PARTS, MemberSettings, add_choice
+from quora_han.models.frozen import FrozenLearner
 from quora_han.models.learner import Learner
 from quora_han.models.linear import LinearLearner
 from quora_han.models.neural.learner import FlatLearner, HanLearner, PluginNetworkLearner
@@ -8484,6 +8645,7 @@ LEARNERS: dict[str, type[Learner[Any]]] = {
     "han": HanLearner,
     "flat": FlatLearner,
     "linear": LinearLearner,
+    "frozen": FrozenLearner,
     "transformer": TransformerLearner,
     "outside": OutsideLearner,
 }
@@ -8500,6 +8662,329 @@ def learner_class(member: MemberSettings) -> type[Learner[Any]]:
     if member.model in ADDED_PARTS["model"]:
         return PluginNetworkLearner
     return LEARNERS[member.model]
+'''
+
+FILES["quora_han/models/encoder_cache.py"] = r'''
+"""Encodes a run's texts: each distinct one once, with progress, and never twice for one user."""
+
+import hashlib
+import math
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from quora_han.core.errors import InputError
+from quora_han.core.logs import log, progress_bar
+from quora_han.data.questions import sized_chunks
+from quora_han.models.sentence_encoder import DESCRIPTION_FILE, EncoderChoice, SentenceEncoder
+
+# Texts are encoded, and saved, about this many characters at a time.
+CHUNK_CHARS = 60_000
+TRIAL_SECONDS = 10  # After this long, the speed is known well enough to tell if time will run out.
+LOCK_SECONDS = 60  # How long to wait for another process that is writing to the cache.
+
+
+class TooSlowError(InputError):
+    """The texts cannot be encoded before the deadline."""
+
+
+class TrainingEncoder(SentenceEncoder):
+    """The encoder as training uses it. Without a `cache` folder, nothing is kept.
+
+    `deadline` is on the `time.monotonic` clock.
+    """
+
+    def __init__(
+        self,
+        choice: EncoderChoice,
+        files: Mapping[str, bytes],
+        cache: Path | None,
+        deadline: float = math.inf,
+    ) -> None:
+        super().__init__(files)
+        reading = hashlib.sha256(files[DESCRIPTION_FILE]).hexdigest()[:8]
+        self.cache = EncodingCache(cache / f"{choice.folder}.{reading}.sqlite" if cache else None)
+        self.deadline = deadline
+
+    def encode(self, texts: Sequence[str]) -> np.ndarray:
+        """As for any encoder. Work that is interrupted is not lost."""
+        vectors = self.cache.read(list(dict.fromkeys(texts)))
+        # In order of length, a chunk has many texts with the same number of tokens to batch.
+        missing = sorted(dict.fromkeys(text for text in texts if text not in vectors), key=len)
+        log.info("encoding %d texts; %d more are cached", len(missing), len(vectors))
+        total = sum(len(text) + 1 for text in missing)
+        began = time.monotonic()
+        done = 0
+        with progress_bar("encode", total, unit="char", unit_scale=True, delay=1) as bar:
+            for chunk in sized_chunks(missing, len, CHUNK_CHARS):
+                encoded = dict(zip(chunk, super().encode(chunk), strict=True))
+                self.cache.write(encoded)
+                vectors |= encoded
+                size = sum(len(text) + 1 for text in chunk)
+                bar.update(size)
+                done += size
+                self.check_time(time.monotonic() - began, done / total)
+        return np.stack([vectors[text] for text in texts])
+
+    def check_time(self, spent: float, share_done: float) -> None:
+        """Stop as soon as it is clear that the rest would pass the deadline."""
+        left = spent / share_done - spent
+        now = time.monotonic()
+        if left and now + left > self.deadline and (spent > TRIAL_SECONDS or now > self.deadline):
+            raise TooSlowError(
+                f"Encoding the texts would take {left:,.0f} s more, which leaves too little of "
+                "time_budget. Raise it, lower train_rows, or use --preset tfidf."
+            )
+
+
+class EncodingCache:
+    """Encodings in an SQLite file, by a digest of their text. Several processes may share it."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+
+    def read(self, texts: list[str]) -> dict[str, np.ndarray]:
+        """The encodings of those of the texts that are in the cache."""
+        found = {}
+        if self.path:
+            with self.faults_survived(), self.opened(self.path) as database:
+                for text in texts:
+                    query = "SELECT vector FROM encodings WHERE digest = ?"
+                    if row := database.execute(query, [digest_of(text)]).fetchone():
+                        found[text] = np.frombuffer(row[0], np.float32)
+        return found
+
+    def write(self, vectors: dict[str, np.ndarray]) -> None:
+        """Add encodings, all of them or none."""
+        if self.path:
+            rows = [(digest_of(text), vector.tobytes()) for text, vector in vectors.items()]
+            with self.faults_survived(), self.opened(self.path) as database:
+                database.executemany("INSERT OR IGNORE INTO encodings VALUES (?, ?)", rows)
+
+    @contextmanager
+    def opened(self, path: Path) -> Iterator[sqlite3.Connection]:
+        """The database, which is made if it is absent. The block is one transaction."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(path, timeout=LOCK_SECONDS)) as database, database:
+            database.execute("CREATE TABLE IF NOT EXISTS encodings (digest PRIMARY KEY, vector)")
+            yield database
+
+    @contextmanager
+    def faults_survived(self) -> Iterator[None]:
+        """A cache that is damaged, full or read-only is given up, and costs only time."""
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            log.warning(f"{self.path}: encodings are not cached ({error}). It is safe to delete")
+            self.path = None
+
+
+def digest_of(text: str) -> bytes:
+    """What stands for a text in the cache, which holds no text itself."""
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=16).digest()
+'''
+
+FILES["quora_han/models/encoder_sources.py"] = r'''
+"""Where a frozen encoder's files come from: the default's ONNX copy, or any other's own folder."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from quora_han.core.errors import InputError
+from quora_han.core.files import Json
+from quora_han.core.logs import log
+from quora_han.core.process import KERNEL_INPUT
+from quora_han.core.settings import MINILM
+from quora_han.models.encoders import find_encoder, pooling_file, require_extra
+from quora_han.models.sentence_encoder import (
+    DESCRIPTION_FILE,
+    ONNX_FILE,
+    POOLINGS,
+    TOKENIZER_FILE,
+    EncoderChoice,
+    EncoderDescription,
+)
+
+# MiniLM in float32. The copy's int8 file is quicker, but its encodings move with their batch.
+ONNX_COPY = EncoderChoice("Xenova/all-MiniLM-L6-v2", "751bff37182d3f1213fa05d7196b954e230abad9")
+ONNX_COPY_FILES = {ONNX_FILE: "onnx/model.onnx", TOKENIZER_FILE: "tokenizer.json"}
+MINILM_DESCRIPTION = EncoderDescription(pooling="mean", prefix="", window=256)
+
+# Families that were trained with a prefix, but say so only in their model cards.
+KNOWN_PREFIXES = {
+    r"(^|[-_/])e5[-_](?!.*(instruct|mistral))": "query: ",
+    "nomic-embed": "classification: ",
+}
+POOLING_KEYS = {"cls": "cls_token", "max": "max_tokens", "lasttoken": "lasttoken"}
+
+
+def pinned_encoder(asked: EncoderChoice) -> EncoderChoice:
+    """The encoder with its revision pinned. It is fetched now, so that a fault shows at once."""
+    is_default = asked.name in (MINILM, ONNX_COPY.name) and not Path(asked.name).is_dir()
+    # Kaggle's image may lack ONNX Runtime, so a kernel takes the attached original.
+    if is_default and asked.revision in ("", ONNX_COPY.revision) and KERNEL_INPUT not in os.environ:
+        fetch_onnx_copy()
+        return EncoderChoice(asked.name, ONNX_COPY.revision)
+    require_extra("torch", "transformers")
+    return EncoderChoice(asked.name, find_encoder(*asked).revision)
+
+
+def frozen_files(choice: EncoderChoice) -> dict[str, bytes]:
+    """The files that a `SentenceEncoder` is made from, for a choice that `pinned_encoder` gave."""
+    if choice.revision == ONNX_COPY.revision:
+        files = {name: path.read_bytes() for name, path in fetch_onnx_copy().items()}
+        description = MINILM_DESCRIPTION
+    else:
+        from quora_han.models.encoder_torch import pretrained_files
+
+        folder = find_encoder(*choice).folder
+        files, most_tokens = pretrained_files(folder)
+        description = description_of(choice.name, folder, most_tokens)
+    log.info(
+        "encoder: %s at %.19s, with %s pooling, windows of %d tokens and %s",
+        *choice,
+        description["pooling"],
+        description["window"],
+        f"the prefix {description['prefix']!r}" if description["prefix"] else "no prefix",
+    )
+    return files | {DESCRIPTION_FILE: json.dumps(description).encode()}
+
+
+def fetch_onnx_copy() -> dict[str, Path]:
+    """The ONNX copy's files in the hub's cache. Once they are there, no network is needed."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return {
+            name: Path(hf_hub_download(ONNX_COPY.name, place, revision=ONNX_COPY.revision))
+            for name, place in ONNX_COPY_FILES.items()
+        }
+    except Exception as error:  # The hub's client passes on the errors of its HTTP library.
+        cause = " ".join(str(error).split())
+        raise InputError(
+            f"The encoder {ONNX_COPY.name} (90 MB) cannot be fetched from Hugging Face "
+            f"({cause:.160}). Run the command once with a network, or do without an encoder: "
+            "--preset tfidf."
+        ) from None
+
+
+def description_of(name: str, folder: Path, most_tokens: int) -> EncoderDescription:
+    """How the encoder was trained to read, from the files that sentence-transformers saves."""
+    window = read_config(folder / "sentence_bert_config.json").get("max_seq_length") or most_tokens
+    return EncoderDescription(
+        pooling=pooling_of(folder), prefix=prefix_of(name, folder), window=min(window, most_tokens)
+    )
+
+
+def pooling_of(folder: Path) -> str:
+    """The encoder's own pooling. A plain language model has none, and takes the mean."""
+    config = read_config(pooling_file(folder))
+    named = (mode for mode, key in POOLING_KEYS.items() if config.get(f"pooling_mode_{key}"))
+    pooling = config.get("pooling_mode") or next(named, "mean")
+    if not isinstance(pooling, str) or pooling not in POOLINGS:
+        raise InputError(
+            f"{pooling_file(folder)}: the pooling {pooling!r} is not one of {', '.join(POOLINGS)}. "
+            "Choose another encoder."
+        )
+    return pooling
+
+
+def prefix_of(name: str, folder: Path) -> str:
+    """The prompt that the encoder names for classifying or by default, or else its family's."""
+    config = read_config(folder / "config_sentence_transformers.json")
+    prompts = {key.lower(): prompt for key, prompt in (config.get("prompts") or {}).items()}
+    for key in ("classification", (config.get("default_prompt_name") or "").lower()):
+        if prompts.get(key):
+            return prompts[key]
+    origin = read_config(folder / "config.json").get("_name_or_path", "")
+    for pattern, prefix in KNOWN_PREFIXES.items():
+        if any(re.search(pattern, Path(own).name.lower()) for own in (name, origin)):
+            return prefix
+    return ""
+
+
+def read_config(path: Path) -> Json:
+    """One of an encoder's JSON files, or nothing if it has no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path}: not a JSON object ({error}). Fetch the encoder again.") from None
+'''
+
+FILES["quora_han/models/encoder_torch.py"] = r'''
+"""A frozen encoder on PyTorch, which runs any that transformers knows, on a GPU if there is one."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from quora_han.core.errors import InputError
+from quora_han.models.encoders import LONGEST_WINDOW, require_extra
+
+require_extra("torch", "transformers")
+
+from quora_han.models.transformer_torch import (
+    PASS_TOKENS,
+    encoder_config,
+    read_pretrained,
+    safetensors,
+    seeded_torch,
+    torch,
+    torch_device,
+    transformers,
+)
+
+
+def pretrained_files(folder: Path) -> tuple[dict[str, bytes], int]:
+    """The network and the tokeniser in `folder` as three files, and the most tokens it can read."""
+    try:
+        with seeded_torch(0):
+            network, tokenizer = read_pretrained(folder, LONGEST_WINDOW)
+    except Exception as error:  # Each architecture's loader has errors of its own.
+        raise InputError(
+            f"The encoder in {folder} cannot be used ({error!s:.200}). Name an encoder that "
+            "transformers knows, with its tokeniser. Code from the hub is never run."
+        ) from None
+    tensors = {name: tensor.clone().contiguous() for name, tensor in network.state_dict().items()}
+    files = {
+        "tokenizer.json": tokenizer.to_str().encode(),
+        "config.json": network.config.to_json_string(use_diff=False).encode(),
+        "model.safetensors": safetensors.torch.save(tensors),
+    }
+    return files, (tokenizer.truncation or {})["max_length"]
+
+
+class TorchEncoderNetwork:
+    """An `EncoderNetwork` from the files that `pretrained_files` gave."""
+
+    threads = 1  # PyTorch spreads each batch over the cores by itself.
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        config = encoder_config(json.loads(files["config.json"]))
+        # Building the layers draws random numbers, which must not move the caller's generator.
+        with seeded_torch(0):
+            self.layers = transformers.AutoModel.from_config(config, trust_remote_code=False)
+        self.layers.load_state_dict(safetensors.torch.load(files["model.safetensors"]))
+        self.device = torch_device()
+        self.layers.to(self.device, torch.float32).eval()
+        _, self.batch_tokens = PASS_TOKENS[self.device.type]
+
+    def states(self, ids: np.ndarray) -> np.ndarray:
+        """The last layer's states, (windows, tokens, width)."""
+        with torch.inference_mode():
+            tokens = torch.from_numpy(ids).to(self.device)
+            output = self.layers(input_ids=tokens, attention_mask=torch.ones_like(tokens))
+        return output.last_hidden_state.cpu().numpy()
 '''
 
 FILES["quora_han/models/encoders.py"] = r'''
@@ -8519,6 +9004,10 @@ from quora_han.core.process import KERNEL_INPUT
 WEIGHT_FILES = "model*.safetensors"
 # The files of an encoder that are fetched, digested and uploaded. None is code or a pickle.
 ENCODER_FILES = ("*.json", "*.txt", "*.model", WEIGHT_FILES)
+# Where sentence-transformers saves an encoder's pooling, and its name in a dataset, which is flat.
+POOLING_FILE = "1_Pooling/config.json"
+FLAT_POOLING_FILE = "1_Pooling.config"
+LONGEST_WINDOW = 512  # A frozen encoder reads no more tokens at once, since their cost is squared.
 # A revision that starts with this is the digest of a folder. Any other is one of the hub's.
 FOLDER_REVISION = "sha256:"
 # The most characters that Kaggle allows in a dataset's name.
@@ -8530,7 +9019,7 @@ def require_extra(*libraries: str) -> None:
     missing = [name for name in libraries if not find_spec(name)]
     if missing:
         raise InputError(
-            f"A transformer needs {' and '.join(missing)}. Run `make install EXTRAS=transformer`, "
+            f"This encoder needs {' and '.join(missing)}. Run `make install EXTRAS=transformer`, "
             "or `pip install '.[transformer]'`."
         )
 
@@ -8592,8 +9081,8 @@ def download_encoder(name: str, revision: str) -> Path:
         folder = snapshot_download(
             name,
             revision=revision or None,
-            allow_patterns=list(ENCODER_FILES),
-            ignore_patterns="*/*",
+            allow_patterns=[*ENCODER_FILES, POOLING_FILE],
+            ignore_patterns="[!1]*/*",  # Other folders hold copies of the model in other formats.
         )
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
         cause = " ".join(str(error).split())
@@ -8626,6 +9115,12 @@ def encoder_files(folder: Path) -> list[Path]:
     return sorted(path for path in paths if path.is_file())
 
 
+def pooling_file(folder: Path) -> Path:
+    """The file that says how the encoder pools its states. It need not exist."""
+    flat = folder / FLAT_POOLING_FILE
+    return flat if flat.is_file() else folder / POOLING_FILE
+
+
 def folder_revision(folder: Path) -> str:
     """A digest of the encoder's files, which stands in for a commit."""
     digest = hashlib.sha256()
@@ -8647,13 +9142,14 @@ FILES["quora_han/models/features.py"] = r'''
 - A network reads an `EmbeddedCorpus`, one `Batch` at a time.
 - The linear model reads `HashedWords`.
 - A transformer reads `PackedStrings`.
+- A layer on a frozen encoder reads `encodings`.
 
 Each form is made once, for all the members that ask for it with the same rules. An exported model
 makes its features here too, so this module needs only numpy.
 """
 
 from array import array
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce, wraps
 from itertools import repeat
@@ -8663,7 +9159,7 @@ from zlib import crc32
 import numpy as np
 
 from quora_han.core.ragged import offsets_of, ragged_take, segment_ids
-from quora_han.core.settings import Member
+from quora_han.core.settings import ENCODER_VECTORS, Member, MemberSettings
 from quora_han.data.corpus import Corpus, build_corpus
 from quora_han.data.prose import SENTENCE_BREAK
 from quora_han.data.text_rules import UNSPACED_SCRIPT, TextRules, edited
@@ -8674,6 +9170,7 @@ from quora_han.data.vector_lookup import (
     spellings,
     vocabulary_vectors,
 )
+from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
 
 # How many figures `BatchMaker.counts` gives for each text.
 COUNT_FEATURES = 5
@@ -8724,6 +9221,7 @@ class Texts:
     strings: list[str]
     members: Collection[Member]
     vector_source: Callable[[str], VectorSource]  # Opens a set of word vectors by its name.
+    open_encoder: Callable[[EncoderChoice], SentenceEncoder]
     made: dict[Hashable, Any] = field(default_factory=dict)
 
     @shared
@@ -8746,14 +9244,44 @@ class Texts:
         return WordVectors(self.vector_source(name), tokens)
 
     @shared
-    def embedded(self, rules: TextRules, recipe: VectorRecipe) -> "EmbeddedCorpus":
-        """The corpus, with a vector for each word of its vocabulary."""
+    def encoded_words(self, rules: TextRules, choice: EncoderChoice) -> WordVectors:
+        """The encoder's vector for each word. It knows them all, so no other spelling is tried."""
+        return WordVectors(self.open_encoder(choice).word_vectors, self.corpus(rules).vocabulary)
+
+    def embedded(self, member: Member) -> "EmbeddedCorpus":
+        """The member's corpus, with a vector for each word of its vocabulary."""
+        return self.embedded_by(TextRules.of(member), VectorRecipe.of(member), word_encoder(member))
+
+    @shared
+    def embedded_by(
+        self, rules: TextRules, recipe: VectorRecipe, encoder: EncoderChoice | None
+    ) -> "EmbeddedCorpus":
+        """`embedded`, from only those settings that matter to it, so that members can share it."""
         corpus = self.corpus(rules)
         words = corpus.vocabulary
-        vector_sets = [self.vector_set(name) for name in recipe.names]
+        vector_sets = [
+            self.encoded_words(rules, encoder)
+            if encoder and name == ENCODER_VECTORS
+            else self.vector_set(name)
+            for name in recipe.names
+        ]
         vectors, known = vocabulary_vectors(words, recipe, vector_sets)
         capitals = [(word[:1].isupper(), word.isupper() and len(word) > 1) for word in words]
         return EmbeddedCorpus(corpus, vectors, known, np.array(capitals))
+
+
+def word_encoder(member: MemberSettings) -> EncoderChoice | None:
+    """The encoder that gives a network its word vectors, if one does.
+
+    Training pins its revision. Without that, `encoder` is the name of a user's own vector file.
+    """
+    is_encoded = ENCODER_VECTORS in member.vectors and member.encoder_revision
+    return EncoderChoice.of(member) if is_encoded else None
+
+
+def stored_sets(member: MemberSettings) -> list[str]:
+    """The names of a network's vector sets that are files or stores."""
+    return [name for name in member.vectors if name != ENCODER_VECTORS or not word_encoder(member)]
 
 
 @dataclass
@@ -8894,16 +9422,193 @@ class PackedStrings:
         return [self.content[start:end].tobytes().decode() for start, end in spans]
 
 
-@shared
-def packed_strings(texts: Texts, rules: TextRules) -> PackedStrings:
+def plain_strings(strings: list[str], rules: TextRules) -> Iterator[str]:
     """The texts with single spaces. Under `prose`, HTML entities and markup become plain text."""
     editors = rules.editors(sentences=False)
-    plain = (reduce(edited, editors, text).replace(SENTENCE_BREAK, " ") for text in texts.strings)
-    encoded = [" ".join(text.split()).encode(errors="replace") for text in plain]
+    for text in strings:
+        plain = reduce(edited, editors, text).replace(SENTENCE_BREAK, " ")
+        yield " ".join(plain.split()).encode(errors="replace").decode()
+
+
+@shared
+def encodings(texts: Texts, rules: TextRules, choice: EncoderChoice) -> np.ndarray:
+    """What a frozen encoder makes of each of the `plain_strings`, as (texts, width)."""
+    return texts.open_encoder(choice).encode(list(plain_strings(texts.strings, rules)))
+
+
+@shared
+def packed_strings(texts: Texts, rules: TextRules) -> PackedStrings:
+    """The `plain_strings`, in one array."""
+    encoded = [text.encode() for text in plain_strings(texts.strings, rules)]
     lengths = np.array(list(map(len, encoded)), np.int64)
     # One byte is added, because workers map the array from a file and an empty one cannot be.
     content = np.frombuffer(b"".join([*encoded, b" "]), np.uint8)
     return PackedStrings(content, offsets_of(lengths))
+'''
+
+FILES["quora_han/models/frozen.py"] = r'''
+"""A linear layer on a pretrained sentence encoder, which is itself never trained.
+
+The texts are encoded once for the whole run, so a fold takes only the seconds of a regression.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from quora_han.core.settings import Settings
+from quora_han.data.text_rules import TextRules
+from quora_han.models.encoder_sources import pinned_encoder
+from quora_han.models.features import Texts, encodings
+from quora_han.models.learner import (
+    FitInputs,
+    FitResult,
+    Learner,
+    Parts,
+    Predictor,
+    SearchRanges,
+    Weights,
+)
+from quora_han.models.linear_fit import LinearProblem
+from quora_han.models.sentence_encoder import EncoderChoice
+
+# L-BFGS stops after this many iterations, or when one would lower the mean loss by less than this.
+ITERATIONS = 80
+TOLERANCE = 1e-4
+BLOCK_ROWS = 20_000  # The encodings are rotated this many at a time, to bound the memory.
+# The penalties among which ridge regression chooses, and the limits of the `linear_c` that follows.
+RIDGE_PENALTIES = np.geomspace(0.03, 300, 33)
+LINEAR_C_RANGE = (0.3, 40.0)
+LINEAR_C_FACTOR = 0.5  # Least squares overstates how well the classes part.
+
+
+@dataclass(frozen=True)
+class FrozenLearner(Learner[np.ndarray]):
+    """`model=frozen`. Its weights are one matrix, (width + 1, outputs), with the bias last."""
+
+    chooses_penalty: bool = False  # Whether `linear_c` is `auto`, and so follows each fold's rows.
+
+    uses_encoder = True
+    exported_kind = "frozen"
+
+    def resolved(self, asked: Settings) -> Self:
+        """Fetch the encoder, and pin its revision."""
+        revision = pinned_encoder(EncoderChoice.of(self.member)).revision
+        member = replace(self.member, encoder_revision=revision)
+        return replace(self, member=member, chooses_penalty=asked.linear_c == "auto")
+
+    def frozen_encoder(self) -> EncoderChoice:
+        """The setting `encoder`."""
+        return EncoderChoice.of(self.member)
+
+    def prepare(self, texts: Texts) -> np.ndarray:
+        """Each text's encoding, (texts, width)."""
+        return encodings(texts, TextRules.of(self.member), self.frozen_encoder())
+
+    def steps(self, rows: int) -> int:
+        """A step is one iteration of L-BFGS over all the rows."""
+        return ITERATIONS
+
+    def fit(self, features: np.ndarray, fitting: FitInputs) -> FitResult:
+        """Fit the layer on the encodings' principal components, where L-BFGS needs few steps."""
+        components = PrincipalComponents(features, fitting.rows, fitting.row_weights)
+        c = self.member.linear_c
+        if self.chooses_penalty:
+            c = suitable_c(components, fitting.targets, fitting.row_weights)
+        positive_weight = self.member.positive_weight
+        problem = LinearProblem(
+            components, self.task, fitting.targets, fitting.row_weights, positive_weight, c
+        )
+        fitting.step_budget.begin()
+        weights = problem.solve(TOLERANCE, fitting.step_budget.advance)
+        return FitResult({"weights": components.on_encodings(weights), "linear_c": np.array(c)})
+
+    def load(self, weights: Weights) -> "LayerPredictor":
+        """The layer with these weights."""
+        return LayerPredictor(weights["weights"])
+
+    def search_ranges(self) -> SearchRanges:
+        """The strength of the penalty, and the weight of the positive class."""
+        return {"linear_c": (0.1, 100.0), "positive_weight": (1.0, 4.0)}
+
+    def exported_parts(self, models: list[Weights], float_type: type[np.floating]) -> Parts:
+        """Every model's weights. The export holds the encoder apart, once for all its members."""
+        return {"weights.npy": np.stack([model["weights"] for model in models])}
+
+
+@dataclass(frozen=True)
+class LayerPredictor(Predictor[np.ndarray]):
+    """One fitted layer."""
+
+    weights: np.ndarray
+
+    def logits(self, features: np.ndarray, rows: np.ndarray, threads: int = 1) -> np.ndarray:
+        """The logits (len(rows), outputs)."""
+        return features[rows] @ self.weights[:-1] + self.weights[-1]
+
+
+class PrincipalComponents:
+    """Some rows' encodings as the `Features` of a `LinearProblem`, with uncorrelated columns.
+
+    They are centred, rotated, and scaled to a mean squared length of 1. A rotation does not change
+    an L2 penalty, and the scale makes one penalty mean the same for every encoder.
+    """
+
+    def __init__(self, encodings: np.ndarray, rows: np.ndarray, row_weights: np.ndarray) -> None:
+        blocks = [slice(start, start + BLOCK_ROWS) for start in range(0, len(rows), BLOCK_ROWS)]
+        self.matrix = np.ones((len(rows), encodings.shape[1] + 1), np.float32)
+        columns = self.matrix[:, :-1]
+        for block in blocks:
+            columns[block] = encodings[rows[block]]
+        self.centre = np.einsum("i,ij->j", row_weights[:, 0], columns) / len(rows)
+
+        weighted = ((columns[at] - self.centre) * np.sqrt(row_weights[at]) for at in blocks)
+        squares, axes = np.linalg.eigh(sum(part.T @ part for part in weighted))
+        mean_square = max(squares.sum() / len(rows), 1e-12)
+        self.rotation = axes / np.sqrt(mean_square)
+        self.squares = np.append(np.maximum(squares, 0) / mean_square, len(rows))
+        for block in blocks:
+            columns[block] = (columns[block] - self.centre) @ self.rotation
+
+    def logits(self, weights: np.ndarray) -> np.ndarray:
+        """The matrix times `weights` (width + 1, outputs), as (rows, outputs)."""
+        return self.matrix @ weights
+
+    def gradient(self, errors: np.ndarray) -> np.ndarray:
+        """The weights' gradient, from the logits' one (rows, outputs)."""
+        return self.matrix.T @ errors
+
+    def column_squares(self) -> np.ndarray:
+        """Each column's weighted sum of squares."""
+        return self.squares
+
+    def on_encodings(self, weights: np.ndarray) -> np.ndarray:
+        """The weights that give the same logits from the encodings as they came."""
+        rotated_back = self.rotation @ weights[:-1]
+        bias = weights[-1] - self.centre @ rotated_back
+        return np.vstack([rotated_back, bias]).astype(np.float32)
+
+
+def suitable_c(components: PrincipalComponents, targets: np.ndarray, weights: np.ndarray) -> float:
+    """The inverse penalty for these rows: high where the classes part cleanly, and low in noise.
+
+    On uncorrelated columns, ridge regression has its cross-validated error in closed form for every
+    penalty (Golub, Heath and Wahba 1979). As in discriminant analysis, a logistic model's weights
+    are about ridge's over the variance of its errors, so the best penalty converts to a `linear_c`.
+    """
+    rows = len(targets)
+    centred = targets - (weights * targets).mean(axis=0)
+    squares = components.squares[:-1]
+    products = components.gradient((weights * centred).astype(np.float32))[:-1]
+    explained = (products.astype(float) ** 2).sum(axis=1) / np.maximum(squares, 1e-6)
+
+    kept = squares / (squares + RIDGE_PENALTIES[:, None])  # (penalties, width)
+    residuals = (weights * centred**2).sum() - ((2 * kept - kept**2) * explained).sum(axis=1)
+    freedom = np.maximum(rows - 1 - kept.sum(axis=1), 1e-3)
+    errors = np.maximum(residuals, 1e-9) * rows / freedom**2 / targets.shape[1]
+    best = errors.argmin()
+    return float(np.clip(LINEAR_C_FACTOR / (RIDGE_PENALTIES[best] * errors[best]), *LINEAR_C_RANGE))
 '''
 
 FILES["quora_han/models/learner.py"] = r'''
@@ -8924,8 +9629,9 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 
 from quora_han.core.errors import InputError, RunError
-from quora_han.core.settings import Member, Settings
-from quora_han.models.features import Texts
+from quora_han.core.settings import ENCODER_VECTORS, Member, MemberSettings, Settings
+from quora_han.models.features import Texts, word_encoder
+from quora_han.models.sentence_encoder import EncoderChoice
 from quora_han.tasks.task import Task
 
 # A probe knows a job's speed once it has taken this many steps and timed them for this long.
@@ -9056,6 +9762,20 @@ class Learner(ABC, Generic[Features]):
     # The kind of member, in `serving/members.py`, that reads its `exported_parts`.
     exported_kind: ClassVar[str | None] = None
 
+    @classmethod
+    def needs_vectors(cls, member: MemberSettings) -> bool:
+        """Whether such a member reads word vectors from a file or a store."""
+        return cls.uses_vectors and set(member.vectors) != {ENCODER_VECTORS}
+
+    @classmethod
+    def needs_encoder(cls, member: MemberSettings) -> bool:
+        """Whether such a member needs the pretrained `encoder`, if only for its word vectors."""
+        return cls.uses_encoder or (cls.uses_vectors and ENCODER_VECTORS in member.vectors)
+
+    def frozen_encoder(self) -> EncoderChoice | None:
+        """The encoder that its features come from, which a run and an export must hold."""
+        return word_encoder(self.member) if self.uses_vectors else None
+
     @abstractmethod
     def prepare(self, texts: Texts) -> Features:
         """Make the features of all the texts. It sees no label, and all folds share the result."""
@@ -9159,12 +9879,15 @@ from quora_han.models.learner import (
     SearchRanges,
     Weights,
 )
+from quora_han.models.linear_fit import LinearProblem
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
 
 # L-BFGS stops after this many iterations, unless it has converged sooner.
 LINEAR_ITERATIONS = 60
+# With many outputs, it has converged when a step would lower the mean loss by less than this.
+TOLERANCE = 1e-3
 # The past steps that L-BFGS remembers. Each takes two arrays as large as the weights.
 LBFGS_HISTORY = 6
 # A feature must occur in this many documents. A rarer one could only memorise its own row.
@@ -9194,16 +9917,31 @@ class LinearLearner(Learner[HashedWords]):
         vocabulary = table.learn_vocabulary()
         tfidf = TfidfMatrix(table, vocabulary)
         del table  # Its hashes, two for each token, need not stay in memory during the fit.
-        return FitResult(vocabulary | {"weights": self.fit_coefficients(tfidf, fitting)})
+        fit = self.fit_one_output if self.task.outputs == 1 else self.fit_many_outputs
+        return FitResult(vocabulary | {"weights": fit(tfidf, fitting)})
 
-    def fit_coefficients(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
+    def fit_many_outputs(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
         """Minimise the summed loss plus an L2 penalty, whose strength is 1 / `linear_c`."""
+        member = self.member
+        problem = LinearProblem(
+            tfidf,
+            self.task,
+            fitting.targets,
+            fitting.row_weights,
+            member.positive_weight,
+            member.linear_c,
+        )
+        fitting.step_budget.begin()
+        return problem.solve(TOLERANCE, fitting.step_budget.advance).ravel()
+
+    def fit_one_output(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
+        """The same with SciPy's L-BFGS, by which the contest's kernel keeps its exact results."""
         task = self.task
         positive_weight = self.member.positive_weight
         intercept = slice(-task.outputs, None)
 
         def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
-            logits = tfidf.logits(weights)
+            logits = tfidf.logits(weights[:, None])
             losses = task.loss(fitting.targets, logits, positive_weight)
             errors = task.loss_gradient(fitting.targets, logits, positive_weight)
             penalty_gradient = weights / self.member.linear_c
@@ -9272,7 +10010,7 @@ class LinearPredictor(Predictor[HashedWords]):
     def logits(self, features: HashedWords, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (len(rows), outputs). Features that the model has not seen are ignored."""
         tfidf = TfidfMatrix(NgramTable(features, rows), self.model)
-        return tfidf.logits(self.model["weights"]).astype(np.float32)
+        return tfidf.logits(self.model["weights"].reshape(tfidf.width, -1))
 
 
 def coefficients_by_block(model: Weights) -> dict[str, np.ndarray]:
@@ -9339,18 +10077,29 @@ class TfidfMatrix:
         self.gram_scale = 1 / np.sqrt(np.maximum(gram_squares, 1))[:, None]
 
     def logits(self, weights: np.ndarray) -> np.ndarray:
-        """The matrix times flat `weights` (width * outputs,), as (documents, outputs)."""
-        weights = weights.reshape(self.width, -1)
-        of_terms, of_grams = np.split(weights[:-1].astype(np.float32), [self.terms.shape[1]])
-        by_terms = self.term_scale * (self.terms @ of_terms)
-        by_grams = self.gram_scale * (self.words @ (self.grams @ of_grams))
-        return by_terms + by_grams + weights[-1]
+        """The matrix times `weights` (width, outputs), as (documents, outputs) of their type."""
+        terms = self.terms.shape[1]
+        of_terms, of_grams = np.split(weights[:-1].astype(np.float32, copy=False), [terms])
+        logits = self.term_scale.astype(weights.dtype) * (self.terms @ of_terms)
+        logits += self.gram_scale.astype(weights.dtype) * (self.words @ (self.grams @ of_grams))
+        logits += weights[-1]
+        return logits
 
     def gradient(self, errors: np.ndarray) -> np.ndarray:
         """The weights' gradient (width, outputs), from the logits' one (documents, outputs)."""
-        terms = self.terms.T @ (self.term_scale * errors).astype(np.float32)
-        grams = self.grams.T @ (self.words.T @ (self.gram_scale * errors).astype(np.float32))
+
+        def scaled(scale: np.ndarray) -> np.ndarray:
+            return (scale.astype(errors.dtype) * errors).astype(np.float32, copy=False)
+
+        terms = self.terms.T @ scaled(self.term_scale)
+        grams = self.grams.T @ (self.words.T @ scaled(self.gram_scale))
         return np.concatenate([terms, grams, [errors.sum(axis=0)]])
+
+    def column_squares(self) -> np.ndarray:
+        """Each column's sum of squares, (width,), as if no two words of a text shared an n-gram."""
+        terms = self.terms.power(2).T @ self.term_scale**2
+        grams = self.grams.power(2).T @ (self.words.T @ self.gram_scale**2)
+        return np.concatenate([terms.ravel(), grams.ravel(), [len(self.term_scale)]])
 
 
 def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> "csr_matrix":
@@ -9364,6 +10113,172 @@ def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> "cs
     matrix.sum_duplicates()
     matrix.data[:] = 1  # A column that a row names twice counts once.
     return matrix
+'''
+
+FILES["quora_han/models/linear_fit.py"] = r'''
+"""Fits a linear layer under the task's loss and an L2 penalty, by L-BFGS in float32.
+
+With many classes there are millions of weights, and a general optimiser spends most of its time
+and memory on them. This one uses the fact that the logits are linear in the weights: a line search
+needs no product with the features, and the features' scales give a preconditioner.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from quora_han.tasks.task import Task
+
+# L-BFGS remembers up to this many steps, within this much memory. Each takes twice the weights'.
+MOST_REMEMBERED_STEPS = 5
+HISTORY_BYTES = 150_000_000
+# A step is long enough once the loss's gradient along it has shrunk to this share.
+LINE_SEARCH_SHARE = 0.7
+LINE_SEARCH_TRIES = 12
+
+
+class Features(Protocol):
+    """A matrix of (rows, width). Its last column is all ones, for a bias without a penalty."""
+
+    def logits(self, weights: np.ndarray) -> np.ndarray:
+        """The matrix times `weights` (width, outputs), as (rows, outputs)."""
+
+    def gradient(self, errors: np.ndarray) -> np.ndarray:
+        """The weights' gradient (width, outputs), from the logits' one (rows, outputs)."""
+
+    def column_squares(self) -> np.ndarray:
+        """About the sum of squares in each column, (width,)."""
+
+
+class Step(NamedTuple):
+    """One step that L-BFGS remembers."""
+
+    move: np.ndarray  # The change in the weights.
+    change: np.ndarray  # The change in their gradient.
+    curvature: float  # The dot product of the two.
+
+
+@dataclass
+class LinearProblem:
+    """The summed loss of some rows, plus the squared weights over twice `c`."""
+
+    features: Features
+    task: Task
+    targets: np.ndarray  # (rows, outputs)
+    row_weights: np.ndarray  # (rows, 1)
+    positive_weight: float
+    c: float
+
+    def solve(
+        self, tolerance: float, go_on: Callable[[], bool], start: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The weights (width, outputs), from `start` or else from the classes' base rates.
+
+        It stops when `go_on`, which is asked after each step, says no, or when a step promises to
+        lower the mean loss by less than `tolerance`.
+        """
+        squares = self.features.column_squares()
+        penalty = np.append(np.full(len(squares) - 1, 1 / self.c), 0).astype(np.float32)[:, None]
+        if start is None:
+            start = np.zeros((len(squares), self.task.outputs), np.float32)
+            start[-1] = self.task.initial_logits(self.targets)
+        weights = start.copy()
+        logits = self.features.logits(weights)
+        errors = self.errors(logits)
+        gradient = self.features.gradient(errors) + penalty * weights
+        remembered = np.clip(HISTORY_BYTES // (2 * weights.nbytes), 1, MOST_REMEMBERED_STEPS)
+        history: deque[Step] = deque(maxlen=int(remembered))
+
+        while True:
+            # The mean squared error stands in for the loss's second derivative, which it tracks.
+            sharpness = max(dot(errors, errors) / errors.size, 1e-6)
+            scales = 1 / (np.float32(sharpness) * squares.astype(np.float32)[:, None] + penalty)
+            move = descent_direction(gradient, history, scales)
+            descent = dot(gradient, move)
+            if -descent <= tolerance * len(self.targets):
+                return weights
+            logit_move = self.features.logits(move)
+            penalised = penalty * move
+            penalty_terms = dot(weights, penalised), dot(move, penalised)
+            del penalised
+            length, errors = self.line_search(logits, logit_move, descent, *penalty_terms)
+
+            move *= length
+            weights += move
+            logits += length * logit_move
+            change = gradient  # Its memory is used again.
+            gradient = self.features.gradient(errors)
+            gradient += penalty * weights
+            np.subtract(gradient, change, out=change)
+            if (curvature := dot(move, change)) > 0:
+                history.append(Step(move, change, curvature))
+            if not go_on():
+                return weights
+
+    def errors(self, logits: np.ndarray) -> np.ndarray:
+        """The loss's gradient with respect to the logits, (rows, outputs) float32."""
+        errors = self.task.loss_gradient(self.targets, logits, self.positive_weight)
+        errors *= self.row_weights
+        return errors.astype(np.float32)
+
+    def line_search(
+        self, logits: np.ndarray, move: np.ndarray, descent: float, offset: float, growth: float
+    ) -> tuple[float, np.ndarray]:
+        """How far to go along a direction that moves the logits by `move`, and the errors there.
+
+        The loss is convex, so its gradient along the line is enough to find its least. That starts
+        at `descent`, and the penalty's part of it is `offset + length * growth`.
+        """
+        short, long = (0.0, descent), None  # Each is a length, and the gradient there.
+        length = 1.0
+        for tries_left in reversed(range(LINE_SEARCH_TRIES)):
+            errors = self.errors(logits + length * move)
+            along = dot(errors, move) + offset + length * growth
+            if abs(along) <= LINE_SEARCH_SHARE * -descent or not tries_left:
+                break
+            if along < 0:
+                short = length, along
+            else:
+                long = length, along
+            if long is None:
+                length *= 3
+            else:  # Where a straight line through the two would cross zero, but not near an end.
+                share = min(max(short[1] / (short[1] - long[1]), 0.1), 0.9)
+                length = short[0] + share * (long[0] - short[0])
+        return length, errors
+
+
+def descent_direction(gradient: np.ndarray, history: deque[Step], scales: np.ndarray) -> np.ndarray:
+    """The two loops of L-BFGS (Nocedal 1980). `scales` is the guess at the inverse Hessian."""
+    direction = np.negative(gradient, order="C")
+    shares = []
+    for step in reversed(history):
+        shares.append(dot(step.move, direction) / step.curvature)
+        add_multiple(direction, -shares[-1], step.change)
+    if history:
+        last = history[-1]
+        by_row = np.einsum("ij,ij->i", last.change, last.change)
+        scales = scales * np.float32(last.curvature / dot(by_row[:, None], scales))
+    direction *= scales
+    for step in history:
+        share = shares.pop() - dot(step.change, direction) / step.curvature
+        add_multiple(direction, share, step.move)
+    return direction
+
+
+def dot(one: np.ndarray, other: np.ndarray) -> float:
+    """The sum of the products of two matrices' entries. BLAS's would depend on its threads."""
+    return float(np.einsum("ij,ij->i", one, other).sum(dtype=float))
+
+
+def add_multiple(total: np.ndarray, factor: float, term: np.ndarray) -> None:
+    """`total += factor * term` for float32 matrices, in one pass and with no copy."""
+    from scipy.linalg.blas import saxpy
+
+    saxpy(term.reshape(-1), total.reshape(-1), a=factor)
 '''
 
 FILES["quora_han/models/neural/__init__.py"] = r'''
@@ -10496,8 +11411,6 @@ from functools import partial
 
 import numpy as np
 
-from quora_han.data.text_rules import TextRules
-from quora_han.data.vector_lookup import VectorRecipe
 from quora_han.models.features import EmbeddedCorpus, Texts
 from quora_han.models.learner import (
     FitInputs,
@@ -10519,7 +11432,7 @@ class NetworkLearner(Learner[EmbeddedCorpus]):
 
     def prepare(self, texts: Texts) -> EmbeddedCorpus:
         """Tokenise the texts, and look up a vector for each distinct word."""
-        return texts.embedded(TextRules.of(self.member), VectorRecipe.of(self.member))
+        return texts.embedded(self.member)
 
     def steps(self, rows: int) -> int:
         """A step is one batch."""
@@ -11519,6 +12432,196 @@ def permute(values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
         return tf.gather(values, order), gradient
 
     return gather(values)
+'''
+
+FILES["quora_han/models/sentence_encoder.py"] = r'''
+"""A pretrained encoder that is never trained: it turns each text into one vector of unit length.
+
+An encoder is a few files, which a run and an exported model each hold once:
+
+encoder.json     How it reads a text: its pooling, its prefix and its window.
+tokenizer.json   Its tokeniser.
+model.onnx       Its network, for ONNX Runtime; or else, for PyTorch,
+config.json      its architecture, and
+model.safetensors  its weights.
+"""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self, TypedDict
+
+import numpy as np
+
+from quora_han.core.errors import InputError
+from quora_han.core.files import Json
+from quora_han.core.settings import MemberSettings
+from quora_han.data.vector_files import FoundVectors
+
+DESCRIPTION_FILE = "encoder.json"
+TOKENIZER_FILE = "tokenizer.json"
+ONNX_FILE = "model.onnx"
+# Word vectors are centred on this many of the tokeniser's own words, and scaled to GloVe's spread.
+REFERENCE_WORDS = 400
+WORD_VECTOR_DEVIATION = 0.35
+
+# From the states of a batch, (windows, tokens, width), to one vector for each window.
+POOLINGS: dict[str, Callable[[Any], Any]] = {
+    "mean": lambda states: states.mean(axis=1),
+    "cls": lambda states: states[:, 0],
+    "max": lambda states: states.max(axis=1),
+    "lasttoken": lambda states: states[:, -1],
+}
+
+
+class EncoderDescription(TypedDict):
+    """The content of encoder.json."""
+
+    pooling: str  # One of POOLINGS.
+    prefix: str  # What the encoder was trained to see before a text, such as "query: ".
+    window: int  # The most tokens that it reads at once.
+
+
+class EncoderChoice(NamedTuple):
+    """Which encoder a member reads with. By the time of training, the revision is pinned."""
+
+    name: str
+    revision: str
+
+    @classmethod
+    def of(cls, member: MemberSettings) -> Self:
+        """The member's."""
+        return cls(member.encoder, member.encoder_revision)
+
+    @property
+    def folder(self) -> str:
+        """What a run or an exported model calls the folder of its files. No member has a dot."""
+        return f"encoder.{hashlib.sha256(ascii(tuple(self)).encode()).hexdigest()[:12]}"
+
+
+class EncoderNetwork(Protocol):
+    """An encoder's layers, in whichever library runs them."""
+
+    batch_tokens: int  # The most tokens to give it at once.
+    threads: int  # How many batches it can work on at the same time.
+
+    def states(self, ids: np.ndarray) -> np.ndarray:
+        """The last layer's states, (windows, tokens, width), for token ids without padding."""
+
+
+def open_tokenizer(content: Json) -> Any:
+    """The tokeniser that a tokenizer.json describes, set not to pad."""
+    if not find_spec("tokenizers"):
+        raise InputError("This model holds a pretrained encoder. Run `pip install tokenizers`.")
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(json.dumps(content | {"padding": None}))
+    # From version 1 of the library on, only a compiled tokeniser encodes.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+class SentenceEncoder:
+    """Encodes texts. It never changes, so threads may share it.
+
+    A batch holds only windows of one length. Nothing is padded, so no time is spent on padding, and
+    a text's encoding does not depend on the others.
+    """
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.files = files
+        self.description: EncoderDescription = json.loads(files[DESCRIPTION_FILE])
+        self.tokenizer = open_tokenizer(json.loads(files[TOKENIZER_FILE]) | {"truncation": None})
+
+        # Each window is framed as a whole text would be: [CLS], the prefix, the text, [SEP].
+        framed = self.tokenizer.encode("a").ids
+        bare = self.token_ids("a")
+        start = framed.index(bare[0])
+        self.opening = framed[:start] + self.token_ids(self.description["prefix"].strip())
+        self.closing = framed[start + len(bare) :]
+
+    @cached_property
+    def network(self) -> EncoderNetwork:
+        """The layers. They load on first use, so cached encodings need none."""
+        if ONNX_FILE in self.files:
+            from quora_han.models.onnx_session import OnnxEncoderNetwork
+
+            return OnnxEncoderNetwork(self.files[ONNX_FILE])
+        from quora_han.models.encoder_torch import TorchEncoderNetwork
+
+        return TorchEncoderNetwork(self.files)
+
+    def token_ids(self, text: str) -> list[int]:
+        """A text's tokens alone. `encode_batch` would start threads that a fork would lack."""
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def windows(self, text: str) -> list[list[int]]:
+        """The text's token ids, in as few framed windows of equal length as the encoder allows."""
+        ids = self.token_ids(text)
+        room = self.description["window"] - len(self.opening) - len(self.closing)
+        count = max(1, -(-len(ids) // room))
+        cuts = [len(ids) * part // count for part in range(count + 1)]
+        framed = [self.opening + ids[start:end] + self.closing for start, end in pairwise(cuts)]
+        return [window or [0] for window in framed]  # Some tokenisers frame nothing.
+
+    def encode(self, texts: Sequence[str]) -> np.ndarray:
+        """Each text's encoding, (texts, width) float32: the mean of its windows', at length 1."""
+        by_length = defaultdict(list)
+        for row, text in enumerate(texts):
+            for window in self.windows(text):
+                by_length[len(window)].append((row, window))
+        batches = []
+        for length, windows in by_length.items():
+            size = max(1, self.network.batch_tokens // length)
+            batches += [windows[start : start + size] for start in range(0, len(windows), size)]
+
+        def pooled(batch: list[tuple[int, list[int]]]) -> np.ndarray:
+            states = self.network.states(np.array([window for _, window in batch], np.int64))
+            return np.array(POOLINGS[self.description["pooling"]](states))
+
+        threads = min(self.network.threads, len(batches))
+        if threads > 1:
+            with ThreadPoolExecutor(threads) as pool:
+                vectors = np.concatenate(list(pool.map(pooled, batches)))
+        else:
+            vectors = np.concatenate(list(map(pooled, batches)))
+        sums = np.zeros((len(texts), vectors.shape[1]), np.float32)
+        np.add.at(sums, [row for batch in batches for row, _ in batch], vectors)
+        return sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-12)
+
+    @cached_property
+    def word_vectors(self) -> "EncodedWords":
+        """This encoder as a set of word vectors."""
+        vocabulary = sorted(filter(str.isalpha, self.plain_tokens()))
+        step = len(vocabulary) // REFERENCE_WORDS + 1
+        reference = self.encode(vocabulary[::step] or ["a", "b"])
+        centre = reference.mean(axis=0)
+        return EncodedWords(self, centre, WORD_VECTOR_DEVIATION / (reference - centre).std())
+
+    def plain_tokens(self) -> set[str]:
+        """The tokeniser's vocabulary, without the marks by which some show a word's start."""
+        return {token.lstrip("▁Ġ") for token in self.tokenizer.get_vocab()}
+
+
+class EncodedWords(NamedTuple):
+    """Word vectors for any word, each encoded alone. No text moves `centre` or `scale`."""
+
+    encoder: SentenceEncoder
+    centre: np.ndarray
+    scale: float
+    path: Path = Path("encoder")  # How a message names this set.
+
+    def lookup(self, tokens: Sequence[str]) -> FoundVectors:
+        """The vectors of the distinct `tokens`, all of which are known."""
+        matrix = (self.encoder.encode(tokens) - self.centre) * np.float32(self.scale)
+        # No word is unknown, but merging several sets measures each one's spread by its UNK.
+        unk = np.resize(np.float32([1, -1]), len(self.centre)) * np.float32(WORD_VECTOR_DEVIATION)
+        return FoundVectors(np.arange(len(tokens)), matrix, unk)
 '''
 
 FILES["quora_han/models/transformer.py"] = r'''
@@ -14001,8 +15104,11 @@ RUN_ENTRIES = (
     "train.log",
     "run.json",
 )
-# What a job leaves under models/ and tensorboard/.
-JOB_FILE = re.compile(r".*\bseed\d+-fold\d+(\.npz|\.safetensors|/events\.out\.tfevents\.0)")
+# What a job leaves under models/ and tensorboard/, and the files of a frozen encoder.
+JOB_FILE = re.compile(
+    r".*\bseed\d+-fold\d+(\.npz|\.safetensors|/events\.out\.tfevents\.0)"
+    r"|models/encoder\.[0-9a-f]{12}/\w+\.(json|onnx|safetensors)"
+)
 
 
 class RunFolder:
@@ -14052,6 +15158,11 @@ class RunFolder:
         with atomic_path(self.path / name) as partial:
             partial.write_bytes(content)
 
+    def save_encoder(self, folder: str, files: Mapping[str, bytes]) -> None:
+        """Write a frozen encoder's files, once for all the members and folds that use it."""
+        for name, content in files.items():
+            self.write_bytes(encoder_file(folder, name), content)
+
     def save_lengths(self, lengths: np.ndarray) -> None:
         """Write each training row's numbers of tokens and of sentences, (rows, 2)."""
         with atomic_path(self.path / "lengths.npy") as partial:
@@ -14091,6 +15202,14 @@ def job_file(model: PlannedModel, fold: int) -> str:
     """Where a job's weights and logits are, inside the run folder."""
     member = checked_value("name", model.member)  # So a run from elsewhere can name no other path.
     return f"models/{member}/seed{model.seed:d}-fold{fold}.npz"
+
+
+def encoder_file(folder: str, name: str) -> str:
+    """Where a file of a frozen encoder is, inside the run folder."""
+    place = f"models/{folder}/{name}"
+    if not JOB_FILE.fullmatch(place):  # So a run from elsewhere can name no other path.
+        raise InputError(f"{place!r} cannot be an encoder's file. Copy the run again.")
+    return place
 
 
 def tensor_file(model: PlannedModel, fold: int) -> str:
@@ -14535,6 +15654,9 @@ def describe_cuts(models: Iterable[PlannedModel]) -> list[str]:
 FILES["quora_han/training/prepare.py"] = r'''
 """Turns settings and a dataset into learners, and into the features that their jobs read."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14545,15 +15667,21 @@ from quora_han.core.config import DataShape, resolve_member
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json
 from quora_han.core.logs import log
-from quora_han.core.settings import Member, Settings
+from quora_han.core.settings import ENCODER_VECTORS, MINILM, MULTILINGUAL, Member, Settings
 from quora_han.data.corpus import shape_of
 from quora_han.data.dataset import EXTRA_ROW, TEST_ROW, Dataset
+from quora_han.data.inputs import is_quora
+from quora_han.data.language import is_foreign
 from quora_han.data.text_rules import UNSPACED_SCRIPT, TextRules
-from quora_han.data.vector_lookup import SAMPLED_WORDS_KEY, VectorRecipe, used_record
+from quora_han.data.vector_lookup import SAMPLED_WORDS_KEY, used_record
 from quora_han.data.vector_sets import VectorSets
+from quora_han.data.vector_store import VectorStore
 from quora_han.models.catalog import learner_class
-from quora_han.models.features import Texts
+from quora_han.models.encoder_cache import TooSlowError, TrainingEncoder
+from quora_han.models.encoder_sources import frozen_files, pinned_encoder
+from quora_han.models.features import Texts, stored_sets
 from quora_han.models.learner import Learner
+from quora_han.models.sentence_encoder import EncoderChoice
 from quora_han.training.jobs import Job, share_with_workers
 from quora_han.training.records import Analysis
 
@@ -14563,21 +15691,64 @@ LISTED_UNKNOWN_WORDS = 40
 WORRYING_CUT_SHARE = 0.05
 WORRYING_UNSPACED_SHARE = 0.05
 WORRYING_UNKNOWN_SHARE = 0.5
+SMALL_TABLE_ROWS = 10_000  # Below this, a network over word vectors seldom beats `quick`.
 
 
 class Preparation:
     """All that a run works out once, before any job. Call `tokenise`, and then `make_jobs`."""
 
-    def __init__(self, settings: Settings, dataset: Dataset, vector_sets: VectorSets) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        dataset: Dataset,
+        vector_sets: VectorSets,
+        encoding_deadline: float = math.inf,
+    ) -> None:
         self.settings = settings
         self.dataset = dataset
         self.vector_sets = vector_sets
+        self.encoding_deadline = encoding_deadline  # On the `time.monotonic` clock.
+        self.is_foreign = is_foreign(dataset.texts[: len(dataset.train_ids)])
+        self.advise()
         self.learners = make_learners(settings, dataset, vector_sets)
         self.members = [learner.member for learner in self.learners.values()]
-        self.texts = Texts(dataset.texts, self.members, vector_sets.open)
+        self.encoders: dict[EncoderChoice, TrainingEncoder] = {}
+        self.texts = Texts(dataset.texts, self.members, vector_sets.open, self.open_encoder)
         self.jobs: dict[str, Job] = {}  # Each member's first job, from which the rest are copied.
         self.vector_records: dict[str, Json] = {}
         self.analysis = Analysis(blank_rows=dataset.blank)
+
+    def advise(self) -> None:
+        """Name the settings that would suit these texts better than the chosen ones."""
+        members = self.settings.named_members().values()
+        encoded = [one for one in members if learner_class(one).needs_encoder(one)]
+        has_network = any(learner_class(one).uses_vectors for one in members)
+        if self.is_foreign and all(member.encoder == MINILM for member in encoded):
+            choose = "" if encoded else "--preset quick "
+            say = log.warning if encoded else log.info
+            say(
+                "the texts do not seem to be English, and the default encoder and GloVe know only "
+                f"English. For other languages, pass {choose}--set encoder={MULTILINGUAL} after "
+                "`make install EXTRAS=transformer`"
+            )
+        is_small = len(self.dataset.train_ids) < SMALL_TABLE_ROWS and not is_quora(self.settings)
+        if is_small and has_network and not any(one.model == "frozen" for one in members):
+            log.info("on so small a table, --preset quick is quicker, and usually scores higher")
+
+    def open_encoder(self, choice: EncoderChoice) -> TrainingEncoder:
+        """A frozen encoder, which is loaded on first use."""
+        if choice not in self.encoders:
+            cache = self.vector_sets.encodings_cache
+            files = frozen_files(choice)
+            self.encoders[choice] = TrainingEncoder(choice, files, cache, self.encoding_deadline)
+        return self.encoders[choice]
+
+    def release_encoders(self) -> dict[str, Mapping[str, bytes]]:
+        """Give back the encoders' memory. Returns the files of those in use, by their folders."""
+        used = filter(None, (learner.frozen_encoder() for learner in self.learners.values()))
+        files = {choice.folder: self.encoders[choice].files for choice in used}
+        self.encoders.clear()
+        return files
 
     def tokenise(self) -> None:
         """Build a corpus for each distinct set of text rules, and find the rows without words."""
@@ -14603,7 +15774,7 @@ class Preparation:
         """Save the labels and each member's features in `scratch`, and make its first job."""
         dataset = self.dataset
         share_with_workers((dataset.targets, dataset.weights, dataset.folds), scratch / "rows")
-        features = {name: learner.prepare(self.texts) for name, learner in self.learners.items()}
+        features = self.make_features()
         for name, learner in self.learners.items():
             # Members that read the texts alike get the same object, which is saved only once.
             owner = next(other for other in features if features[other] is features[name])
@@ -14617,6 +15788,20 @@ class Preparation:
         self.record_vectors()
         self.texts.made.clear()  # From here on the features are mapped from disk.
 
+    def make_features(self) -> dict[str, Any]:
+        """Each member's features. One whose encoder is too slow is dropped, if others can go on."""
+        features = {}
+        for name, learner in list(self.learners.items()):
+            try:
+                features[name] = learner.prepare(self.texts)
+            except TooSlowError as error:
+                if len(self.learners) == 1 or any(member.teacher for member in self.members):
+                    raise
+                log.warning("%s is left out. %s", name, error)
+                del self.learners[name]
+                self.members.remove(learner.member)
+        return features
+
     def record_vectors(self) -> None:
         """Note where each vector set was, and how to recognise it elsewhere."""
         used_rows: dict[str, list[np.ndarray]] = {}
@@ -14625,7 +15810,7 @@ class Preparation:
                 continue
             member = learner.member
             words = self.texts.corpus(TextRules.of(member)).vocabulary
-            for name in member.vectors:
+            for name in stored_sets(member):
                 rows = self.texts.vector_set(name).rows(words, member.case_fallback, member.prose)
                 used_rows.setdefault(name, []).append(rows)
 
@@ -14640,10 +15825,13 @@ class Preparation:
                 "digest": vectors.digest(sampled),
                 "used": used_record(vectors, np.hstack(rows_by_member)),
             }
+            if isinstance(source, VectorStore) and source.origin:
+                origin = {"path": str(source.origin.path), "member": source.origin.member}
+                self.vector_records[name]["made_from"] = origin
 
     def check_coverage(self, member: Member) -> None:
         """Log how much of the text has no vector, and keep the first member's figures."""
-        embedded = self.texts.embedded(TextRules.of(member), VectorRecipe.of(member))
+        embedded = self.texts.embedded(member)
         corpus = embedded.corpus
         words = corpus.vocabulary
         sets = ", ".join(member.vectors)
@@ -14658,7 +15846,10 @@ class Preparation:
         if unknown_counts[clauses].sum() > WORRYING_UNSPACED_SHARE * len(corpus.tokens):
             log.warning("a script without spaces has no vectors. Part its words, or use tfidf")
         elif unknown_share > WORRYING_UNKNOWN_SHARE:
-            log.warning("most tokens have no vector. Check the vector file and text_column")
+            remedy = "Check the vector file and text_column"
+            if self.is_foreign:
+                remedy = "The texts do not seem to be English, so they need vectors of their own"
+            log.warning("most tokens have no vector. %s", remedy)
 
         if "unknown_words" not in self.analysis:
             commonest = np.argsort(-unknown_counts, kind="stable")[:LISTED_UNKNOWN_WORDS]
@@ -14667,6 +15858,31 @@ class Preparation:
             self.analysis["unknown_words"] = [
                 (words[at], int(unknown_counts[at])) for at in commonest if unknown_counts[at]
             ]
+
+
+def with_vectors_at_hand(settings: Settings, vector_sets: VectorSets) -> Settings:
+    """The settings, with the encoder's word vectors for any network that has no others.
+
+    Quora's contest bars outside weights, so its own files go on asking for its own vectors.
+    """
+
+    def wants_any(member: Settings) -> bool:
+        return "auto" in member.vectors and learner_class(member).uses_vectors
+
+    members = settings.named_members().values()
+    if vector_sets.sets or is_quora(settings) or not any(map(wants_any, members)):
+        return settings
+    log.info(
+        "no word vectors are at hand, so they come from the encoder (vectors=encoder). "
+        "`quora-han embed glove` fetches GloVe's"
+    )
+
+    def with_encoder(member: Settings) -> Settings:
+        if "auto" not in member.vectors:
+            return member
+        return replace(member, vectors=(ENCODER_VECTORS,), vector_weights=())
+
+    return replace(with_encoder(settings), members=tuple(map(with_encoder, settings.members)))
 
 
 def make_learners(
@@ -14686,6 +15902,10 @@ def make_learners(
         kind = learner_class(asked)
         vector_weights = vector_sets.weights_for(asked) if kind.uses_vectors else {}
         member = resolve_member(name, asked, shape_under(TextRules.of(asked)), vector_weights)
+        if ENCODER_VECTORS in vector_weights.keys() - vector_sets.sets.keys():
+            member = replace(
+                member, encoder_revision=pinned_encoder(EncoderChoice.of(member)).revision
+            )
         learners[name] = kind(member, dataset.task).resolved(asked)
     return learners
 '''
@@ -14827,6 +16047,8 @@ class RunRecord(DataRecord):
     command: NotRequired[list[str] | None]
     teacher: NotRequired[str]  # A digest of the run that taught this one, or "".
     plugins: NotRequired[dict[str, str]]  # A digest of each part's code, as by "loss=focal".
+    # For each frozen encoder's folder, the SHA-256 of each of its files.
+    encoders: NotRequired[dict[str, dict[str, str]]]
     data_digest: str  # It is "" for a blend, which cannot be resumed.
     vectors: dict[str, Json]  # By set: where it was, and how to recognise it.
     members: dict[str, Json]  # By name: every setting, with `auto` filled in.
@@ -14852,8 +16074,9 @@ def new_run_record(
     members: dict[str, Json],
     teacher: str,
     plugins: dict[str, str],
+    encoders: Mapping[str, Mapping[str, bytes]],
 ) -> RunRecord:
-    """The record of a run that this process makes."""
+    """The record of a run that this process makes. `encoders` has each one's files, by folder."""
     installed = next(iter(metadata.distributions(name="quora-han")), None)  # Not so in a kernel.
     return RunRecord(
         version=installed.version if installed else None,
@@ -14862,6 +16085,10 @@ def new_run_record(
         text_digests=data["text_digests"],
         teacher=teacher,
         plugins=plugins,
+        encoders={
+            folder: {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+            for folder, files in encoders.items()
+        },
         data_digest=data_digest,
         vectors=vectors,
         members=members,
@@ -15495,6 +16722,7 @@ class Scheduler:
 FILES["quora_han/training/stages.py"] = r'''
 """A whole training, as one list of stages. The command, Python and the kernel all run this."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -15524,7 +16752,7 @@ from quora_han.data.vector_sets import VectorSets
 from quora_han.models.learner import Learner
 from quora_han.training.folder import RunFolder
 from quora_han.training.plan import Budget, PlannedModel, models_in_rounds
-from quora_han.training.prepare import Preparation
+from quora_han.training.prepare import Preparation, with_vectors_at_hand
 from quora_han.training.records import Metrics, RunRecord, data_record, new_run_record
 from quora_han.training.results import RunResults, library_versions
 from quora_han.training.scheduler import Scheduler
@@ -15533,6 +16761,8 @@ from quora_han.training.workers import Worker
 
 # Each wave of teachers gets this share of the time that is left.
 TEACHERS_SHARE = 0.7
+# A frozen encoder must have done its work by this share of the time budget.
+ENCODING_SHARE = 0.7
 # Summing a long plan is slow, so the bar rests this many times as long as it took to draw.
 BAR_REST = 20
 
@@ -15605,11 +16835,14 @@ class Training:
         self.settings = self.settings.with_shared(dataset.chosen)
         unlabelled = self.read_unlabelled(dataset)
         dataset = self.teaching.with_unlabelled(dataset, unlabelled, self.settings)
-        return Preparation(self.settings, dataset, vector_sets)
+        self.settings = with_vectors_at_hand(self.settings, vector_sets)
+        deadline = self.started + ENCODING_SHARE * (self.settings.time_budget or math.inf)
+        return Preparation(self.settings, dataset, vector_sets, deadline)
 
     def start_or_resume(self, prepared: Preparation) -> list[PlannedModel]:
         """Record the run in its folder, and return the plan of its models."""
         shared = {key: getattr(self.settings, key) for key in RUN_WIDE_KEYS}
+        encoders = prepared.release_encoders()
         record = new_run_record(
             data_record(prepared.dataset),
             data_digest=prepared.dataset.digest(),
@@ -15617,11 +16850,16 @@ class Training:
             members={member.name: shared | member.flat() for member in prepared.members},
             teacher=self.outside_teacher.digest if self.outside_teacher else "",
             plugins=part_digests(prepared.members),
+            encoders=encoders,
         )
         if self.resume:
-            return self.resume(record, self.settings)
-        self.folder.start(record, self.settings)
-        return models_in_rounds(prepared.members)
+            plan = self.resume(record, self.settings)
+        else:
+            self.folder.start(record, self.settings)
+            plan = models_in_rounds(prepared.members)
+        for name, files in encoders.items():
+            self.folder.save_encoder(name, files)
+        return plan
 
     def cross_validate(self, prepared: Preparation, plan: list[PlannedModel]) -> list[PlannedModel]:
         """Train any teachers, and then the members of the blend. Returns its complete models."""
@@ -15701,22 +16939,23 @@ class Training:
 
 @contextmanager
 def training_progress() -> Iterator[Callable[[Scheduler], None]]:
-    """A bar for a terminal or a notebook. It yields the function that brings it up to date."""
+    """A bar for a terminal, a log or a notebook. It yields the function that updates it."""
     bar: tqdm[Any]
     times = "{elapsed} gone, {remaining} left"
     if tell_reader in LISTENERS.get():
-        bar = NotebookBar(desc="train", total=1, bar_format="{desc}: {percentage:3.0f}%, " + times)
+        bar = NotebookBar(
+            desc="train", total=1, miniters=0, bar_format="{desc}: {percentage:3.0f}%, " + times
+        )
     else:
         layout = "{desc}: {percentage:3.0f}%|{bar}| " + times
-        bar = progress_bar("train", 1, bar_format=layout, smoothing=0)
+        bar = progress_bar("train", 1, bar_format=layout, smoothing=0, miniters=0)
     next_drawing = 0.0
 
     def show(scheduler: Scheduler) -> None:
         nonlocal next_drawing
         began = time.monotonic()
-        if not bar.disable and began > next_drawing:
-            bar.n = share_done(scheduler)
-            bar.refresh()
+        if began > next_drawing:
+            bar.update(share_done(scheduler) - bar.n)
             next_drawing = began + BAR_REST * (time.monotonic() - began)
 
     with bar:

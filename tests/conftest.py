@@ -105,9 +105,10 @@ def command(capfd):
 
 @pytest.fixture(autouse=True, scope="session")
 def away_from_the_checkout(tmp_path_factory):
-    """Stores made on the way go to the current folder's cache."""
+    """No test writes to the checkout, or to the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("work"))
+        patch.setenv("QUORA_HAN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 # Type checkers and editors read these imports. At run time, `__getattr__` stands in for them.
 if TYPE_CHECKING:
     from quora_han.analysis.comparison import compare
+    from quora_han.analysis.evaluation import evaluate
     from quora_han.analysis.explain import explain, explain_mistakes
     from quora_han.analysis.notebooks import question_table, start_notebook
     from quora_han.analysis.report import write_report
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from quora_han.core.plugins import add_loss, add_network, add_text_rule, load_plugin
     from quora_han.core.settings import Settings
     from quora_han.serving.model import load_model
+    from quora_han.training.export import export_model
     from quora_han.training.local import train
     from quora_han.training.run import Run, load_run
 
@@ -32,8 +34,10 @@ HOMES = {
     "add_network": "core.plugins",
     "add_text_rule": "core.plugins",
     "compare": "analysis.comparison",
+    "evaluate": "analysis.evaluation",
     "explain": "analysis.explain",
     "explain_mistakes": "analysis.explain",
+    "export_model": "training.export",
     "load_model": "serving.model",
     "load_plugin": "core.plugins",
     "load_run": "training.run",
@@ -53,8 +57,10 @@ __all__ = [
     "add_network",
     "add_text_rule",
     "compare",
+    "evaluate",
     "explain",
     "explain_mistakes",
+    "export_model",
     "load_model",
     "load_plugin",
     "load_run",

@@ -1,15 +1,18 @@
 """The command line and `make submit`, as separate processes."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import click
 import numpy as np
 import pytest
-from conftest import ROOT, TINY_ARGUMENTS, read_result_table, run_command
+from conftest import ROOT, TINY_ARGUMENTS, read_result_table, run_command, write_task
 
+import quora_han
 from quora_han.core.logs import printable
 from quora_han.core.sample import SAMPLE
 
@@ -122,3 +125,25 @@ def test_make_submit_takes_any_path_and_resumes_the_newest_run(tmp_path, make):
     assert done.returncode == 0 and "SAMPLE" not in done.stdout, done.stderr
     assert sorted(folder.iterdir()) == before
     assert "resuming: 2 jobs" in make(f"INPUT={folder}", arguments=f"{QUICK} --resume").stderr
+
+
+def test_columns_and_the_metric_have_options_of_their_own(tmp_path, command):
+    folder = write_task(tmp_path / "input", "multilabel")
+    train = f"train --input {folder} --out {tmp_path / 'run'} {QUICK}"
+    command(f"{train} --text body,lang --label why,how --metric auc")
+    settings = quora_han.load_run(tmp_path / "run").settings
+    chosen = settings.text_column, settings.label_column, settings.metric
+    assert chosen == (("body", "lang"), ("why", "how"), "auc")
+    evaluate = f"evaluate {tmp_path / 'run'} {folder / 'train.csv'} --text body --label how,why"
+    assert float(command(evaluate).out.split()[1]) > 0.9
+    with pytest.raises(quora_han.InputError, match="Pass --workers"):
+        command(f"{train} --set workers=1")
+    with pytest.raises(click.UsageError, match="metric is given twice"):
+        command(f"{train} --metric auc --set metric=f1")
+
+
+def test_long_work_logs_its_time_left_where_no_bar_can_be_drawn(tmp_path, command, monkeypatch):
+    monkeypatch.setattr("quora_han.core.logs.LOGGED_PROGRESS_SECONDS", 1e-6)
+    logged = command(f"train --sample --out {tmp_path / 'run'} {QUICK}").err
+    assert re.search(r"train: \d+%, \d\d:\d\d gone, about \d\d:\d\d left", logged)
+    assert "\r" not in logged

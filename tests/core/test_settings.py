@@ -241,7 +241,7 @@ def test_a_setting_that_an_older_run_lacks_says_what_that_run_meant():
         (
             Trait.EXPORTED_FOR_MEMBER,
             "name max_words max_sentences punctuation normalize case_fallback prose prose_version "
-            "vectors vector_weights vector_merge",
+            "vectors vector_weights vector_merge encoder encoder_revision",
         ),
     ],
 )

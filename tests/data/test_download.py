@@ -46,6 +46,7 @@ def hub(tmp_path, monkeypatch):
         vars(server).update(asked=[], content=ARCHIVE, has_ranges=True, breaks_at=None)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("QUORA_HAN_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield server

@@ -143,16 +143,27 @@ def test_a_damaged_or_newer_store_is_refused(source, out, name, old, new, messag
         open_store(out).lookup(["UNK"])
 
 
-def test_the_cache_is_reused_until_the_source_changes(source, out):
+def test_the_cache_is_reused_until_the_source_changes(source, out, monkeypatch):
+    monkeypatch.setenv("QUORA_HAN_CACHE", str(out))
     with ThreadPoolExecutor(3) as pool:
-        folders = {store.path for store in pool.map(cached_store, [source] * 3, [out] * 3)}
+        folders = {store.path for store in pool.map(cached_store, [source] * 3)}
     (folder,) = folders
     built = (folder / "vectors.npy").stat().st_ino
-    assert (cached_store(source, out).path / "vectors.npy").stat().st_ino == built
+    assert (cached_store(source).path / "vectors.npy").stat().st_ino == built
 
     source.path.write_bytes(source.path.read_bytes().replace(b"3 4", b"4 3"))
     os.utime(source.path, (1, 1))
-    assert vector_of(cached_store(source, out), "UNK") == [4, 3]
+    assert vector_of(cached_store(source), "UNK") == [4, 3]
     (folder / "vectors.npy").unlink()
-    assert vector_of(cached_store(source, out), "UNK") == [4, 3]
+    assert vector_of(cached_store(source), "UNK") == [4, 3]
     assert list(out.iterdir()) == [folder]
+
+
+def test_the_cache_is_the_users_unless_the_folder_has_its_own(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("QUORA_HAN_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
+    store = cached_store(source).path
+    assert store.parent == tmp_path / "caches/quora-han/vectors"
+    (tmp_path / "caches/quora-han").rename(tmp_path / ".cache")
+    assert cached_store(source).path.samefile(tmp_path / ".cache/vectors" / store.name)

@@ -22,12 +22,13 @@ from nbclient import NotebookClient
 from quora_han import add_network, load_settings, train
 from quora_han.core.errors import InputError
 from quora_han.core.presets import PRESETS
-from quora_han.core.settings import ADDED_PARTS, Settings
+from quora_han.core.settings import ADDED_PARTS, MINILM, Settings
 from quora_han.data.inputs import read_inputs
 from quora_han.data.vector_files import VectorFile
 from quora_han.data.vector_sets import locate_vector_file
 from quora_han.data.vector_store import build_store
 from quora_han.kaggle.bundle import build_script
+from quora_han.kaggle.datasets import encoder_upload
 from quora_han.kaggle.kernel import (
     Kernel,
     kernel_settings,
@@ -36,6 +37,7 @@ from quora_han.kaggle.kernel import (
     run_kernel,
 )
 from quora_han.kaggle.recipe import new_recipe
+from quora_han.models.encoders import encoder_slug
 
 PACKAGE = ROOT / "src/quora_han"
 SAMPLE = PACKAGE / "sample"
@@ -296,6 +298,23 @@ def test_a_kernel_distils_from_a_mounted_encoder_as_train_does(tmp_path, tiny_en
     assert done.returncode == 0, done.stdout
     settings = load_settings("distilled", **SMALL, teach_on_test=True, encoder=tiny_encoder)
     assert_same_result(tmp_path / "working", train(SAMPLE, tmp_path / "run", settings).path)
+
+
+@pytest.mark.slow
+def test_a_quick_kernel_runs_alone_from_an_attached_encoder(tmp_path, tiny_encoder):
+    mount(tmp_path / "input" / COMPETITION, *TABLES)
+    attached = tmp_path / "input/datasets/ada" / encoder_slug(MINILM)
+    attached.mkdir(parents=True)
+    for name, path in encoder_upload(MINILM, "").files.items():
+        (attached / name).symlink_to(path)
+    script = edited_kernel("quick", {"folds": 2})
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "nothing")}
+    done = run_script(script, tmp_path, tmp_path / "input", **offline)
+    assert done.returncode == 0, done.stdout
+    assert any((tmp_path / "working").rglob("model.safetensors"))
+    local = train(SAMPLE, tmp_path / "run", load_settings("quick", folds=2))
+    found = pd.read_csv(tmp_path / "working/run/test.csv").probability
+    np.testing.assert_allclose(found, local.table("test.csv").probability, atol=1e-3)
 
 
 def test_the_default_kernel_is_free_of_outside_weights():

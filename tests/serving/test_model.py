@@ -178,7 +178,11 @@ def test_the_example_serves_it_on_loopback(model):
 
 
 @pytest.mark.slow
-def test_the_light_install_predicts_with_the_run_and_the_vectors_gone(tmp_path, sample_copy):
+def test_the_light_install_predicts_with_the_run_and_the_vectors_gone(
+    tmp_path, sample_copy, monkeypatch
+):
+    monkeypatch.setenv("QUORA_HAN_CACHE", str(tmp_path / "cache"))
+
     def run(*command, **options):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
         assert done.returncode == 0, done.stderr
@@ -189,7 +193,7 @@ def test_the_light_install_predicts_with_the_run_and_the_vectors_gone(tmp_path, 
     run(*full, "train", "--input", sample_copy, "--out", "run", *brief)
     run(*full, "export", "run", "--out", "model")
     expected = pd.read_csv(tmp_path / "run/test.csv")
-    for gone in ("run", "input", ".cache"):
+    for gone in ("run", "input", "cache"):
         shutil.rmtree(tmp_path / gone)
 
     run(sys.executable, "-m", "uv", "venv", "--python", sys.executable, "light")

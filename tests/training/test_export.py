@@ -83,7 +83,7 @@ def test_every_stage_of_a_network_is_the_same_in_onnx(settings, monkeypatch):
         | {"tuned_words": np.array(json.dumps(words[: member.tuned_words]).encode())}
         for words in (["the", "Why", "is"], ["to", "the"])
     ]
-    texts = Texts(TEXTS, [member], lambda name: open_store(STORE))
+    texts = Texts(TEXTS, [member], lambda name: open_store(STORE), open_encoder=None)
     features = learner.prepare(texts)
     rows = np.arange(len(TEXTS))
 

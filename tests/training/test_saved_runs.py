@@ -193,3 +193,13 @@ def test_a_loaded_run_stays_what_it_was_or_refuses(tmp_path, monkeypatch, event)
 def test_a_run_that_has_predicted_can_be_pickled(tiny_run):
     expected = tiny_run.predict_proba(TEXTS)
     assert (pickle.loads(pickle.dumps(tiny_run)).predict_proba(TEXTS) == expected).all()
+
+
+def test_a_store_that_is_gone_is_rebuilt_from_its_vector_file(tiny_run, tmp_path, monkeypatch):
+    shutil.copytree(tiny_run.path, tmp_path / "run")
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    record["vectors"]["glove"]["path"] = str(tmp_path / "gone")
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    monkeypatch.setenv("QUORA_HAN_CACHE", str(tmp_path / "cache"))
+    found = quora_han.load_run(tmp_path / "run").predict_proba(["Why?"])
+    assert found == tiny_run.predict_proba(["Why?"]) and any(tmp_path.glob("cache/vectors/glove-*"))

@@ -4,23 +4,25 @@ import csv
 import io
 import re
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import pandas as pd
 
 from quora_han.analysis.bias import Grouping, GroupScore, group_scores, group_table
+from quora_han.core.config import checked_layer
 from quora_han.core.files import Json, is_stream, write_output
 from quora_han.core.logs import log, progress_bar
 from quora_han.core.settings import Trait, setting_names
 from quora_han.data.columns import named_columns, refuse_verdicts
+from quora_han.data.frames import TableSource, table_path
 from quora_han.data.preview import TablePreview
 from quora_han.data.questions import read_labelled, sized_chunks
 from quora_han.serving.predict import READING_SETTINGS, reading_settings
 from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Task
 from quora_han.training.outputs import check_output
-from quora_han.training.run import Run, read_training_rows
+from quora_han.training.run import Run, as_run, read_training_rows
 
 # The bootstrap draws as many resamples as fit this many cells, within the two limits.
 RESAMPLED_CELLS = 10**8
@@ -40,6 +42,23 @@ class Evaluation(TypedDict):
     rows: int
     interval: list[float | None]
     groups: list[GroupScore]
+
+
+def evaluate(
+    run: Run | Path | str,
+    table: TableSource,
+    *,
+    terms: Path | str | None = None,
+    by: str | None = None,
+    **settings: Any,
+) -> Evaluation:
+    """Score a run on a labelled file or DataFrame, and return what `evaluate --json` prints.
+
+    `settings` say how to read it, such as `text_column`. Bias is measured `by` a column, or for the
+    groups of a `terms` file, or else for the built-in ones.
+    """
+    grouping = Grouping(Path(terms) if terms else None, by)
+    return evaluate_file(as_run(run), table_path(table), checked_layer(settings), grouping)
 
 
 def evaluate_file(

@@ -24,7 +24,6 @@ from quora_han.data.text_rules import (
     Token,
     split_sentences,
 )
-from quora_han.data.vector_lookup import VectorRecipe
 from quora_han.models.features import Texts
 from quora_han.models.learner import Learner
 from quora_han.tasks.labels import label_key
@@ -209,7 +208,7 @@ def read_attention(
     }
 
     if learner.uses_vectors:
-        known = prepared.embedded(rules, VectorRecipe.of(learner.member)).known
+        known = prepared.embedded(learner.member).known
         for position, word in word_at.items():
             word.unknown = not known[corpus.tokens[position]]
     if learner.attention_gaps() is not None:

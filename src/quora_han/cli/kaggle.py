@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import quora_han
-from quora_han.cli.options import FILE, Command, Decorator, command, plugin_option
+from quora_han.cli.options import (
+    FILE,
+    Command,
+    Decorator,
+    command,
+    plugin_option,
+    shorthand_options,
+)
 from quora_han.core.config import load_settings, parse_overrides
 from quora_han.core.logs import log
 
@@ -67,6 +74,7 @@ def recipe_options(function: Callable[..., Any]) -> Callable[..., Any]:
             multiple=True,
             help="Change one setting. Repeats.",
         ),
+        shorthand_options("text", "label", "metric"),
         plugin_option(expose=True),
     ]
     for option in reversed(options):

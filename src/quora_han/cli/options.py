@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -24,6 +24,21 @@ Decorator = Callable[[CommandFunction], CommandFunction]
 
 PATH = click.Path(path_type=Path)
 FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+class Shorthand(NamedTuple):
+    """An option that stands for a setting."""
+
+    key: str
+    metavar: str
+    help: str
+
+
+SHORTHANDS = {
+    "text": Shorthand("text_column", "COLUMN", "The column of texts. A,B joins several."),
+    "label": Shorthand("label_column", "COLUMN", "The column of labels. A,B are several labels."),
+    "metric": Shorthand("metric", "NAME", "What to score by, such as accuracy or auc."),
+}
 
 
 class Command(click.Command):
@@ -70,6 +85,27 @@ by_option = click.option("--by", metavar="COLUMN", help="Measure bias for each o
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
 
 
+def shorthand_options(*names: str) -> Decorator:
+    """Add options such as `--text`, each of which is short for one `--set`."""
+
+    def decorate(function: CommandFunction) -> CommandFunction:
+        @wraps(function)
+        def with_shorthands(*, pairs: tuple[str, ...], **options: Any) -> Any:
+            given = {SHORTHANDS[name].key: options.pop(name) for name in names}
+            for key, value in given.items():
+                if value is not None and key in (pair.partition("=")[0].strip() for pair in pairs):
+                    raise click.UsageError(f"{key} is given twice: by --set, and by its option.")
+            added = [f"{key}={value}" for key, value in given.items() if value is not None]
+            return function(pairs=(*pairs, *added), **options)
+
+        for name in reversed(names):  # Decorators apply from the bottom up.
+            _, metavar, help_text = SHORTHANDS[name]
+            click.option(f"--{name}", metavar=metavar, help=help_text)(with_shorthands)
+        return with_shorthands
+
+    return decorate
+
+
 def plugin_option(*, expose: bool = False) -> Decorator:
     """`--plugin`, which loads its files before the command runs. `expose` passes it their paths."""
     return click.option(
@@ -105,6 +141,7 @@ def training_options(function: CommandFunction) -> CommandFunction:
             help="A folder with train.csv, or one table.",
         ),
         click.option("--sample", is_flag=True, help="Use the packaged sample in place of --input."),
+        shorthand_options("text", "label", "metric"),
         vectors_option,
         plugin_option(),
         click.option(
@@ -114,7 +151,9 @@ def training_options(function: CommandFunction) -> CommandFunction:
             help="More labelled rows, never scored. Repeats.",
         ),
         click.option(
-            "--preset", type=click.Choice(list(PRESETS)), default="standard", show_default=True
+            "--preset",
+            type=click.Choice(list(PRESETS)),
+            help="Default: standard. Without word vectors, `train` takes quick.",
         ),
         click.option("--config", type=FILE, help="A TOML file of settings."),
         click.option(
@@ -145,9 +184,9 @@ def chosen_input(input_dir: Path | None, sample: bool) -> Path:
     raise click.UsageError("Pass either --input DIR or --sample.")
 
 
-def chosen_settings(preset: str, config: Path | None, pairs: tuple[str, ...]) -> Settings:
+def chosen_settings(preset: str | None, config: Path | None, pairs: tuple[str, ...]) -> Settings:
     """The settings that `--preset`, `--config` and `--set` give together."""
-    return load_settings(preset, config, **parse_overrides(pairs))
+    return load_settings(preset or "standard", config, **parse_overrides(pairs))
 
 
 def chosen_workers(workers: int | None, scheduler: str | None) -> "WorkerChoice":

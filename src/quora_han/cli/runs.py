@@ -17,6 +17,7 @@ from quora_han.cli.options import (
     command,
     plugin_option,
     reading_option,
+    shorthand_options,
     source_option,
     terms_option,
     vectors_option,
@@ -48,6 +49,7 @@ def run_or_model(path: Path, vectors: tuple[Path, ...]) -> "Scorer":
 @click.option("--lines", is_flag=True, help="FILE has a text on each line, and no header.")
 @click.option("--threshold", type=float, help="In place of the one that training chose.")
 @vectors_option
+@shorthand_options("text")
 @reading_option
 @plugin_option()
 def predict(
@@ -181,6 +183,7 @@ def runs(folder: Path) -> None:
 @terms_option
 @by_option
 @vectors_option
+@shorthand_options("text", "label")
 @reading_option
 @plugin_option()
 def evaluate(

@@ -24,9 +24,10 @@ from quora_han.cli.options import (
     plugin_option,
     training_options,
 )
+from quora_han.core.cache import cached_path
 from quora_han.core.config import parse_overrides
 from quora_han.core.errors import RunError
-from quora_han.core.logs import log
+from quora_han.core.logs import log, log_only_to
 from quora_han.core.process import process_start
 from quora_han.core.sample import SAMPLE, SAMPLE_NOTICE
 from quora_han.core.watchdog import Watchdog
@@ -55,7 +56,7 @@ def embed(source: Path, out: Path | None, member: str | None) -> None:
     from quora_han.data.vector_store import GLOVE_STORE, build_store
 
     if str(source) == "glove" and not source.is_file():
-        click.echo(build_glove_store(out or GLOVE_STORE, member).path)
+        click.echo(build_glove_store(out or cached_path(GLOVE_STORE), member).path)
     elif out:
         click.echo(build_store(locate_vector_file(source, member), out).path)
     else:
@@ -76,7 +77,7 @@ def embed(source: Path, out: Path | None, member: str | None) -> None:
 def train(
     input_dir: Path | None,
     sample: bool,
-    preset: str,
+    preset: str | None,
     config: Path | None,
     pairs: tuple[str, ...],
     workers: int | None,
@@ -85,8 +86,17 @@ def train(
     **options: Any,
 ) -> None:
     """Cross-validate, choose the threshold and write the submission."""
+    from quora_han.training.local import default_settings
+
     folder = chosen_input(input_dir, sample)
-    settings = chosen_settings(preset, config, pairs)
+    # `make submit` is for Quora's contest first, and that bars the encoder of the preset `quick`.
+    if preset or config or (options["require_test"] and holds_quora_files(folder, pairs)):
+        settings = chosen_settings(preset, config, pairs)
+    else:
+        resumed = options["out"] if options["resume"] else None
+        is_taught = bool(options["teacher"])
+        overrides = parse_overrides(pairs)
+        settings = default_settings(folder, options["vectors"], resumed, is_taught, overrides)
     if folder == SAMPLE:
         log.warning(SAMPLE_NOTICE)
     started = process_start()
@@ -104,6 +114,14 @@ def train(
         click.echo(f"report                 {page}")
     if folder == SAMPLE:
         click.echo(SAMPLE_NOTICE)
+
+
+def holds_quora_files(folder: Path, pairs: tuple[str, ...]) -> bool:
+    """Whether the input has the columns of Quora's contest."""
+    from quora_han.data.inputs import InputTables, is_quora
+
+    with log_only_to():  # Training reads the tables again, and says what it finds.
+        return is_quora(InputTables(folder, chosen_settings(None, None, pairs), True).settings)
 
 
 def report_if_possible(run: "quora_han.Run", started: float) -> Path | None:
@@ -167,7 +185,7 @@ def blend(runs: tuple[Path, ...], out: Path, overwrite: bool) -> None:
 def tune(
     input_dir: Path | None,
     sample: bool,
-    preset: str,
+    preset: str | None,
     config: Path | None,
     pairs: tuple[str, ...],
     workers: int | None,

@@ -32,6 +32,7 @@ Listener = Callable[[logging.LogRecord], None]
 StageCosts = dict[str, dict[str, float]]  # By stage, its "seconds" and "peak_memory_gib".
 
 LOGGER_NAME = "quora_han"  # A program sets its own level and handlers on the logger of this name.
+LOGGED_PROGRESS_SECONDS = 30
 # Control characters other than tab and line feed, the marks that reorder text, and surrogates.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -103,8 +104,30 @@ def log_suited_to_notebook() -> AbstractContextManager[None]:
 
 
 def progress_bar(description: str, total: float | None, **options: Any) -> ProgressBar:
-    """A bar on a terminal. It stays silent in a log file, where redrawing is noise."""
-    return tqdm(desc=description, total=total, disable=None, leave=False, **options)
+    """A bar on a terminal. Elsewhere redrawing is noise, so long work is logged now and then."""
+    if sys.stderr and sys.stderr.isatty():
+        return tqdm(desc=description, total=total, leave=False, **options)
+    rarely = {"delay": LOGGED_PROGRESS_SECONDS, "mininterval": LOGGED_PROGRESS_SECONDS}
+    return LoggedBar(desc=description, total=total, file=io.StringIO(), **options | rarely)
+
+
+class LoggedBar(ProgressBar):
+    """A bar that writes a line of the log in place of drawing itself."""
+
+    monitor_interval = 0  # tqdm's own thread would write to another thread's listeners.
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        """Log the share done and the time left. tqdm calls this in place of writing."""
+        spent = self.format_dict["elapsed"]
+        gone = f"{self.format_interval(spent)} gone"
+        if self.disable:  # It is being closed.
+            return False
+        if self.total and self.n > 0:
+            left = self.format_interval(spent * max(self.total / self.n - 1, 0))
+            log.info(f"{self.desc}: {self.n / self.total:.0%}, {gone}, about {left} left")
+        else:
+            log.info(f"{self.desc}: {gone}")
+        return True
 
 
 class NotebookBar(ProgressBar):

@@ -1,7 +1,7 @@
 """The named starting points. Each lists where it differs from the defaults of `Settings`.
 
-Those defaults are the `han` preset. The last three presets start from a pretrained encoder,
-which the Quora contest bars. `docs/scores.md` has the evidence for the values.
+Those defaults are the `han` preset. `quick` and the last three presets start from a pretrained
+encoder, which the Quora contest bars. `docs/scores.md` has the evidence for the values.
 """
 
 from quora_han.core.files import Json
@@ -53,6 +53,12 @@ BILSTM = BETTER_NETWORK | {
 # Logistic regression on words, word pairs and character n-grams.
 TFIDF = BETTER_BASICS | {"model": "linear", "linear_c": "auto", "positive_weight": 1.0}
 
+# A linear layer on a sentence encoder that is not trained.
+FROZEN = TFIDF | {"model": "frozen"}
+
+# A good model in the first minute: it needs no word vectors, and trains no network.
+QUICK = FROZEN | {"members": [{"name": "frozen"}, TFIDF | {"name": "tfidf"}]}
+
 # The best members come first, because a time budget cuts from the end.
 ENSEMBLE = STANDARD | {
     "vectors": ("auto", "paragram?"),
@@ -80,12 +86,13 @@ TRANSFORMER = BETTER_BASICS | {
 # As a teacher, the transformer weighs 7 against the 3 of the other members together.
 LEADING_TEACHER = TRANSFORMER | {"name": "transformer", "teaching_weight": 7.0}
 
-# The transformer, blended with the first three members of the ensemble.
+# The transformer, blended with the frozen encoder and the first three members of the ensemble.
 BEST = ENSEMBLE | {
     "members": [
         LEADING_TEACHER,
         {"name": "han"},
         TFIDF | {"name": "tfidf"},
+        FROZEN | {"name": "frozen"},
         BILSTM | {"name": "bilstm"},
     ]
 }
@@ -105,6 +112,7 @@ PRESETS: dict[str, Json] = {
     "ensemble": ENSEMBLE,
     "bilstm": BILSTM,
     "tfidf": TFIDF,
+    "quick": QUICK,
     "transformer": TRANSFORMER,
     "best": BEST,
     "distilled": DISTILLED,

@@ -22,6 +22,10 @@ MAX_SEED = 2**32 - 1  # scikit-learn takes none larger.
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # How spreadsheets, pandas, R and databases write a missing value.
 MISSING_LABELS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+ENCODER_VECTORS = "encoder"  # In the setting `vectors`, the name for words that `encoder` encodes.
+# What `--set` is often given, though it is an option of its own.
+COMMAND_OPTIONS = ("workers", "preset", "config", "input", "out", "plugin", "scheduler")
 MEMBER_NAME = re.compile(r"[A-Za-z0-9_-]{0,64}")  # It names a folder.
 TARGET_RATE = re.compile(r"(precision|recall):(0?\.\d*[1-9]\d*|1(\.0*)?)")  # Above 0, up to 1.
 LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")  # No UTF-8 file can hold one.
@@ -63,7 +67,7 @@ RUN = Group("The whole run", "These cannot differ between members.")
 TEXT = Group("A member and its text")
 VECTORS = Group("Vectors")
 NETWORK = Group("The network")
-TRANSFORMER = Group("A transformer, and teaching", see="transformers.md")
+TRANSFORMER = Group("A pretrained encoder, and teaching", see="transformers.md")
 TRAINING = Group("Training")
 PLUGINS = Group("Added by plug-ins", see="extending.md#settings")
 
@@ -358,9 +362,10 @@ class MemberSettings:
         TEXT,
         "han",
         "The kind of model, built in or your own. `flat` is one RNN over the whole text, a "
-        "width-1 convolution and a maximum. `outside` marks imported predictions in a blend.",
+        "width-1 convolution and a maximum. `frozen` is a linear layer on an encoder that is not "
+        "trained. `outside` marks imported predictions in a blend.",
         see="extending.md",
-        one_of=("han", "flat", "linear", "transformer", "outside"),
+        one_of=("han", "flat", "linear", "frozen", "transformer", "outside"),
     )
     seed: int = setting(
         TEXT,
@@ -461,7 +466,8 @@ class MemberSettings:
     vectors: tuple[str, ...] = setting(
         VECTORS,
         ("auto",),
-        "The names of the vector sets. `auto` is those given with `--vectors`, or else GloVe. A "
+        "The names of the vector sets. `auto` is those given with `--vectors`, or else GloVe, or "
+        "where there are none `encoder`: each word's vector then comes from that encoder. A "
         "name that ends in `?` is skipped when absent.",
         see="inputs.md#vector-files",
         traits=Trait.EXPORTED_FOR_MEMBER,
@@ -563,6 +569,7 @@ class MemberSettings:
         TRANSFORMER,
         MINILM,
         "The pretrained encoder: a Hugging Face name, or a folder.",
+        traits=Trait.EXPORTED_FOR_MEMBER,
         kw_only=True,
         absent_in_v2=MINILM,
     )
@@ -570,14 +577,15 @@ class MemberSettings:
         TRANSFORMER,
         "",
         "A commit or branch on the hub, or a folder's recorded digest. Empty is the newest.",
+        traits=Trait.EXPORTED_FOR_MEMBER,
         kw_only=True,
         absent_in_v2="",
     )
     max_tokens: int = setting(
         TRANSFORMER,
         512,
-        "How many of the encoder's tokens are read, from a text's start. The encoder's own limit "
-        "holds too.",
+        "How many of a text's first tokens a `transformer` reads. The encoder's own limit holds "
+        "too. `frozen` reads all, in windows.",
         traits=Trait.SEARCHABLE,
         within=(8, 8192),
         kw_only=True,
@@ -663,7 +671,7 @@ class MemberSettings:
     linear_c: float | str = setting(
         TRAINING,
         4.0,
-        "The inverse L2 penalty of `linear`.",
+        "The inverse L2 penalty of `linear` and `frozen`.",
         traits=Trait.SEARCHABLE,
         within=(1e-6, 1e6),
         words=("auto",),
@@ -770,6 +778,11 @@ def with_choices(rule: Rule, *names: str) -> Rule:
 
 def rule_of(key: str) -> Rule:
     """A setting's rule, with the names of plug-ins' parts among its choices."""
+    if key in COMMAND_OPTIONS and key not in SETTING_RULES:
+        raise InputError(
+            f"{key} is not a setting, but an option of its own. Pass --{key}, or in Python "
+            "give it to the function that takes it."
+        )
     if key not in SETTING_RULES:
         nearest = difflib.get_close_matches(key.lower(), SETTING_RULES, n=1, cutoff=0)[0]
         raise InputError(f"Unknown setting {key!r}. Did you mean {nearest!r}? {PLUGIN_HINT}")

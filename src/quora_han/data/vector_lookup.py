@@ -8,13 +8,14 @@ import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from pathlib import Path
+from typing import Any, Protocol, TypedDict
 
 import numpy as np
 
 from quora_han.core.errors import InputError
 from quora_han.core.settings import Member
-from quora_han.data.vector_files import VectorFile
+from quora_han.data.vector_files import FoundVectors, VectorFile
 from quora_han.data.vector_store import VectorStore, damaged_store
 
 # Vectors are copied this many at a time, to bound the memory. Runs store digests that were taken
@@ -33,6 +34,17 @@ MAX_ROUND_ZEROS = 6  # Any number from a million up is looked up as 1000000.
 SPECIAL_TOKEN = re.compile(r"(http)://|(@)\w|[^@]+@|([\u2190-\u2bff\U0001f000-\U0001faff]).")
 
 VectorSource = VectorFile | VectorStore
+
+
+class HasVectors(Protocol):
+    """What words can be looked up in: a `VectorSource`, or an encoder."""
+
+    @property
+    def path(self) -> Path:
+        """How a message names it."""
+
+    def lookup(self, tokens: Sequence[str]) -> FoundVectors:
+        """The vectors of distinct `tokens`."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +89,7 @@ def spellings(vocabulary: Iterable[str], case_fallback: bool) -> list[str]:
 class WordVectors:
     """What one vector set holds for some distinct tokens, fetched in one pass."""
 
-    def __init__(self, source: VectorSource, tokens: Sequence[str]) -> None:
+    def __init__(self, source: HasVectors, tokens: Sequence[str]) -> None:
         self.path = source.path
         self.found = source.lookup(tokens)
         self.dim = len(self.found.unk)

@@ -12,16 +12,16 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
 
+from quora_han.core.cache import cached_path, user_cache
 from quora_han.core.errors import InputError, RunError, brief_repr, unused_name
 from quora_han.core.files import folder_lock
 from quora_han.core.logs import log, progress_bar
-from quora_han.core.settings import MemberSettings
+from quora_han.core.settings import ENCODER_VECTORS, MemberSettings
 from quora_han.data.streams import is_zip_name, zip_members
 from quora_han.data.vector_files import VectorFile, vector_files_in, zipped_vector_files
 from quora_han.data.vector_lookup import VectorSource
 from quora_han.data.vector_store import (
     GLOVE_STORE,
-    STORE_CACHE,
     VectorStore,
     cached_store,
     check_store_target,
@@ -34,13 +34,15 @@ MAX_LISTED_MEMBERS = 20  # How many of a zip's members a message names.
 
 DEFAULT_HUB = "https://huggingface.co"  # $HF_ENDPOINT may name a mirror.
 GLOVE_HUB_FOLDER = "stanfordnlp/glove/resolve/main"  # GloVe's authors' own; it needs no account.
-GLOVE_ZIP = Path(".cache/downloads/glove.840B.300d.zip")
+GLOVE_ZIP = "downloads/glove.840B.300d.zip"  # Its place in the cache.
 DOWNLOAD_TIMEOUT_SECONDS = 60  # The longest that the server may stay silent.
 DOWNLOAD_BLOCK_BYTES = 1 << 16
 
 
 class VectorSets:
     """The sets that the user gave, and those in the input folder. A given one wins its name."""
+
+    encodings_cache: Path | None = None  # Where an encoder's work is kept for later runs.
 
     def __init__(self, given: dict[str, VectorSource], folder: Path | None) -> None:
         self.folder = folder
@@ -64,7 +66,7 @@ class VectorSets:
         for wanted, weight in zip(member.vectors, listed_weights, strict=True):
             names = self.automatic if wanted == "auto" else [wanted.removesuffix("?")]
             for name in names:
-                if name in self.sets:
+                if name in self.sets or name == ENCODER_VECTORS:
                     weights[name] = float(weight)
                 elif not wanted.endswith("?"):
                     raise self.missing(name)
@@ -82,7 +84,8 @@ class VectorSets:
         return InputError(
             f"{self.folder or 'vectors'}: no {name} vectors ({cause}). Fetch GloVe with "
             "`quora-han embed glove`, pass a vector file or store with --vectors, put the "
-            "competition's embeddings.zip in the input folder, or do without: --preset tfidf."
+            "competition's embeddings.zip in the input folder, take them from a pretrained encoder "
+            "with --set vectors=encoder, or do without: --preset tfidf."
         )
 
 
@@ -94,8 +97,9 @@ class CachedVectorSets(VectorSets):
 
     def __init__(self, given: dict[str, VectorSource], folder: Path | None) -> None:
         super().__init__(given, folder)
-        if not self.sets and is_store(GLOVE_STORE):
-            self.sets["glove"] = open_store(GLOVE_STORE)
+        self.encodings_cache = user_cache() / "encodings"
+        if not self.sets and is_store(glove := cached_path(GLOVE_STORE)):
+            self.sets["glove"] = open_store(glove)
 
     def open(self, name: str) -> VectorSource:
         """The store of that name, which is built first if the set is a file."""
@@ -103,11 +107,11 @@ class CachedVectorSets(VectorSets):
         return self.sets[name]
 
 
-def as_store(source: VectorSource, cache: Path = STORE_CACHE) -> VectorStore:
-    """The store itself, or a file's store under `cache`."""
+def as_store(source: VectorSource) -> VectorStore:
+    """The store itself, or a file's store in the cache."""
     if isinstance(source, VectorStore):
         return source
-    return cached_store(source, cache)
+    return cached_store(source)
 
 
 # The files and stores that the user names
@@ -177,17 +181,18 @@ def locate_vector_file(
 def build_glove_store(out: Path, member: str | None) -> VectorStore:
     """Download GloVe 840B unless its zip is already in the cache, and make a store at `out`."""
     hub = (os.environ.get("HF_ENDPOINT") or DEFAULT_HUB).rstrip("/")
-    with folder_lock(out), folder_lock(GLOVE_ZIP.parent):
+    archive = cached_path(GLOVE_ZIP)
+    with folder_lock(out), folder_lock(archive.parent):
         check_store_target(out)
-        if not GLOVE_ZIP.exists():
-            download(f"{hub}/{GLOVE_HUB_FOLDER}/{GLOVE_ZIP.name}", GLOVE_ZIP)
+        if not archive.exists():
+            download(f"{hub}/{GLOVE_HUB_FOLDER}/{archive.name}", archive)
         try:
             # Reading it checks the zip's checksum, which shows whether a resumed download is whole.
-            return write_store(locate_vector_file(GLOVE_ZIP, member), out)
+            return write_store(locate_vector_file(archive, member), out)
         except InputError as error:
             if member:  # The fault may be in that name, so the download is kept.
                 raise
-            GLOVE_ZIP.unlink()
+            archive.unlink()
             raise RunError(
                 f"The download was damaged, and is removed. Run the command again.\n{error}"
             ) from None

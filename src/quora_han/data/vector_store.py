@@ -19,6 +19,7 @@ from typing import IO, TypedDict, cast
 
 import numpy as np
 
+from quora_han.core.cache import cached_path
 from quora_han.core.errors import InputError
 from quora_han.core.files import atomic_path, folder_lock, read_versioned_json
 from quora_han.core.logs import log
@@ -33,8 +34,7 @@ STORE_FILES = (STORE_MATRIX, STORE_TOKENS, STORE_MANIFEST)
 STORE_UNK_ROW = 1
 STORE_RESERVED_ROWS = 2  # NULL and UNK come before the words.
 STORE_TOKENS_START = b"[null, null"  # How every tokens.json begins.
-STORE_CACHE = Path(".cache/vectors")
-GLOVE_STORE = STORE_CACHE / "glove"  # Where `embed glove` puts its store.
+GLOVE_STORE = "vectors/glove"  # Where in the cache `embed glove` puts its store.
 
 # The file's name, the zip's member, and the figures of `VectorFile.fingerprint`.
 SourceRecord = dict[str, str | int | None]
@@ -46,6 +46,7 @@ class StoreManifest(TypedDict, total=False):
     format_version: int
     name: str
     source: SourceRecord
+    source_path: str  # Where the vector file was. A run notes it, to remake a store that is gone.
     rows: int
     dim: int
     dtype: str
@@ -70,6 +71,14 @@ class VectorStore:
     manifest: StoreManifest = field(repr=False)
     matrix: np.ndarray = field(repr=False)  # (rows, dim)
     tokens_json: bytes = field(repr=False)  # Unparsed, it takes a sixth of the list's memory.
+
+    @property
+    def origin(self) -> VectorFile | None:
+        """The vector file that it was made from, if its manifest says where that was."""
+        if "source_path" not in self.manifest:
+            return None
+        member = self.manifest["source"].get("member")
+        return VectorFile(Path(self.manifest["source_path"]), str(member) if member else None)
 
     def tokens(self) -> list[str | None]:
         """The token of each row, with None for NULL and UNK. Each call parses them anew."""
@@ -193,10 +202,11 @@ def build_store(source: VectorFile, out: Path) -> VectorStore:
         return write_store(source, out)
 
 
-def cached_store(source: VectorFile, cache: Path) -> VectorStore:
-    """The store of `source` under `cache`, built if it is absent, damaged or out of date."""
+def cached_store(source: VectorFile) -> VectorStore:
+    """The store of `source` in the cache, built if it is absent, damaged or out of date."""
     identity = ascii((STORE_FORMAT_VERSION, str(source.path.resolve()), source.member))
-    folder = cache / f"{source.name}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+    folder = cached_path(f"vectors/{source.name}-{digest}")
     with folder_lock(folder, wait=True):
         with suppress(InputError):
             store = open_store(folder)
@@ -251,6 +261,7 @@ def write_store(source: VectorFile, out: Path) -> VectorStore:
             "format_version": STORE_FORMAT_VERSION,
             "name": source.name,
             "source": record,
+            "source_path": str(source.path.resolve()),
             "rows": rows,
             "dim": dim,
             "dtype": "float32",

@@ -15,6 +15,7 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypedDict
 
+from quora_han.core.cache import user_cache
 from quora_han.core.errors import InputError, RunError
 from quora_han.core.files import folder_lock, remove_all, write_json, write_text
 from quora_han.core.logs import log
@@ -24,9 +25,14 @@ from quora_han.kaggle.client import KaggleError, require, run_client, wait_for, 
 from quora_han.kaggle.kernel import QUORA
 from quora_han.kaggle.project import read_ledger, recall, record
 from quora_han.kaggle.recipe import Competition, slugify
-from quora_han.models.encoders import encoder_files, encoder_slug, find_encoder
+from quora_han.models.encoders import (
+    FLAT_POOLING_FILE,
+    encoder_files,
+    encoder_slug,
+    find_encoder,
+    pooling_file,
+)
 
-UPLOAD_STAGING = Path(".cache/kaggle")
 UPLOAD_KEY = "upload of "  # In the ledger, before a dataset's owner/slug.
 VECTORS_PREFIX = "quora-han-vectors-"
 LONGEST_SLUG = 50  # Kaggle's limit for a dataset.
@@ -45,10 +51,15 @@ class Upload(NamedTuple):
     """Files that are to become a dataset."""
 
     slug: str
-    files: list[Path]
+    files: dict[str, Path]  # By the name that each has in the dataset.
     fingerprint: str  # It changes when the files do.
     version_note: str
     licence: str = "other"
+
+    @property
+    def folder(self) -> Path:
+        """Where the files are, for a message."""
+        return next(iter(self.files.values())).parent
 
 
 class UploadRecord(TypedDict):
@@ -74,7 +85,7 @@ def store_upload(store: VectorStore) -> Upload:
     tokens_digest = hashlib.sha256(store.tokens_json).hexdigest()
     return Upload(
         slug=slugify(slug[:LONGEST_SLUG]),  # Again, since the cut may leave a dash at the end.
-        files=[store.path / name for name in STORE_FILES],
+        files={name: store.path / name for name in STORE_FILES},
         fingerprint=f"{store.manifest.get('checksum')} {tokens_digest}",
         version_note=f"{store.name} vectors",
         licence="PDDL" if store.name == "glove" else "other",
@@ -84,10 +95,13 @@ def store_upload(store: VectorStore) -> Upload:
 def encoder_upload(name: str, revision: str) -> Upload:
     """The upload of the files that a pretrained encoder is loaded from."""
     encoder = find_encoder(name, revision)
+    files = {path.name: path for path in encoder_files(encoder.folder)}
+    if pooling_file(encoder.folder).is_file():
+        files[FLAT_POOLING_FILE] = pooling_file(encoder.folder)
     return Upload(
         slug=encoder_slug(name),
-        files=encoder_files(encoder.folder),
-        fingerprint=encoder.revision,
+        files=files,
+        fingerprint=" ".join([encoder.revision, *files]),
         version_note=f"encoder at {encoder.revision}",
     )
 
@@ -102,7 +116,7 @@ def upload_dataset(upload: Upload, owner: str, timeout: float) -> str:
     before = with_retries(lambda: dataset_status(dataset))
     last: UploadRecord | None = recall(key)
     if last and last["content"] == upload.fingerprint and is_still_current(last, before):
-        log.info("%s is unchanged since it was uploaded as %s.", upload.files[0].parent, dataset)
+        log.info("%s is unchanged since it was uploaded as %s.", upload.folder, dataset)
         version = last["version"]
     else:
         send_files(upload, dataset, exists=before != ABSENT)
@@ -166,16 +180,16 @@ def send_files(upload: Upload, dataset: str, *, exists: bool) -> None:
     command = ["version", "-m", upload.version_note] if exists else ["create"]
     # The client sends a whole folder, and wants its metadata there. A folder of links leaves the
     # user's own folder untouched, and sends none of its other files.
-    staging = UPLOAD_STAGING / slug
+    staging = user_cache() / "uploads" / owner / slug
     with folder_lock(staging):
         remove_all([path for path in staging.iterdir() if path.is_symlink()])
-        for path in upload.files:
-            (staging / path.name).symlink_to(path.resolve())
+        for name, path in upload.files.items():
+            (staging / name).symlink_to(path.resolve())
         write_json(
             staging / "dataset-metadata.json",
             {"id": dataset, "title": slug, "licenses": [{"name": upload.licence}]},
         )
-        log.info("Uploading %s to %s", upload.files[0].parent, dataset)
+        log.info("Uploading %s to %s", upload.folder, dataset)
         advice = f"Check that you are logged in as {owner}."
         stdout = run_client(
             "datasets", *command, "-p", staging, if_forbidden=advice, show_progress=True

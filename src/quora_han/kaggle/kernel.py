@@ -190,9 +190,9 @@ def read_mounts(root: Path, settings: Settings, slug: str = QUORA) -> tuple[Data
     vector_sets = VectorSets(by_set_name(map(open_store, stores)), folder)
     for member in settings.named_members().values():
         learner = learner_class(member)
-        if learner.uses_vectors:
+        if learner.needs_vectors(member):
             require_vectors(root, vector_sets, member)
-        if learner.uses_encoder:
+        if learner.needs_encoder(member):
             require_encoder(root, member)
     return read_inputs(folder, settings), vector_sets
 
@@ -245,7 +245,7 @@ def require_encoder(root: Path, member: Settings) -> None:
             root,
             f"The encoder {member.encoder}{revision} is not attached. Attach a dataset with its "
             "config.json, tokenizer and model.safetensors (`quora-han kaggle push` does), or "
-            'choose a preset without a transformer: KERNEL_PRESET = "ensemble".',
+            'choose a preset without an encoder: KERNEL_PRESET = "ensemble".',
         ) from None
 
 

@@ -89,15 +89,16 @@ class Recipe:
 
     def uses_gpu(self) -> bool:
         """Whether the kernel should ask for a GPU."""
-        return self.starter or any(learner_class(member).uses_gpu for member in self.members())
+        trains_on_gpu = any(learner_class(member).uses_gpu for member in self.members())
+        return self.starter or trains_on_gpu or bool(self.encoders())
 
     def uses_vectors(self) -> bool:
-        """Whether the kernel reads word vectors."""
-        return self.starter or any(learner_class(member).uses_vectors for member in self.members())
+        """Whether the kernel reads word vectors from a file or a store."""
+        return self.starter or any(learner_class(one).needs_vectors(one) for one in self.members())
 
     def encoders(self) -> list[tuple[str, str]]:
         """The name of each encoder that the kernel needs, and any revision that is asked for."""
-        members = [member for member in self.members() if learner_class(member).uses_encoder]
+        members = [one for one in self.members() if learner_class(one).needs_encoder(one)]
         return list(dict.fromkeys((member.encoder, member.encoder_revision) for member in members))
 
 
@@ -154,7 +155,7 @@ def for_competition(recipe: Recipe, competition: Competition) -> Recipe:
         )
     if competition.is_quora and recipe.encoders():
         log.warning(
-            "A transformer starts from outside weights, which breaks the rules of the Quora "
+            "A pretrained encoder has outside weights, which breaks the rules of the Quora "
             "contest. Submit a version with --preset ensemble."
         )
     return replace(recipe, competition=competition)

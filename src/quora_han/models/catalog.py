@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from quora_han.core.errors import InputError
 from quora_han.core.settings import ADDED_PARTS, MemberSettings, add_choice
+from quora_han.models.frozen import FrozenLearner
 from quora_han.models.learner import Learner
 from quora_han.models.linear import LinearLearner
 from quora_han.models.neural.learner import FlatLearner, HanLearner, PluginNetworkLearner
@@ -27,6 +28,7 @@ LEARNERS: dict[str, type[Learner[Any]]] = {
     "han": HanLearner,
     "flat": FlatLearner,
     "linear": LinearLearner,
+    "frozen": FrozenLearner,
     "transformer": TransformerLearner,
     "outside": OutsideLearner,
 }

@@ -14,6 +14,10 @@ from quora_han.core.process import KERNEL_INPUT
 WEIGHT_FILES = "model*.safetensors"
 # The files of an encoder that are fetched, digested and uploaded. None is code or a pickle.
 ENCODER_FILES = ("*.json", "*.txt", "*.model", WEIGHT_FILES)
+# Where sentence-transformers saves an encoder's pooling, and its name in a dataset, which is flat.
+POOLING_FILE = "1_Pooling/config.json"
+FLAT_POOLING_FILE = "1_Pooling.config"
+LONGEST_WINDOW = 512  # A frozen encoder reads no more tokens at once, since their cost is squared.
 # A revision that starts with this is the digest of a folder. Any other is one of the hub's.
 FOLDER_REVISION = "sha256:"
 # The most characters that Kaggle allows in a dataset's name.
@@ -25,7 +29,7 @@ def require_extra(*libraries: str) -> None:
     missing = [name for name in libraries if not find_spec(name)]
     if missing:
         raise InputError(
-            f"A transformer needs {' and '.join(missing)}. Run `make install EXTRAS=transformer`, "
+            f"This encoder needs {' and '.join(missing)}. Run `make install EXTRAS=transformer`, "
             "or `pip install '.[transformer]'`."
         )
 
@@ -87,8 +91,8 @@ def download_encoder(name: str, revision: str) -> Path:
         folder = snapshot_download(
             name,
             revision=revision or None,
-            allow_patterns=list(ENCODER_FILES),
-            ignore_patterns="*/*",
+            allow_patterns=[*ENCODER_FILES, POOLING_FILE],
+            ignore_patterns="[!1]*/*",  # Other folders hold copies of the model in other formats.
         )
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
         cause = " ".join(str(error).split())
@@ -119,6 +123,12 @@ def encoder_files(folder: Path) -> list[Path]:
     """The files in the folder that belong to the encoder, in a fixed order."""
     paths = (path for pattern in ENCODER_FILES for path in folder.glob(pattern))
     return sorted(path for path in paths if path.is_file())
+
+
+def pooling_file(folder: Path) -> Path:
+    """The file that says how the encoder pools its states. It need not exist."""
+    flat = folder / FLAT_POOLING_FILE
+    return flat if flat.is_file() else folder / POOLING_FILE
 
 
 def folder_revision(folder: Path) -> str:

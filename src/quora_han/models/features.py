@@ -3,13 +3,14 @@
 - A network reads an `EmbeddedCorpus`, one `Batch` at a time.
 - The linear model reads `HashedWords`.
 - A transformer reads `PackedStrings`.
+- A layer on a frozen encoder reads `encodings`.
 
 Each form is made once, for all the members that ask for it with the same rules. An exported model
 makes its features here too, so this module needs only numpy.
 """
 
 from array import array
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce, wraps
 from itertools import repeat
@@ -19,7 +20,7 @@ from zlib import crc32
 import numpy as np
 
 from quora_han.core.ragged import offsets_of, ragged_take, segment_ids
-from quora_han.core.settings import Member
+from quora_han.core.settings import ENCODER_VECTORS, Member, MemberSettings
 from quora_han.data.corpus import Corpus, build_corpus
 from quora_han.data.prose import SENTENCE_BREAK
 from quora_han.data.text_rules import UNSPACED_SCRIPT, TextRules, edited
@@ -30,6 +31,7 @@ from quora_han.data.vector_lookup import (
     spellings,
     vocabulary_vectors,
 )
+from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
 
 # How many figures `BatchMaker.counts` gives for each text.
 COUNT_FEATURES = 5
@@ -80,6 +82,7 @@ class Texts:
     strings: list[str]
     members: Collection[Member]
     vector_source: Callable[[str], VectorSource]  # Opens a set of word vectors by its name.
+    open_encoder: Callable[[EncoderChoice], SentenceEncoder]
     made: dict[Hashable, Any] = field(default_factory=dict)
 
     @shared
@@ -102,14 +105,44 @@ class Texts:
         return WordVectors(self.vector_source(name), tokens)
 
     @shared
-    def embedded(self, rules: TextRules, recipe: VectorRecipe) -> "EmbeddedCorpus":
-        """The corpus, with a vector for each word of its vocabulary."""
+    def encoded_words(self, rules: TextRules, choice: EncoderChoice) -> WordVectors:
+        """The encoder's vector for each word. It knows them all, so no other spelling is tried."""
+        return WordVectors(self.open_encoder(choice).word_vectors, self.corpus(rules).vocabulary)
+
+    def embedded(self, member: Member) -> "EmbeddedCorpus":
+        """The member's corpus, with a vector for each word of its vocabulary."""
+        return self.embedded_by(TextRules.of(member), VectorRecipe.of(member), word_encoder(member))
+
+    @shared
+    def embedded_by(
+        self, rules: TextRules, recipe: VectorRecipe, encoder: EncoderChoice | None
+    ) -> "EmbeddedCorpus":
+        """`embedded`, from only those settings that matter to it, so that members can share it."""
         corpus = self.corpus(rules)
         words = corpus.vocabulary
-        vector_sets = [self.vector_set(name) for name in recipe.names]
+        vector_sets = [
+            self.encoded_words(rules, encoder)
+            if encoder and name == ENCODER_VECTORS
+            else self.vector_set(name)
+            for name in recipe.names
+        ]
         vectors, known = vocabulary_vectors(words, recipe, vector_sets)
         capitals = [(word[:1].isupper(), word.isupper() and len(word) > 1) for word in words]
         return EmbeddedCorpus(corpus, vectors, known, np.array(capitals))
+
+
+def word_encoder(member: MemberSettings) -> EncoderChoice | None:
+    """The encoder that gives a network its word vectors, if one does.
+
+    Training pins its revision. Without that, `encoder` is the name of a user's own vector file.
+    """
+    is_encoded = ENCODER_VECTORS in member.vectors and member.encoder_revision
+    return EncoderChoice.of(member) if is_encoded else None
+
+
+def stored_sets(member: MemberSettings) -> list[str]:
+    """The names of a network's vector sets that are files or stores."""
+    return [name for name in member.vectors if name != ENCODER_VECTORS or not word_encoder(member)]
 
 
 @dataclass
@@ -250,12 +283,24 @@ class PackedStrings:
         return [self.content[start:end].tobytes().decode() for start, end in spans]
 
 
-@shared
-def packed_strings(texts: Texts, rules: TextRules) -> PackedStrings:
+def plain_strings(strings: list[str], rules: TextRules) -> Iterator[str]:
     """The texts with single spaces. Under `prose`, HTML entities and markup become plain text."""
     editors = rules.editors(sentences=False)
-    plain = (reduce(edited, editors, text).replace(SENTENCE_BREAK, " ") for text in texts.strings)
-    encoded = [" ".join(text.split()).encode(errors="replace") for text in plain]
+    for text in strings:
+        plain = reduce(edited, editors, text).replace(SENTENCE_BREAK, " ")
+        yield " ".join(plain.split()).encode(errors="replace").decode()
+
+
+@shared
+def encodings(texts: Texts, rules: TextRules, choice: EncoderChoice) -> np.ndarray:
+    """What a frozen encoder makes of each of the `plain_strings`, as (texts, width)."""
+    return texts.open_encoder(choice).encode(list(plain_strings(texts.strings, rules)))
+
+
+@shared
+def packed_strings(texts: Texts, rules: TextRules) -> PackedStrings:
+    """The `plain_strings`, in one array."""
+    encoded = [text.encode() for text in plain_strings(texts.strings, rules)]
     lengths = np.array(list(map(len, encoded)), np.int64)
     # One byte is added, because workers map the array from a file and an empty one cannot be.
     content = np.frombuffer(b"".join([*encoded, b" "]), np.uint8)

@@ -15,8 +15,9 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 
 from quora_han.core.errors import InputError, RunError
-from quora_han.core.settings import Member, Settings
-from quora_han.models.features import Texts
+from quora_han.core.settings import ENCODER_VECTORS, Member, MemberSettings, Settings
+from quora_han.models.features import Texts, word_encoder
+from quora_han.models.sentence_encoder import EncoderChoice
 from quora_han.tasks.task import Task
 
 # A probe knows a job's speed once it has taken this many steps and timed them for this long.
@@ -146,6 +147,20 @@ class Learner(ABC, Generic[Features]):
     can_be_student: ClassVar[bool] = False  # `train --teacher RUN` gives it soft labels.
     # The kind of member, in `serving/members.py`, that reads its `exported_parts`.
     exported_kind: ClassVar[str | None] = None
+
+    @classmethod
+    def needs_vectors(cls, member: MemberSettings) -> bool:
+        """Whether such a member reads word vectors from a file or a store."""
+        return cls.uses_vectors and set(member.vectors) != {ENCODER_VECTORS}
+
+    @classmethod
+    def needs_encoder(cls, member: MemberSettings) -> bool:
+        """Whether such a member needs the pretrained `encoder`, if only for its word vectors."""
+        return cls.uses_encoder or (cls.uses_vectors and ENCODER_VECTORS in member.vectors)
+
+    def frozen_encoder(self) -> EncoderChoice | None:
+        """The encoder that its features come from, which a run and an export must hold."""
+        return word_encoder(self.member) if self.uses_vectors else None
 
     @abstractmethod
     def prepare(self, texts: Texts) -> Features:

@@ -24,12 +24,15 @@ from quora_han.models.learner import (
     SearchRanges,
     Weights,
 )
+from quora_han.models.linear_fit import LinearProblem
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
 
 # L-BFGS stops after this many iterations, unless it has converged sooner.
 LINEAR_ITERATIONS = 60
+# With many outputs, it has converged when a step would lower the mean loss by less than this.
+TOLERANCE = 1e-3
 # The past steps that L-BFGS remembers. Each takes two arrays as large as the weights.
 LBFGS_HISTORY = 6
 # A feature must occur in this many documents. A rarer one could only memorise its own row.
@@ -59,16 +62,31 @@ class LinearLearner(Learner[HashedWords]):
         vocabulary = table.learn_vocabulary()
         tfidf = TfidfMatrix(table, vocabulary)
         del table  # Its hashes, two for each token, need not stay in memory during the fit.
-        return FitResult(vocabulary | {"weights": self.fit_coefficients(tfidf, fitting)})
+        fit = self.fit_one_output if self.task.outputs == 1 else self.fit_many_outputs
+        return FitResult(vocabulary | {"weights": fit(tfidf, fitting)})
 
-    def fit_coefficients(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
+    def fit_many_outputs(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
         """Minimise the summed loss plus an L2 penalty, whose strength is 1 / `linear_c`."""
+        member = self.member
+        problem = LinearProblem(
+            tfidf,
+            self.task,
+            fitting.targets,
+            fitting.row_weights,
+            member.positive_weight,
+            member.linear_c,
+        )
+        fitting.step_budget.begin()
+        return problem.solve(TOLERANCE, fitting.step_budget.advance).ravel()
+
+    def fit_one_output(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
+        """The same with SciPy's L-BFGS, by which the contest's kernel keeps its exact results."""
         task = self.task
         positive_weight = self.member.positive_weight
         intercept = slice(-task.outputs, None)
 
         def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
-            logits = tfidf.logits(weights)
+            logits = tfidf.logits(weights[:, None])
             losses = task.loss(fitting.targets, logits, positive_weight)
             errors = task.loss_gradient(fitting.targets, logits, positive_weight)
             penalty_gradient = weights / self.member.linear_c
@@ -137,7 +155,7 @@ class LinearPredictor(Predictor[HashedWords]):
     def logits(self, features: HashedWords, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (len(rows), outputs). Features that the model has not seen are ignored."""
         tfidf = TfidfMatrix(NgramTable(features, rows), self.model)
-        return tfidf.logits(self.model["weights"]).astype(np.float32)
+        return tfidf.logits(self.model["weights"].reshape(tfidf.width, -1))
 
 
 def coefficients_by_block(model: Weights) -> dict[str, np.ndarray]:
@@ -204,18 +222,29 @@ class TfidfMatrix:
         self.gram_scale = 1 / np.sqrt(np.maximum(gram_squares, 1))[:, None]
 
     def logits(self, weights: np.ndarray) -> np.ndarray:
-        """The matrix times flat `weights` (width * outputs,), as (documents, outputs)."""
-        weights = weights.reshape(self.width, -1)
-        of_terms, of_grams = np.split(weights[:-1].astype(np.float32), [self.terms.shape[1]])
-        by_terms = self.term_scale * (self.terms @ of_terms)
-        by_grams = self.gram_scale * (self.words @ (self.grams @ of_grams))
-        return by_terms + by_grams + weights[-1]
+        """The matrix times `weights` (width, outputs), as (documents, outputs) of their type."""
+        terms = self.terms.shape[1]
+        of_terms, of_grams = np.split(weights[:-1].astype(np.float32, copy=False), [terms])
+        logits = self.term_scale.astype(weights.dtype) * (self.terms @ of_terms)
+        logits += self.gram_scale.astype(weights.dtype) * (self.words @ (self.grams @ of_grams))
+        logits += weights[-1]
+        return logits
 
     def gradient(self, errors: np.ndarray) -> np.ndarray:
         """The weights' gradient (width, outputs), from the logits' one (documents, outputs)."""
-        terms = self.terms.T @ (self.term_scale * errors).astype(np.float32)
-        grams = self.grams.T @ (self.words.T @ (self.gram_scale * errors).astype(np.float32))
+
+        def scaled(scale: np.ndarray) -> np.ndarray:
+            return (scale.astype(errors.dtype) * errors).astype(np.float32, copy=False)
+
+        terms = self.terms.T @ scaled(self.term_scale)
+        grams = self.grams.T @ (self.words.T @ scaled(self.gram_scale))
         return np.concatenate([terms, grams, [errors.sum(axis=0)]])
+
+    def column_squares(self) -> np.ndarray:
+        """Each column's sum of squares, (width,), as if no two words of a text shared an n-gram."""
+        terms = self.terms.power(2).T @ self.term_scale**2
+        grams = self.grams.power(2).T @ (self.words.T @ self.gram_scale**2)
+        return np.concatenate([terms.ravel(), grams.ravel(), [len(self.term_scale)]])
 
 
 def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> "csr_matrix":

@@ -13,8 +13,10 @@ import safetensors.numpy
 
 from quora_han.core.errors import RunError
 from quora_han.core.settings import Member
+from quora_han.models.encoder_torch import TorchEncoderNetwork
 from quora_han.models.learner import TENSOR_FILE, Parts, Weights
 from quora_han.models.onnx_graph import IR_VERSION, OPSET
+from quora_han.models.sentence_encoder import DESCRIPTION_FILE, ONNX_FILE, TOKENIZER_FILE
 from quora_han.models.transformer_torch import EncoderModel, torch
 from quora_han.tasks.task import Task
 
@@ -22,7 +24,8 @@ from quora_han.tasks.task import Task
 def encoder_parts(member: Member, task: Task, models: list[Weights]) -> Parts:
     """The files of an exported transformer: a graph for each of `models`, and their tokeniser."""
     first = EncoderModel.restored(models[0], member, task)
-    traced = trace_encoder(first, member)
+    first.network.encoder.set_attn_implementation("eager")
+    traced = trace_encoder(TraceableModel(first), member.encoder)
     graphs = {f"{number}.onnx": with_weights(traced, own) for number, own in enumerate(models)}
     return {
         **graphs,
@@ -44,12 +47,32 @@ class TraceableModel(torch.nn.Module):
         return self.model.forward(ids, mask)
 
 
-def trace_encoder(model: EncoderModel, member: Member) -> onnx.ModelProto:
-    """The model's graph, for any number of texts of any length.
+def with_traced_network(files: dict[str, bytes], name: str) -> dict[str, bytes]:
+    """The files of the frozen encoder `name`, with an ONNX graph in place of PyTorch's two."""
+    layers = TorchEncoderNetwork(files).layers
+    layers.set_attn_implementation("eager")
+    traced = trace_encoder(TraceableStates(layers), name)
+    kept = {own: files[own] for own in (DESCRIPTION_FILE, TOKENIZER_FILE)}
+    return kept | {ONNX_FILE: graph_file(traced, [], list(traced.graph.initializer))}
+
+
+class TraceableStates(torch.nn.Module):
+    """A frozen encoder's layers on the CPU, with the inputs that ONNX copies on the hub have."""
+
+    def __init__(self, layers: torch.nn.Module) -> None:
+        super().__init__()
+        self.layers = layers.cpu()
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        """The last layer's states (texts, tokens, width)."""
+        return self.layers(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+
+def trace_encoder(module: torch.nn.Module, name: str) -> onnx.ModelProto:
+    """The graph of a module that takes token ids and a mask, for any number of any length.
 
     It is not optimised, so each weight keeps the name by which `with_weights` finds it.
     """
-    model.network.encoder.set_attn_implementation("eager")
     ids = torch.zeros(2, 3, dtype=torch.long)
     mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
     any_shape = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
@@ -57,7 +80,7 @@ def trace_encoder(model: EncoderModel, member: Member) -> onnx.ModelProto:
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                TraceableModel(model).eval(),
+                module.eval(),
                 (ids, mask),
                 dynamic_shapes=[any_shape, any_shape],
                 dynamo=True,
@@ -68,7 +91,7 @@ def trace_encoder(model: EncoderModel, member: Member) -> onnx.ModelProto:
     except Exception as error:  # Tracing runs the architecture's own code, which may raise any.
         cause = " ".join(str(error.__cause__ or error).split())
         raise RunError(
-            f"PyTorch cannot write {member.encoder} as ONNX ({cause:.200}). Choose another "
+            f"PyTorch cannot write {name} as ONNX ({cause:.200}). Choose another "
             "encoder, or let it teach a HAN with `train --teacher RUN`, and export that."
         ) from None
     return program.model_proto
@@ -92,7 +115,13 @@ def with_weights(traced: onnx.ModelProto, weights: Weights) -> bytes:
             casts.append(cast)
         else:
             constants.append(constant)
+    return graph_file(traced, casts, constants)
 
+
+def graph_file(
+    traced: onnx.ModelProto, casts: list[onnx.NodeProto], constants: list[onnx.TensorProto]
+) -> bytes:
+    """The file of the traced graph with these constants, which `casts` first convert."""
     for node in traced.graph.node:
         node.ClearField("metadata_props")  # These hold stack traces, which name local files.
     graph = onnx.helper.make_graph(

@@ -3,6 +3,7 @@
 model.json     The header: the task, the blend, the members and the names of the vector sets.
 members/NAME/  A member's graphs or tables.
 vectors/N/     The Nth vector set, cut down to the likely words and kept in fewer bits.
+encoders/ID/   A frozen encoder, however many members read with it.
 """
 
 import json
@@ -52,6 +53,7 @@ class ModelHeader(TypedDict):
     prior: NotRequired[list[float] | None]  # The answer for a text without words.
     reading: Json  # The settings for reading a table.
     inputs: NotRequired[list[str]]  # The SHA-256 of each table of training. Not in version 1.
+    encoders: NotRequired[list[str]]  # The folders of the frozen encoders. Not in version 1.
     members: list[MemberEntry]
     vectors: list[str]  # The names of the sets, in the order of their folders.
 
@@ -73,6 +75,11 @@ class PartReader:
     def content(self, name: str) -> bytes:
         """A part's bytes."""
         return self.archive.read(self.folder + name)
+
+    def files(self) -> dict[str, bytes]:
+        """Every part in the folder, by its name."""
+        places = [place for place in self.archive.namelist() if place.startswith(self.folder)]
+        return {place.removeprefix(self.folder): self.archive.read(place) for place in places}
 
     def json(self, name: str) -> Any:
         """The value in a .json part."""

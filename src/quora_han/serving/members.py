@@ -1,17 +1,14 @@
-"""The three kinds of member in an exported model: networks, linear models and transformers.
+"""The kinds of member in an exported model: networks, linear models and pretrained encoders.
 
 Each is made from its settings and its parts of the file, and gives logits as (models, rows,
-outputs), with a model for each fold and seed. This is the only module that runs ONNX Runtime.
+outputs), with a model for each fold and seed.
 """
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 
 import numpy as np
 
-from quora_han.core.errors import InputError
 from quora_han.core.process import core_count
 from quora_han.core.ragged import offsets_of, ragged_take, segment_ids
 from quora_han.core.settings import Member
@@ -23,22 +20,19 @@ from quora_han.models.features import (
     BatchMaker,
     Texts,
     columns_of,
+    encodings,
     hashed_words,
     packed_strings,
+    word_encoder,
 )
+from quora_han.models.onnx_session import open_graph
+from quora_han.models.sentence_encoder import EncoderChoice, open_tokenizer
 from quora_han.serving.file import PartReader
-
-# This must be set before the import. Otherwise ONNX Runtime sends telemetry, from a thread that a
-# forked process would lack.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime
 
 # The most tokens in a group of rows, padding included. A larger group shares more of its words,
 # but outgrows the CPU's cache.
 GROUP_TOKENS = 2500
 BULK_TOKENS = 200  # A group with more tokens than this goes to the networks' bulk graph.
-ONLY_FATAL_ERRORS = 4  # One of ONNX Runtime's log levels.
 ALLOCATOR_BLOCK_BYTES = 31 << 20  # Just under the 32 MiB up to which glibc adapts; see below.
 
 # Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise each group
@@ -53,8 +47,7 @@ class Networks:
     """
 
     def __init__(self, member: Member, parts: PartReader) -> None:
-        self.rules = TextRules.of(member)
-        self.recipe = VectorRecipe.of(member)
+        self.reading = TextRules.of(member), VectorRecipe.of(member), word_encoder(member)
         self.graph = open_graph(parts.content("networks.onnx"))
         self.bulk = open_graph(parts.content("bulk.onnx")) if "bulk.onnx" in parts else self.graph
         self.input_names = [graph_input.name for graph_input in self.graph.get_inputs()]
@@ -65,7 +58,7 @@ class Networks:
 
     def logits(self, texts: Texts) -> np.ndarray:
         """The logits of `texts`, as (models, rows, outputs)."""
-        make_batch = BatchMaker(texts.embedded(self.rules, self.recipe))
+        make_batch = BatchMaker(texts.embedded_by(*self.reading))
         corpus = make_batch.features.corpus
         # Given the tuned words, BatchMaker would index them all again on every call.
         if self.tuned_row_of:
@@ -159,21 +152,32 @@ def normalised(sums: np.ndarray) -> np.ndarray:
     return dot_products / np.sqrt(np.maximum(squared_lengths, 1))
 
 
+class FrozenLayers:
+    """A member's linear layers over a frozen encoder, which the model's file holds apart."""
+
+    def __init__(self, member: Member, parts: PartReader) -> None:
+        self.rules = TextRules.of(member)
+        self.encoder = EncoderChoice.of(member)
+        self.weights = parts.array("weights.npy")  # (models, width + 1, outputs); the bias is last.
+
+    def logits(self, texts: Texts) -> np.ndarray:
+        """The logits of `texts`, as (models, rows, outputs)."""
+        vectors = encodings(texts, self.rules, self.encoder)
+        return vectors @ self.weights[:, :-1] + self.weights[:, -1:]
+
+
 class Encoders:
     """A member's fine-tuned transformers: a graph for each fold and seed, and their tokeniser."""
 
     def __init__(self, member: Member, parts: PartReader) -> None:
-        if not find_spec("tokenizers"):
-            raise InputError("This model holds a transformer. Run `pip install tokenizers`.")
-        from tokenizers import Tokenizer
-
         description = parts.json("encoders.json")
         self.rules = TextRules.of(member)
-        self.tokenizer = Tokenizer.from_buffer(parts.content("tokenizer.json"))
+        tokenizer = parts.json("tokenizer.json")
+        self.tokenizer = open_tokenizer(tokenizer)
         self.graphs = [open_graph(parts.content(name)) for name in description["graphs"]]
         self.padding_id = description["padding"]
         # Text past this would be tokenised only to be cut off.
-        self.max_chars = LONGEST_TOKEN * (self.tokenizer.truncation or {})["max_length"]
+        self.max_chars = LONGEST_TOKEN * tokenizer["truncation"]["max_length"]
 
     def logits(self, texts: Texts) -> np.ndarray:
         """The logits of `texts`, as (models, rows, outputs)."""
@@ -200,33 +204,12 @@ class Encoders:
 
 
 # By the `kind` that the file's header gives each member.
-MEMBER_KINDS: dict[str, type[Networks | LinearModels | Encoders]] = {
+MEMBER_KINDS: dict[str, type[Networks | LinearModels | FrozenLayers | Encoders]] = {
     "networks": Networks,
     "linear": LinearModels,
+    "frozen": FrozenLayers,
     "encoders": Encoders,
 }
-
-
-def open_graph(content: bytes) -> onnxruntime.InferenceSession:
-    """Load an ONNX graph for the CPU.
-
-    It gets no threads and no memory pool of its own, so a forked process finds no lock held.
-    """
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.inter_op_num_threads = 1
-    options.enable_cpu_mem_arena = False
-    options.enable_mem_pattern = False
-    # The block that the system's allocator freed last is likelier to be in the CPU's cache.
-    options.enable_mem_reuse = False
-    options.log_severity_level = ONLY_FATAL_ERRORS
-    options.add_session_config_entry("session.load_model_format", "ONNX")
-    # A graph may name other files to take its weights from. Under the null device there are none,
-    # so a stranger's model cannot read this machine's files.
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", os.devnull
-    )
-    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
 def logits_by_group(

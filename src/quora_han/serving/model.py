@@ -22,6 +22,7 @@ from quora_han.data.text_rules import TextRules, split_chunk, split_sentences
 from quora_han.data.vector_lookup import WordVectors, spellings
 from quora_han.data.vector_store import IndexedStore
 from quora_han.models.features import Texts, shared
+from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
 from quora_han.serving.file import (
     MODEL_HEADER,
     MODEL_VERSION,
@@ -98,8 +99,14 @@ class Model(Scorer):
             MEMBER_KINDS[entry["kind"]](member, parts.within(f"members/{member.name}"))
             for entry, member in zip(header["members"], self.members, strict=True)
         ]
+        self.encoders = {
+            folder: SentenceEncoder(parts.within(f"encoders/{folder}").files())
+            for folder in header.get("encoders", [])
+        }
         # A first prediction shows whether the parts fit together, and builds the stores' indexes.
         self.predict(["Do its parts fit?"])
+        for encoder in self.encoders.values():
+            encoder.files = {}  # Its network has loaded, and has its own copy of the weights.
 
     def __repr__(self) -> str:
         return f"load_model({str(self.path)!r})"
@@ -119,7 +126,11 @@ class Model(Scorer):
         """Wrap `strings` for the members to read, in the quickest way for their number."""
         is_lone = len(strings) == 1 and len(strings[0]) <= LONE_TEXT_CHARS
         kind = LoneText if is_lone else ServedTexts
-        return kind(strings, self.members, self.stores.__getitem__)
+        return kind(strings, self.members, self.stores.__getitem__, self.encoder)
+
+    def encoder(self, choice: EncoderChoice) -> SentenceEncoder:
+        """A frozen encoder that the file holds."""
+        return self.encoders[choice.folder]
 
     def member_probabilities(self, texts: Texts) -> np.ndarray:
         """Each member's mean over its folds and seeds, as (rows, outputs, members)."""

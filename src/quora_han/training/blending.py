@@ -54,6 +54,7 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
 
     members, origins, vectors = merged_members(runs, shared)
     plan = merged_plan(runs, origins)
+    encoders = {one.folder: run.encoder_files(one) for run in runs for one in run.frozen_encoders()}
     record = new_run_record(
         merged_data_record([run.record for run in runs]),
         data_digest="",
@@ -61,6 +62,7 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
         members={name: member.flat() for name, member in members.items()},
         teacher="of a member" if any(map(was_taught, runs)) else "",
         plugins={key: one for run in runs for key, one in run.record.get("plugins", {}).items()},
+        encoders=encoders,
     )
 
     costs: StageCosts = {}
@@ -72,6 +74,8 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
         log.info("blending %s", ", ".join(str(run.path) for run in runs))
         with stage("blend", costs):
             folder.save_plan(plan)
+            for name, files in encoders.items():
+                folder.save_encoder(name, files)
             folder.write_bytes("lengths.npy", runs[0].files["lengths.npy"])
             models = []
             for name, origin in origins.items():

@@ -13,12 +13,15 @@ import numpy as np
 
 from quora_han.core.errors import InputError
 from quora_han.core.files import atomic_path, is_stream
-from quora_han.core.logs import log
+from quora_han.core.logs import log, log_suited_to_notebook
 from quora_han.core.settings import Member, Settings, Trait, setting_names
 from quora_han.data.questions import sized_chunks
 from quora_han.data.text_rules import TextRules
 from quora_han.data.vector_lookup import spellings
 from quora_han.data.vector_store import STORE_RESERVED_ROWS
+from quora_han.models.encoders import require_extra
+from quora_han.models.features import stored_sets
+from quora_han.models.sentence_encoder import ONNX_FILE
 from quora_han.serving.file import (
     MODEL_HEADER,
     MODEL_VERSION,
@@ -29,13 +32,14 @@ from quora_han.serving.file import (
 )
 from quora_han.serving.model import load_model
 from quora_han.training.outputs import check_output
-from quora_han.training.run import Run, texts_of_run
+from quora_han.training.run import Run, as_run, texts_of_run
 
 # The exported model is compared with the run on up to this many texts, and about this much text.
 COMPARED_ROWS = 2000
 COMPARED_CHARACTERS = 500_000
 # If a probability differs from the run's by more than this, the export warns.
 NOTABLE_DIFFERENCE = 0.005
+PRECISIONS = ("int8", "float16", "float32")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,31 @@ class Compaction:
     words: int = 100_000  # Keep the vectors of this many common words, beside the training words.
     precision: str = "float16"  # Of the vectors: float32, float16 or int8.
     fold: int | None = None  # Keep only this fold's models.
+
+
+def export_model(
+    run: Run | Path | str,
+    out: Path | str,
+    *,
+    words: int = Compaction.words,
+    precision: str = Compaction.precision,
+    fold: int | None = None,
+    source: Path | str | None = None,
+) -> Path:
+    """Write a run as one file for `load_model`, and return its path.
+
+    The options are those of `quora-han export`. The log compares its answers with the run's.
+    """
+    if precision not in PRECISIONS:
+        raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
+    if words < 0:
+        raise InputError(f"words must be 0 or more, not {words}.")
+    compaction = Compaction(words, precision, fold)
+    with log_suited_to_notebook():
+        facts = export_run(as_run(run), Path(out), Path(source) if source else None, compaction)
+        for name, value in facts.items():
+            log.info("%s: %s", name, value)
+    return Path(out)
 
 
 def export_run(run: Run, out: Path, source: Path | None, compaction: Compaction) -> dict[str, str]:
@@ -59,6 +88,7 @@ def export_run(run: Run, out: Path, source: Path | None, compaction: Compaction)
         with zipfile.ZipFile(unfinished, "w") as archive:
             write_members(archive, run, compaction)
             vector_count = write_vectors(archive, run, train, compaction)
+            write_encoders(archive, run)
             write_header(archive, run)
         log.info("comparing it with the run on %d texts", len(sample))
         exported = load_model(unfinished).probabilities(sample)
@@ -91,7 +121,7 @@ def check_export(run: Run, out: Path, compaction: Compaction) -> None:
         raise InputError(f"{out}: not a file. Choose another --out.")
     if out.exists() and out.stat().st_size > 0 and not is_model_file(out):
         raise InputError(f"{out}: exists, and is not an exported model. Choose another --out.")
-    if compaction.fold is not None and compaction.fold >= run.settings.folds:
+    if compaction.fold is not None and not 0 <= compaction.fold < run.settings.folds:
         raise InputError(f"--fold must be from 0 to {run.settings.folds - 1} for {run.path}.")
     for learner in run.learners.values():
         learner.check_exportable()
@@ -130,6 +160,18 @@ def write_vectors(
     return count
 
 
+def write_encoders(archive: zipfile.ZipFile, run: Run) -> None:
+    """Write a folder for each frozen encoder, with its network as an ONNX graph."""
+    for choice in run.frozen_encoders():
+        files = run.encoder_files(choice)
+        if ONNX_FILE not in files:
+            require_extra("torch", "transformers", "onnxscript")
+            from quora_han.models.transformer_onnx import with_traced_network
+
+            files = with_traced_network(files, choice.name)
+        write_parts(archive, f"encoders/{choice.folder}/", files)
+
+
 def write_header(archive: zipfile.ZipFile, run: Run) -> None:
     """Write model.json: the task, the blend, and the settings that a prediction needs."""
     members = [
@@ -149,6 +191,7 @@ def write_header(archive: zipfile.ZipFile, run: Run) -> None:
         "prior": run.prior,
         "reading": values_with(Trait.EXPORTED_FOR_RUN, run.settings),
         "inputs": run.input_digests(),
+        "encoders": [choice.folder for choice in run.frozen_encoders()],
         "members": members,
         "vectors": vector_set_names(run),
     }
@@ -167,7 +210,7 @@ def members_with_vectors(run: Run) -> list[Member]:
 
 def vector_set_names(run: Run) -> list[str]:
     """The vector sets that the members read, each once, in the order of their first use."""
-    names = (name for member in members_with_vectors(run) for name in member.vectors)
+    names = (name for member in members_with_vectors(run) for name in stored_sets(member))
     return list(dict.fromkeys(names))
 
 

@@ -45,8 +45,11 @@ RUN_ENTRIES = (
     "train.log",
     "run.json",
 )
-# What a job leaves under models/ and tensorboard/.
-JOB_FILE = re.compile(r".*\bseed\d+-fold\d+(\.npz|\.safetensors|/events\.out\.tfevents\.0)")
+# What a job leaves under models/ and tensorboard/, and the files of a frozen encoder.
+JOB_FILE = re.compile(
+    r".*\bseed\d+-fold\d+(\.npz|\.safetensors|/events\.out\.tfevents\.0)"
+    r"|models/encoder\.[0-9a-f]{12}/\w+\.(json|onnx|safetensors)"
+)
 
 
 class RunFolder:
@@ -96,6 +99,11 @@ class RunFolder:
         with atomic_path(self.path / name) as partial:
             partial.write_bytes(content)
 
+    def save_encoder(self, folder: str, files: Mapping[str, bytes]) -> None:
+        """Write a frozen encoder's files, once for all the members and folds that use it."""
+        for name, content in files.items():
+            self.write_bytes(encoder_file(folder, name), content)
+
     def save_lengths(self, lengths: np.ndarray) -> None:
         """Write each training row's numbers of tokens and of sentences, (rows, 2)."""
         with atomic_path(self.path / "lengths.npy") as partial:
@@ -135,6 +143,14 @@ def job_file(model: PlannedModel, fold: int) -> str:
     """Where a job's weights and logits are, inside the run folder."""
     member = checked_value("name", model.member)  # So a run from elsewhere can name no other path.
     return f"models/{member}/seed{model.seed:d}-fold{fold}.npz"
+
+
+def encoder_file(folder: str, name: str) -> str:
+    """Where a file of a frozen encoder is, inside the run folder."""
+    place = f"models/{folder}/{name}"
+    if not JOB_FILE.fullmatch(place):  # So a run from elsewhere can name no other path.
+        raise InputError(f"{place!r} cannot be an encoder's file. Copy the run again.")
+    return place
 
 
 def tensor_file(model: PlannedModel, fold: int) -> str:

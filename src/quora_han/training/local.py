@@ -13,17 +13,19 @@ import numpy as np
 
 from quora_han.core.config import as_version_1, load_settings, read_toml, without_later_settings
 from quora_han.core.errors import COMMAND, InputError, option_name
+from quora_han.core.files import Json
 from quora_han.core.logs import log, log_suited_to_notebook
 from quora_han.core.plugins import edited_parts, plugins_for_workers
 from quora_han.core.process import MAX_WORKERS
 from quora_han.core.settings import BUILT_IN_KEYS, Settings
 from quora_han.data.columns import with_columns_of_run
 from quora_han.data.dataset import Dataset, InputFile
+from quora_han.data.frames import TableSource, table_path
 from quora_han.data.inputs import distinct_files, read_inputs
 from quora_han.data.questions import read_questions, sized_chunks
 from quora_han.data.vector_lookup import are_same_vectors
 from quora_han.data.vector_sets import CachedVectorSets, VectorSets, as_paths, given_sources
-from quora_han.training.claim import ClaimedFolder
+from quora_han.training.claim import STAGING, ClaimedFolder
 from quora_han.training.folder import RUN_VERSION
 from quora_han.training.plan import PlannedModel
 from quora_han.training.records import Provenance, RunRecord, data_record
@@ -32,12 +34,15 @@ from quora_han.training.stages import OpenWorkers, Training
 from quora_han.training.teaching import mean_of_teachers
 from quora_han.training.workers import Worker, local_workers
 
+# To set one of these is to ask for a model, and so not for the preset `quick`.
+MODEL_KEYS = {"model", "vectors", "loss", "teacher"}
+
 # A number of workers; None to suit the machine; or what opens a cluster's, given a scratch folder.
 WorkerChoice = int | Callable[[Path], AbstractContextManager[Sequence[Worker]]] | None
 
 
 def train(
-    input_dir: Path | str,
+    input_dir: TableSource,
     out: Path | str,
     settings: Settings | None = None,
     *,
@@ -52,8 +57,9 @@ def train(
     unlabelled: Path | str | Sequence[Path | str] = (),
     teacher: Run | Path | str | None = None,
 ) -> Run:
-    """Cross-validate on `input_dir`, a folder or one table, and return the run made in `out`.
+    """Cross-validate on `input_dir`, a folder, a table or a DataFrame, and return the run in `out`.
 
+    Without `settings`, the preset is `standard` where word vectors are at hand, or else `quick`.
     `workers=None` suits the machine. More than one worker spawns processes, so a script must
     call this under `if __name__ == "__main__":`. `stream_vectors` reads the vector files without
     making a store. The time budget counts from `started`, on the `time.monotonic` clock, or else
@@ -62,9 +68,11 @@ def train(
     """
     if started is None:
         started = time.monotonic()
-    chosen = settings or load_settings()
-    source = Path(input_dir)
+    source = table_path(input_dir)
     out = Path(out)
+    with log_suited_to_notebook():
+        resumed = out if resume else None
+        chosen = settings or default_settings(source, as_paths(vectors), resumed, bool(teacher), {})
     input_folder = source.parent if source.is_file() else source
     if out.resolve() == input_folder.resolve():
         raise InputError(f"{out}: a run would overwrite the input's files. Choose another folder.")
@@ -100,6 +108,23 @@ def train(
     return Run(out)
 
 
+def default_settings(
+    source: Path, vectors: Sequence[Path], resumed: Path | None, is_taught: bool, overrides: Json
+) -> Settings:
+    """The settings for a training that names no preset or config.
+
+    The run in the folder `resumed` keeps its own, whatever vectors have come or gone since.
+    """
+    for folder in (resumed / STAGING, resumed) if resumed else ():
+        if ClaimedFolder(folder).has_work():
+            return load_settings("han", folder / "config.toml", **overrides)
+    asks_for_model = is_taught or overrides.keys() & MODEL_KEYS
+    if asks_for_model or vectors or CachedVectorSets({}, source).sets:
+        return load_settings("standard", **overrides)
+    log.info("no word vectors are at hand, so the preset is quick")
+    return load_settings("quick", **overrides)
+
+
 def workers_for(choice: WorkerChoice) -> OpenWorkers:
     """What opens the chosen workers."""
     if callable(choice):
@@ -132,6 +157,9 @@ def as_it_began(folder: ClaimedFolder, settings: Settings) -> Settings:
     is_version_1 = stored.get("format_version") == 1
     if is_version_1 and load_settings("han", config) == as_version_1(settings):
         return as_version_1(settings)
+    if "prose_version" not in stored:  # That release's `best` had no frozen member.
+        members = tuple(member for member in settings.members if member.model != "frozen")
+        settings = replace(settings, members=members)
     return without_later_settings(settings, stored)
 
 

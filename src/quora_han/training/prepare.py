@@ -1,5 +1,8 @@
 """Turns settings and a dataset into learners, and into the features that their jobs read."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,15 +13,21 @@ from quora_han.core.config import DataShape, resolve_member
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json
 from quora_han.core.logs import log
-from quora_han.core.settings import Member, Settings
+from quora_han.core.settings import ENCODER_VECTORS, MINILM, MULTILINGUAL, Member, Settings
 from quora_han.data.corpus import shape_of
 from quora_han.data.dataset import EXTRA_ROW, TEST_ROW, Dataset
+from quora_han.data.inputs import is_quora
+from quora_han.data.language import is_foreign
 from quora_han.data.text_rules import UNSPACED_SCRIPT, TextRules
-from quora_han.data.vector_lookup import SAMPLED_WORDS_KEY, VectorRecipe, used_record
+from quora_han.data.vector_lookup import SAMPLED_WORDS_KEY, used_record
 from quora_han.data.vector_sets import VectorSets
+from quora_han.data.vector_store import VectorStore
 from quora_han.models.catalog import learner_class
-from quora_han.models.features import Texts
+from quora_han.models.encoder_cache import TooSlowError, TrainingEncoder
+from quora_han.models.encoder_sources import frozen_files, pinned_encoder
+from quora_han.models.features import Texts, stored_sets
 from quora_han.models.learner import Learner
+from quora_han.models.sentence_encoder import EncoderChoice
 from quora_han.training.jobs import Job, share_with_workers
 from quora_han.training.records import Analysis
 
@@ -28,21 +37,64 @@ LISTED_UNKNOWN_WORDS = 40
 WORRYING_CUT_SHARE = 0.05
 WORRYING_UNSPACED_SHARE = 0.05
 WORRYING_UNKNOWN_SHARE = 0.5
+SMALL_TABLE_ROWS = 10_000  # Below this, a network over word vectors seldom beats `quick`.
 
 
 class Preparation:
     """All that a run works out once, before any job. Call `tokenise`, and then `make_jobs`."""
 
-    def __init__(self, settings: Settings, dataset: Dataset, vector_sets: VectorSets) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        dataset: Dataset,
+        vector_sets: VectorSets,
+        encoding_deadline: float = math.inf,
+    ) -> None:
         self.settings = settings
         self.dataset = dataset
         self.vector_sets = vector_sets
+        self.encoding_deadline = encoding_deadline  # On the `time.monotonic` clock.
+        self.is_foreign = is_foreign(dataset.texts[: len(dataset.train_ids)])
+        self.advise()
         self.learners = make_learners(settings, dataset, vector_sets)
         self.members = [learner.member for learner in self.learners.values()]
-        self.texts = Texts(dataset.texts, self.members, vector_sets.open)
+        self.encoders: dict[EncoderChoice, TrainingEncoder] = {}
+        self.texts = Texts(dataset.texts, self.members, vector_sets.open, self.open_encoder)
         self.jobs: dict[str, Job] = {}  # Each member's first job, from which the rest are copied.
         self.vector_records: dict[str, Json] = {}
         self.analysis = Analysis(blank_rows=dataset.blank)
+
+    def advise(self) -> None:
+        """Name the settings that would suit these texts better than the chosen ones."""
+        members = self.settings.named_members().values()
+        encoded = [one for one in members if learner_class(one).needs_encoder(one)]
+        has_network = any(learner_class(one).uses_vectors for one in members)
+        if self.is_foreign and all(member.encoder == MINILM for member in encoded):
+            choose = "" if encoded else "--preset quick "
+            say = log.warning if encoded else log.info
+            say(
+                "the texts do not seem to be English, and the default encoder and GloVe know only "
+                f"English. For other languages, pass {choose}--set encoder={MULTILINGUAL} after "
+                "`make install EXTRAS=transformer`"
+            )
+        is_small = len(self.dataset.train_ids) < SMALL_TABLE_ROWS and not is_quora(self.settings)
+        if is_small and has_network and not any(one.model == "frozen" for one in members):
+            log.info("on so small a table, --preset quick is quicker, and usually scores higher")
+
+    def open_encoder(self, choice: EncoderChoice) -> TrainingEncoder:
+        """A frozen encoder, which is loaded on first use."""
+        if choice not in self.encoders:
+            cache = self.vector_sets.encodings_cache
+            files = frozen_files(choice)
+            self.encoders[choice] = TrainingEncoder(choice, files, cache, self.encoding_deadline)
+        return self.encoders[choice]
+
+    def release_encoders(self) -> dict[str, Mapping[str, bytes]]:
+        """Give back the encoders' memory. Returns the files of those in use, by their folders."""
+        used = filter(None, (learner.frozen_encoder() for learner in self.learners.values()))
+        files = {choice.folder: self.encoders[choice].files for choice in used}
+        self.encoders.clear()
+        return files
 
     def tokenise(self) -> None:
         """Build a corpus for each distinct set of text rules, and find the rows without words."""
@@ -68,7 +120,7 @@ class Preparation:
         """Save the labels and each member's features in `scratch`, and make its first job."""
         dataset = self.dataset
         share_with_workers((dataset.targets, dataset.weights, dataset.folds), scratch / "rows")
-        features = {name: learner.prepare(self.texts) for name, learner in self.learners.items()}
+        features = self.make_features()
         for name, learner in self.learners.items():
             # Members that read the texts alike get the same object, which is saved only once.
             owner = next(other for other in features if features[other] is features[name])
@@ -82,6 +134,20 @@ class Preparation:
         self.record_vectors()
         self.texts.made.clear()  # From here on the features are mapped from disk.
 
+    def make_features(self) -> dict[str, Any]:
+        """Each member's features. One whose encoder is too slow is dropped, if others can go on."""
+        features = {}
+        for name, learner in list(self.learners.items()):
+            try:
+                features[name] = learner.prepare(self.texts)
+            except TooSlowError as error:
+                if len(self.learners) == 1 or any(member.teacher for member in self.members):
+                    raise
+                log.warning("%s is left out. %s", name, error)
+                del self.learners[name]
+                self.members.remove(learner.member)
+        return features
+
     def record_vectors(self) -> None:
         """Note where each vector set was, and how to recognise it elsewhere."""
         used_rows: dict[str, list[np.ndarray]] = {}
@@ -90,7 +156,7 @@ class Preparation:
                 continue
             member = learner.member
             words = self.texts.corpus(TextRules.of(member)).vocabulary
-            for name in member.vectors:
+            for name in stored_sets(member):
                 rows = self.texts.vector_set(name).rows(words, member.case_fallback, member.prose)
                 used_rows.setdefault(name, []).append(rows)
 
@@ -105,10 +171,13 @@ class Preparation:
                 "digest": vectors.digest(sampled),
                 "used": used_record(vectors, np.hstack(rows_by_member)),
             }
+            if isinstance(source, VectorStore) and source.origin:
+                origin = {"path": str(source.origin.path), "member": source.origin.member}
+                self.vector_records[name]["made_from"] = origin
 
     def check_coverage(self, member: Member) -> None:
         """Log how much of the text has no vector, and keep the first member's figures."""
-        embedded = self.texts.embedded(TextRules.of(member), VectorRecipe.of(member))
+        embedded = self.texts.embedded(member)
         corpus = embedded.corpus
         words = corpus.vocabulary
         sets = ", ".join(member.vectors)
@@ -123,7 +192,10 @@ class Preparation:
         if unknown_counts[clauses].sum() > WORRYING_UNSPACED_SHARE * len(corpus.tokens):
             log.warning("a script without spaces has no vectors. Part its words, or use tfidf")
         elif unknown_share > WORRYING_UNKNOWN_SHARE:
-            log.warning("most tokens have no vector. Check the vector file and text_column")
+            remedy = "Check the vector file and text_column"
+            if self.is_foreign:
+                remedy = "The texts do not seem to be English, so they need vectors of their own"
+            log.warning("most tokens have no vector. %s", remedy)
 
         if "unknown_words" not in self.analysis:
             commonest = np.argsort(-unknown_counts, kind="stable")[:LISTED_UNKNOWN_WORDS]
@@ -132,6 +204,31 @@ class Preparation:
             self.analysis["unknown_words"] = [
                 (words[at], int(unknown_counts[at])) for at in commonest if unknown_counts[at]
             ]
+
+
+def with_vectors_at_hand(settings: Settings, vector_sets: VectorSets) -> Settings:
+    """The settings, with the encoder's word vectors for any network that has no others.
+
+    Quora's contest bars outside weights, so its own files go on asking for its own vectors.
+    """
+
+    def wants_any(member: Settings) -> bool:
+        return "auto" in member.vectors and learner_class(member).uses_vectors
+
+    members = settings.named_members().values()
+    if vector_sets.sets or is_quora(settings) or not any(map(wants_any, members)):
+        return settings
+    log.info(
+        "no word vectors are at hand, so they come from the encoder (vectors=encoder). "
+        "`quora-han embed glove` fetches GloVe's"
+    )
+
+    def with_encoder(member: Settings) -> Settings:
+        if "auto" not in member.vectors:
+            return member
+        return replace(member, vectors=(ENCODER_VECTORS,), vector_weights=())
+
+    return replace(with_encoder(settings), members=tuple(map(with_encoder, settings.members)))
 
 
 def make_learners(
@@ -151,5 +248,9 @@ def make_learners(
         kind = learner_class(asked)
         vector_weights = vector_sets.weights_for(asked) if kind.uses_vectors else {}
         member = resolve_member(name, asked, shape_under(TextRules.of(asked)), vector_weights)
+        if ENCODER_VECTORS in vector_weights.keys() - vector_sets.sets.keys():
+            member = replace(
+                member, encoder_revision=pinned_encoder(EncoderChoice.of(member)).revision
+            )
         learners[name] = kind(member, dataset.task).resolved(asked)
     return learners

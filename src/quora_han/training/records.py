@@ -134,6 +134,8 @@ class RunRecord(DataRecord):
     command: NotRequired[list[str] | None]
     teacher: NotRequired[str]  # A digest of the run that taught this one, or "".
     plugins: NotRequired[dict[str, str]]  # A digest of each part's code, as by "loss=focal".
+    # For each frozen encoder's folder, the SHA-256 of each of its files.
+    encoders: NotRequired[dict[str, dict[str, str]]]
     data_digest: str  # It is "" for a blend, which cannot be resumed.
     vectors: dict[str, Json]  # By set: where it was, and how to recognise it.
     members: dict[str, Json]  # By name: every setting, with `auto` filled in.
@@ -159,8 +161,9 @@ def new_run_record(
     members: dict[str, Json],
     teacher: str,
     plugins: dict[str, str],
+    encoders: Mapping[str, Mapping[str, bytes]],
 ) -> RunRecord:
-    """The record of a run that this process makes."""
+    """The record of a run that this process makes. `encoders` has each one's files, by folder."""
     installed = next(iter(metadata.distributions(name="quora-han")), None)  # Not so in a kernel.
     return RunRecord(
         version=installed.version if installed else None,
@@ -169,6 +172,10 @@ def new_run_record(
         text_digests=data["text_digests"],
         teacher=teacher,
         plugins=plugins,
+        encoders={
+            folder: {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+            for folder, files in encoders.items()
+        },
         data_digest=data_digest,
         vectors=vectors,
         members=members,

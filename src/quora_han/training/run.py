@@ -1,5 +1,6 @@
 """A finished run, opened: its scores, its tables, and its models as one thing that predicts."""
 
+import hashlib
 import io
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
+from quora_han.core.cache import LOCAL_CACHE, user_cache
 from quora_han.core.config import VERSION_2_VALUES, combine_settings, parse_config
 from quora_han.core.errors import InputError, brief_repr, option_name
 from quora_han.core.files import Json, read_versioned_json
@@ -25,10 +27,11 @@ from quora_han.data.table_files import find_sample, table_digest
 from quora_han.data.vector_files import VectorFile
 from quora_han.data.vector_lookup import SAMPLED_WORDS_KEY, WordVectors, holds_used
 from quora_han.data.vector_sets import as_paths, as_store, given_sources
-from quora_han.data.vector_store import STORE_CACHE, IndexedStore, VectorStore, open_store
+from quora_han.data.vector_store import IndexedStore, VectorStore, open_store
 from quora_han.models.catalog import learner_class
 from quora_han.models.features import Texts
 from quora_han.models.learner import TENSOR_FILE, Learner, Predictor, Weights
+from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
 from quora_han.serving.predict import Scorer, as_thresholds
 from quora_han.tasks.binary import Binary
 from quora_han.tasks.blend import Blend
@@ -38,6 +41,7 @@ from quora_han.training.folder import (
     RUN_ENTRIES,
     RUN_VERSION,
     Snapshot,
+    encoder_file,
     job_file,
     opened_job,
     tensor_file,
@@ -69,7 +73,7 @@ class SavedVectors:
         self.run = run
         self.records = records
         self.given = [path.absolute() for path in given]
-        self.cache = STORE_CACHE.absolute()
+        self.caches = [user_cache() / "vectors", LOCAL_CACHE.absolute() / "vectors"]
         self.sources: dict[str, IndexedStore] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,18 +109,24 @@ class SavedVectors:
         )
 
     def candidates(self, record: Json) -> Iterator[VectorStore]:
-        """The stores that the user names; or else the recorded place, then this folder's cache."""
+        """The stores that the user names; or else the recorded place, the caches and the file."""
         if self.given:
-            for source in given_sources(self.given).values():
-                yield as_store(source, self.cache)
+            yield from map(as_store, given_sources(self.given).values())
             return
         recorded = Path(record["path"])
         if recorded.is_file():
             with suppress(InputError):
-                yield as_store(VectorFile(recorded, record["member"]), self.cache)
-        for folder in (recorded, *sorted(self.cache.glob("*"))):
+                yield as_store(VectorFile(recorded, record["member"]))
+        for folder in (
+            recorded,
+            *(store for one in self.caches for store in sorted(one.glob("*"))),
+        ):
             with suppress(InputError):
                 yield open_store(folder)
+        if "made_from" in record and Path(record["made_from"]["path"]).is_file():
+            origin = record["made_from"]
+            with suppress(InputError):
+                yield as_store(VectorFile(Path(origin["path"]), origin["member"]))
 
 
 class SavedModel(Scorer):
@@ -135,6 +145,7 @@ class SavedModel(Scorer):
         config = parse_config(origin / "config.toml", io.BytesIO(files["config.toml"]))
         self.settings = combine_settings("han", config)
         self.loaded: dict[str, Predictor[Any]] = {}  # By the job's file.
+        self.encoders: dict[EncoderChoice, SentenceEncoder] = {}
         try:
             self.metrics = upgraded_metrics(metrics, self.settings)
             self.restore_task()
@@ -179,7 +190,28 @@ class SavedModel(Scorer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds no loaded model."""
-        return vars(self) | {"loaded": {}}
+        return vars(self) | {"loaded": {}, "encoders": {}}
+
+    def encoder_files(self, choice: EncoderChoice) -> dict[str, bytes]:
+        """The files of a frozen encoder that the run holds, each checked against its digest."""
+        files = {}
+        for name, digest in self.record.get("encoders", {})[choice.folder].items():
+            place = encoder_file(choice.folder, name)
+            files[name] = self.files[place]
+            if hashlib.sha256(files[name]).hexdigest() != digest:
+                raise InputError(f"{self.origin / place}: cut off or changed. {COPY_AGAIN}")
+        return files
+
+    def encoder(self, choice: EncoderChoice) -> SentenceEncoder:
+        """A frozen encoder that the run holds, which is loaded on first use."""
+        if choice not in self.encoders:
+            self.encoders[choice] = SentenceEncoder(self.encoder_files(choice))
+        return self.encoders[choice]
+
+    def frozen_encoders(self) -> list[EncoderChoice]:
+        """The encoders that the members read with, each once."""
+        choices = (learner.frozen_encoder() for learner in self.learners.values())
+        return list(dict.fromkeys(filter(None, choices)))
 
     def read(self, name: str) -> Json:
         """The content of one of the run's JSON files."""
@@ -199,7 +231,7 @@ class SavedModel(Scorer):
     def texts(self, strings: list[str]) -> Texts:
         """The strings, ready for the members to make their features of."""
         members = [learner.member for learner in self.learners.values()]
-        return Texts(strings, members, self.vectors.source)
+        return Texts(strings, members, self.vectors.source, self.encoder)
 
     def member_probabilities(self, texts: Texts, fold: int | None = None) -> np.ndarray:
         """Each member's mean over its seeds and folds, (texts, outputs, members)."""
@@ -294,7 +326,8 @@ class Run(SavedModel):
     def input_paths(self) -> list[Path]:
         """The tables and the vectors that it read, and any sample submission beside a test file."""
         inputs = self.record.get("inputs", [])
-        paths = [Path(one["path"]) for one in (*inputs, *self.record["vectors"].values())]
+        sets = [one.get("made_from", one) for one in self.record["vectors"].values()]
+        paths = [Path(one["path"]) for one in (*inputs, *sets)]
         samples = (find_sample(Path(one["path"]).parent) for one in inputs if one["role"] == "test")
         return [*paths, *filter(None, samples)]
 

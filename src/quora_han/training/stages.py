@@ -1,5 +1,6 @@
 """A whole training, as one list of stages. The command, Python and the kernel all run this."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -29,7 +30,7 @@ from quora_han.data.vector_sets import VectorSets
 from quora_han.models.learner import Learner
 from quora_han.training.folder import RunFolder
 from quora_han.training.plan import Budget, PlannedModel, models_in_rounds
-from quora_han.training.prepare import Preparation
+from quora_han.training.prepare import Preparation, with_vectors_at_hand
 from quora_han.training.records import Metrics, RunRecord, data_record, new_run_record
 from quora_han.training.results import RunResults, library_versions
 from quora_han.training.scheduler import Scheduler
@@ -38,6 +39,8 @@ from quora_han.training.workers import Worker
 
 # Each wave of teachers gets this share of the time that is left.
 TEACHERS_SHARE = 0.7
+# A frozen encoder must have done its work by this share of the time budget.
+ENCODING_SHARE = 0.7
 # Summing a long plan is slow, so the bar rests this many times as long as it took to draw.
 BAR_REST = 20
 
@@ -110,11 +113,14 @@ class Training:
         self.settings = self.settings.with_shared(dataset.chosen)
         unlabelled = self.read_unlabelled(dataset)
         dataset = self.teaching.with_unlabelled(dataset, unlabelled, self.settings)
-        return Preparation(self.settings, dataset, vector_sets)
+        self.settings = with_vectors_at_hand(self.settings, vector_sets)
+        deadline = self.started + ENCODING_SHARE * (self.settings.time_budget or math.inf)
+        return Preparation(self.settings, dataset, vector_sets, deadline)
 
     def start_or_resume(self, prepared: Preparation) -> list[PlannedModel]:
         """Record the run in its folder, and return the plan of its models."""
         shared = {key: getattr(self.settings, key) for key in RUN_WIDE_KEYS}
+        encoders = prepared.release_encoders()
         record = new_run_record(
             data_record(prepared.dataset),
             data_digest=prepared.dataset.digest(),
@@ -122,11 +128,16 @@ class Training:
             members={member.name: shared | member.flat() for member in prepared.members},
             teacher=self.outside_teacher.digest if self.outside_teacher else "",
             plugins=part_digests(prepared.members),
+            encoders=encoders,
         )
         if self.resume:
-            return self.resume(record, self.settings)
-        self.folder.start(record, self.settings)
-        return models_in_rounds(prepared.members)
+            plan = self.resume(record, self.settings)
+        else:
+            self.folder.start(record, self.settings)
+            plan = models_in_rounds(prepared.members)
+        for name, files in encoders.items():
+            self.folder.save_encoder(name, files)
+        return plan
 
     def cross_validate(self, prepared: Preparation, plan: list[PlannedModel]) -> list[PlannedModel]:
         """Train any teachers, and then the members of the blend. Returns its complete models."""
@@ -206,22 +217,23 @@ class Training:
 
 @contextmanager
 def training_progress() -> Iterator[Callable[[Scheduler], None]]:
-    """A bar for a terminal or a notebook. It yields the function that brings it up to date."""
+    """A bar for a terminal, a log or a notebook. It yields the function that updates it."""
     bar: tqdm[Any]
     times = "{elapsed} gone, {remaining} left"
     if tell_reader in LISTENERS.get():
-        bar = NotebookBar(desc="train", total=1, bar_format="{desc}: {percentage:3.0f}%, " + times)
+        bar = NotebookBar(
+            desc="train", total=1, miniters=0, bar_format="{desc}: {percentage:3.0f}%, " + times
+        )
     else:
         layout = "{desc}: {percentage:3.0f}%|{bar}| " + times
-        bar = progress_bar("train", 1, bar_format=layout, smoothing=0)
+        bar = progress_bar("train", 1, bar_format=layout, smoothing=0, miniters=0)
     next_drawing = 0.0
 
     def show(scheduler: Scheduler) -> None:
         nonlocal next_drawing
         began = time.monotonic()
-        if not bar.disable and began > next_drawing:
-            bar.n = share_done(scheduler)
-            bar.refresh()
+        if began > next_drawing:
+            bar.update(share_done(scheduler) - bar.n)
             next_drawing = began + BAR_REST * (time.monotonic() - began)
 
     with bar:

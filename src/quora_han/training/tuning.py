@@ -49,7 +49,7 @@ from quora_han.training.claim import PARTIAL
 from quora_han.training.folder import SCRATCH_NAME
 from quora_han.training.jobs import Job
 from quora_han.training.local import WorkerChoice, workers_for
-from quora_han.training.prepare import Preparation
+from quora_han.training.prepare import Preparation, with_vectors_at_hand
 from quora_han.training.workers import Dispatcher, QueuedJob, Worker
 
 STUDY_VERSION = 2
@@ -103,6 +103,7 @@ def tune_settings(
             dataset = read_inputs(input_dir, member, extra_train)
             member = member.with_shared(dataset.chosen)
             vector_sets = CachedVectorSets(given_sources(vectors), input_dir)
+            member = with_vectors_at_hand(member, vector_sets)
             job, vector_records = prepare_trials(member, dataset, vector_sets, folder.scratch)
             space = search_space(job.learner, search, fixed)
             start = starting_point(job.learner.member, space)

@@ -8,8 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from quora_han.data.text_rules import TextRules
-from quora_han.data.vector_lookup import VectorRecipe
 from quora_han.models.features import EmbeddedCorpus, Texts
 from quora_han.models.learner import (
     FitInputs,
@@ -31,7 +29,7 @@ class NetworkLearner(Learner[EmbeddedCorpus]):
 
     def prepare(self, texts: Texts) -> EmbeddedCorpus:
         """Tokenise the texts, and look up a vector for each distinct word."""
-        return texts.embedded(TextRules.of(self.member), VectorRecipe.of(self.member))
+        return texts.embedded(self.member)
 
     def steps(self, rows: int) -> int:
         """A step is one batch."""
