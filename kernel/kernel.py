@@ -118,47 +118,47 @@ def main():
 #  8613  quora_han/models/__init__.py
 #  8617  quora_han/models/catalog.py
 #  8667  quora_han/models/encoder_cache.py
-#  8791  quora_han/models/encoder_sources.py
-#  8922  quora_han/models/encoder_torch.py
-#  8990  quora_han/models/encoders.py
-#  9139  quora_han/models/features.py
-#  9449  quora_han/models/frozen.py
-#  9614  quora_han/models/learner.py
-#  9855  quora_han/models/linear.py
-# 10118  quora_han/models/linear_fit.py
-# 10284  quora_han/models/neural/__init__.py
-# 10300  quora_han/models/neural/backend.py
-# 10456  quora_han/models/neural/engine.py
-# 10832  quora_han/models/neural/fit.py
-# 11057  quora_han/models/neural/layers.py
-# 11403  quora_han/models/neural/learner.py
-# 11530  quora_han/models/neural/networks.py
-# 11916  quora_han/models/neural/recurrent.py
-# 12437  quora_han/models/sentence_encoder.py
-# 12627  quora_han/models/transformer.py
-# 12726  quora_han/models/transformer_torch.py
-# 13189  quora_han/tasks/__init__.py
-# 13193  quora_han/tasks/binary.py
-# 13405  quora_han/tasks/blend.py
-# 13495  quora_han/tasks/catalog.py
-# 13614  quora_han/tasks/classification.py
-# 13935  quora_han/tasks/label_cells.py
-# 14225  quora_han/tasks/labels.py
-# 14396  quora_han/tasks/metrics.py
-# 14590  quora_han/tasks/multiclass.py
-# 14716  quora_han/tasks/multilabel.py
-# 14798  quora_han/tasks/task.py
-# 15055  quora_han/training/__init__.py
-# 15059  quora_han/training/folder.py
-# 15272  quora_han/training/jobs.py
-# 15468  quora_han/training/plan.py
-# 15654  quora_han/training/prepare.py
-# 15913  quora_han/training/records.py
-# 16151  quora_han/training/results.py
-# 16420  quora_han/training/scheduler.py
-# 16722  quora_han/training/stages.py
-# 16977  quora_han/training/teaching.py
-# 17171  quora_han/training/workers.py
+#  8792  quora_han/models/encoder_sources.py
+#  8936  quora_han/models/encoder_torch.py
+#  9004  quora_han/models/encoders.py
+#  9153  quora_han/models/features.py
+#  9463  quora_han/models/frozen.py
+#  9628  quora_han/models/learner.py
+#  9869  quora_han/models/linear.py
+# 10132  quora_han/models/linear_fit.py
+# 10298  quora_han/models/neural/__init__.py
+# 10314  quora_han/models/neural/backend.py
+# 10470  quora_han/models/neural/engine.py
+# 10846  quora_han/models/neural/fit.py
+# 11071  quora_han/models/neural/layers.py
+# 11417  quora_han/models/neural/learner.py
+# 11544  quora_han/models/neural/networks.py
+# 11930  quora_han/models/neural/recurrent.py
+# 12451  quora_han/models/sentence_encoder.py
+# 12639  quora_han/models/transformer.py
+# 12738  quora_han/models/transformer_torch.py
+# 13201  quora_han/tasks/__init__.py
+# 13205  quora_han/tasks/binary.py
+# 13417  quora_han/tasks/blend.py
+# 13507  quora_han/tasks/catalog.py
+# 13626  quora_han/tasks/classification.py
+# 13947  quora_han/tasks/label_cells.py
+# 14237  quora_han/tasks/labels.py
+# 14408  quora_han/tasks/metrics.py
+# 14602  quora_han/tasks/multiclass.py
+# 14728  quora_han/tasks/multilabel.py
+# 14810  quora_han/tasks/task.py
+# 15067  quora_han/training/__init__.py
+# 15071  quora_han/training/folder.py
+# 15284  quora_han/training/jobs.py
+# 15480  quora_han/training/plan.py
+# 15666  quora_han/training/prepare.py
+# 15925  quora_han/training/records.py
+# 16163  quora_han/training/results.py
+# 16432  quora_han/training/scheduler.py
+# 16734  quora_han/training/stages.py
+# 16989  quora_han/training/teaching.py
+# 17183  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -1007,8 +1007,8 @@ def progress_bar(description: str, total: float | None, **options: Any) -> Progr
     """A bar on a terminal. Elsewhere redrawing is noise, so long work is logged now and then."""
     if sys.stderr and sys.stderr.isatty():
         return tqdm(desc=description, total=total, leave=False, **options)
-    rarely = {"delay": LOGGED_PROGRESS_SECONDS, "mininterval": LOGGED_PROGRESS_SECONDS}
-    return LoggedBar(desc=description, total=total, file=io.StringIO(), **options | rarely)
+    options.update(delay=LOGGED_PROGRESS_SECONDS, mininterval=LOGGED_PROGRESS_SECONDS)
+    return LoggedBar(desc=description, total=total, file=io.StringIO(), **options)
 
 
 class LoggedBar(ProgressBar):
@@ -8680,6 +8680,7 @@ import numpy as np
 from quora_han.core.errors import InputError
 from quora_han.core.logs import log, progress_bar
 from quora_han.data.questions import sized_chunks
+from quora_han.models.encoder_sources import open_network
 from quora_han.models.sentence_encoder import DESCRIPTION_FILE, EncoderChoice, SentenceEncoder
 
 # Texts are encoded, and saved, about this many characters at a time.
@@ -8705,7 +8706,7 @@ class TrainingEncoder(SentenceEncoder):
         cache: Path | None,
         deadline: float = math.inf,
     ) -> None:
-        super().__init__(files)
+        super().__init__(files, open_network)
         reading = hashlib.sha256(files[DESCRIPTION_FILE]).hexdigest()[:8]
         self.cache = EncodingCache(cache / f"{choice.folder}.{reading}.sqlite" if cache else None)
         self.deadline = deadline
@@ -8794,6 +8795,7 @@ FILES["quora_han/models/encoder_sources.py"] = r'''
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from quora_han.core.errors import InputError
@@ -8809,6 +8811,7 @@ from quora_han.models.sentence_encoder import (
     TOKENIZER_FILE,
     EncoderChoice,
     EncoderDescription,
+    EncoderNetwork,
 )
 
 # MiniLM in float32. The copy's int8 file is quicker, but its encodings move with their batch.
@@ -8856,6 +8859,17 @@ def frozen_files(choice: EncoderChoice) -> dict[str, bytes]:
     return files | {DESCRIPTION_FILE: json.dumps(description).encode()}
 
 
+def open_network(files: Mapping[str, bytes]) -> EncoderNetwork:
+    """The layers in an encoder's files. Only the library that runs them is imported."""
+    if ONNX_FILE in files:
+        from quora_han.models.onnx_session import OnnxEncoderNetwork
+
+        return OnnxEncoderNetwork(files[ONNX_FILE])
+    from quora_han.models.encoder_torch import TorchEncoderNetwork
+
+    return TorchEncoderNetwork(files)
+
+
 def fetch_onnx_copy() -> dict[str, Path]:
     """The ONNX copy's files in the hub's cache. Once they are there, no network is needed."""
     from huggingface_hub import hf_hub_download
@@ -8866,10 +8880,10 @@ def fetch_onnx_copy() -> dict[str, Path]:
             for name, place in ONNX_COPY_FILES.items()
         }
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
-        cause = " ".join(str(error).split())
+        cause = str(error).partition(". ")[0]
         raise InputError(
             f"The encoder {ONNX_COPY.name} (90 MB) cannot be fetched from Hugging Face "
-            f"({cause:.160}). Run the command once with a network, or do without an encoder: "
+            f"({cause:.200}). Run the command once with a network, or do without an encoder: "
             "--preset tfidf."
         ) from None
 
@@ -12515,6 +12529,9 @@ class EncoderNetwork(Protocol):
         """The last layer's states, (windows, tokens, width), for token ids without padding."""
 
 
+OpenNetwork = Callable[[Mapping[str, bytes]], EncoderNetwork]  # Loads one from its files.
+
+
 def open_tokenizer(content: Json) -> Any:
     """The tokeniser that a tokenizer.json describes, set not to pad."""
     if not find_spec("tokenizers"):
@@ -12533,8 +12550,9 @@ class SentenceEncoder:
     a text's encoding does not depend on the others.
     """
 
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], open_network: OpenNetwork) -> None:
         self.files = files
+        self.open_network = open_network
         self.description: EncoderDescription = json.loads(files[DESCRIPTION_FILE])
         self.tokenizer = open_tokenizer(json.loads(files[TOKENIZER_FILE]) | {"truncation": None})
 
@@ -12548,13 +12566,7 @@ class SentenceEncoder:
     @cached_property
     def network(self) -> EncoderNetwork:
         """The layers. They load on first use, so cached encodings need none."""
-        if ONNX_FILE in self.files:
-            from quora_han.models.onnx_session import OnnxEncoderNetwork
-
-            return OnnxEncoderNetwork(self.files[ONNX_FILE])
-        from quora_han.models.encoder_torch import TorchEncoderNetwork
-
-        return TorchEncoderNetwork(self.files)
+        return self.open_network(self.files)
 
     def token_ids(self, text: str) -> list[int]:
         """A text's tokens alone. `encode_batch` would start threads that a fork would lack."""
@@ -12620,7 +12632,7 @@ class EncodedWords(NamedTuple):
         """The vectors of the distinct `tokens`, all of which are known."""
         matrix = (self.encoder.encode(tokens) - self.centre) * np.float32(self.scale)
         # No word is unknown, but merging several sets measures each one's spread by its UNK.
-        unk = np.resize(np.float32([1, -1]), len(self.centre)) * np.float32(WORD_VECTOR_DEVIATION)
+        unk = np.resize(np.array([1, -1], np.float32) * WORD_VECTOR_DEVIATION, len(self.centre))
         return FoundVectors(np.arange(len(tokens)), matrix, unk)
 '''
 

@@ -45,9 +45,9 @@ def test_missing_vectors_cost_only_the_heat_maps(tiny_run, tmp_path, monkeypatch
     copy = shutil.copytree(tiny_run.path, tmp_path / "run")
     record = json.loads((copy / "run.json").read_text())
     for vectors in record["vectors"].values():
-        vectors["path"] = str(tmp_path / "gone.zip")
+        vectors["path"] = vectors["made_from"]["path"] = str(tmp_path / "gone.zip")
     (copy / "run.json").write_text(json.dumps(record))
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("QUORA_HAN_CACHE", str(tmp_path))
     html = report_of(copy, tmp_path)
     assert "--vectors STORE" in html and 'class="mistake"' in html and WEIGHT not in html
 

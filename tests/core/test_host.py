@@ -70,6 +70,7 @@ def test_a_program_with_its_own_handler_gets_the_log_in_place_of_stderr(capsys, 
     assert caplog.messages == ["step 1"] and not capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("work", "code"), [("time.sleep(60)", 1), ("pass", 0)])
 def test_the_watchdog_ends_a_process_whatever_its_threads_do(work, code):
     program = f"""if True:

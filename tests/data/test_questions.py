@@ -236,6 +236,7 @@ def test_question_length_limit(tmp_path):
         read(tmp_path, f"{HEADER}a,{longest}x,0\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("piece", ["x", "x" * 999 + "\n", '","' + "x" * 996 + "\n"], ids=range(3))
 def test_an_endless_row_is_refused_in_bounded_memory(tmp_path, piece):
     path = tmp_path / "train.csv"

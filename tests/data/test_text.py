@@ -108,7 +108,7 @@ def test_the_corpus_holds_each_texts_own_sentences_within_the_limits(texts, rule
     cut = [[s[: rules.max_words] for s in document[: rules.max_sentences]] for document in whole]
     assert documents_of(corpus) == [document or [[""]] for document in cut]
     assert corpus.cut_tokens == token_count(whole) - token_count(cut)
-    alone = [documents_of(LoneText([text], [], dict).corpus(rules))[0] for text in texts]
+    alone = [documents_of(LoneText([text], [], dict, None).corpus(rules))[0] for text in texts]
     assert alone == documents_of(corpus)
 
 

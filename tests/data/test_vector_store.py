@@ -156,7 +156,7 @@ def test_the_cache_is_reused_until_the_source_changes(source, out, monkeypatch):
     assert vector_of(cached_store(source), "UNK") == [4, 3]
     (folder / "vectors.npy").unlink()
     assert vector_of(cached_store(source), "UNK") == [4, 3]
-    assert list(out.iterdir()) == [folder]
+    assert list(out.glob("*/*")) == [folder]
 
 
 def test_the_cache_is_the_users_unless_the_folder_has_its_own(source, tmp_path, monkeypatch):

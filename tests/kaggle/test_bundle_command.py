@@ -68,6 +68,7 @@ def test_the_default_kernel_is_the_ensemble_within_the_time_limit_and_lints_clea
     assert linted.returncode == 0, linted.stdout + linted.stderr
 
 
+@pytest.mark.slow
 def test_the_same_sources_give_the_same_bytes():
     kernels = []
     for hash_seed in "12":
@@ -98,6 +99,7 @@ def test_check_keeps_the_last_choices_and_notices_an_edit():
     assert json.loads(METADATA.read_text())["id"] == "ada/quora-han"
 
 
+@pytest.mark.slow
 def test_check_notices_missing_files_and_changed_metadata():
     with pytest.raises(RunError, match="missing"):
         bundle("--check")

@@ -183,6 +183,7 @@ def test_every_preset_is_taken_and_teachers_get_the_test_texts(preset):
     assert kernel_settings(Kernel(COMPETITION, preset, {})) == expected
 
 
+@pytest.mark.slow
 def test_a_traceback_names_the_real_file_and_line_even_where_the_package_is_installed(tmp_path):
     script, line = with_fault(edited_kernel("tfidf", {}))
     done = run_script(script, tmp_path, SAMPLE, PYTHONPATH=str(PACKAGE.parent))

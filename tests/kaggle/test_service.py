@@ -311,6 +311,7 @@ def test_upload_refuses_a_folder_that_is_no_store(fake, kaggle):
 # Push
 
 
+@pytest.mark.slow
 def test_push_sends_the_bundle_and_follows_its_own_version(fake, kaggle):
     fake.sessions.append(Session("ERROR"))
     fake.script["GetKernelSessionStatus"] = [RUNNING]
@@ -352,6 +353,7 @@ def accepted(**extra):
     return {"ref": "ref", "url": "http://localhost/code", "versionNumber": 1, **extra}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "message"),
     [

@@ -20,7 +20,12 @@ from quora_han.data.language import is_foreign
 from quora_han.kaggle.datasets import encoder_upload
 from quora_han.models import encoder_cache
 from quora_han.models.encoder_cache import TrainingEncoder
-from quora_han.models.encoder_sources import description_of, frozen_files, pinned_encoder
+from quora_han.models.encoder_sources import (
+    description_of,
+    frozen_files,
+    open_network,
+    pinned_encoder,
+)
 from quora_han.models.frozen import PrincipalComponents, suitable_c
 from quora_han.models.linear_fit import LinearProblem
 from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
@@ -36,7 +41,8 @@ QUICK = quora_han.load_settings("quick", folds=2)
 
 
 def opened(name=MINILM, revision=""):
-    return SentenceEncoder(frozen_files(pinned_encoder(EncoderChoice(str(name), revision))))
+    choice = pinned_encoder(EncoderChoice(str(name), revision))
+    return SentenceEncoder(frozen_files(choice), open_network)
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +55,7 @@ def quick_run(tmp_path_factory):
     return quora_han.train(TICKETS, tmp_path_factory.mktemp("quick") / "run")
 
 
+@pytest.mark.slow
 def test_an_encoding_does_not_depend_on_its_batch(minilm):
     texts = [*TEXTS, "", "word " * 300]
     alone = np.concatenate([minilm.encode([text]) for text in texts])
@@ -56,6 +63,7 @@ def test_an_encoding_does_not_depend_on_its_batch(minilm):
     np.testing.assert_allclose(np.linalg.norm(alone, axis=1), 1, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_long_text_is_read_to_its_end(minilm):
     opening = "The meeting went on and on. " * 60
     assert [len(window) for window in minilm.windows(opening)] == [212, 212]
@@ -122,6 +130,7 @@ def test_any_encoder_keeps_its_pooling_and_prefix_in_a_run_an_export_and_an_uplo
     np.testing.assert_allclose(model.predict_proba(TEXTS), run.predict_proba(TEXTS), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_each_text_is_encoded_once_and_a_damaged_cache_costs_only_time(minilm, tmp_path, capsys):
     def encode(texts):
         return TrainingEncoder(EncoderChoice("a", "b"), minilm.files, tmp_path).encode(texts)
@@ -165,6 +174,7 @@ def test_the_penalty_follows_the_noise():
     assert clean > 3 * noisy > 3 * chance
 
 
+@pytest.mark.slow
 def test_a_dataframe_without_vectors_trains_quick_and_evaluates(quick_run):
     assert list(quick_run.members) == ["frozen", "tfidf"] and quick_run.metrics["score"] > 0.7
     later = pd.DataFrame({"words": QUESTIONS.question_text, "tone": QUESTIONS.target})[150:250]
@@ -204,8 +214,8 @@ def test_a_run_a_blend_and_an_export_hold_the_encoder_once_and_need_no_hub(
 def test_the_first_command_needs_no_setting_and_no_heavy_library(tmp_path, monkeypatch):
     TICKETS.to_csv(tmp_path / "tickets.csv", index=False)
     train = ["train", "--input", "tickets.csv", "--out", "run"]
-    closed_port = {"HF_HOME": str(tmp_path / "nothing"), "HF_ENDPOINT": "http://127.0.0.1:9"}
-    refused = run_command(*train, cwd=tmp_path, **closed_port)
+    offline = {"HF_HOME": str(tmp_path / "nothing"), "HF_HUB_OFFLINE": "1"}
+    refused = run_command(*train, cwd=tmp_path, **offline)
     assert refused.returncode == 2 and "--preset tfidf" in refused.stderr
 
     monkeypatch.setenv("QUORA_HAN_CACHE", str(tmp_path / "nothing"))
@@ -220,6 +230,7 @@ def test_the_first_command_needs_no_setting_and_no_heavy_library(tmp_path, monke
     np.testing.assert_allclose(in_one_process.probability, in_workers.probability, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_resume_keeps_quick_though_vectors_have_come(quick_run, tmp_path):
     shutil.copytree(quick_run.path, tmp_path / "run")
     (tmp_path / "run/metrics.json").unlink()
@@ -228,6 +239,7 @@ def test_resume_keeps_quick_though_vectors_have_come(quick_run, tmp_path):
     assert resumed.oof().equals(quick_run.oof())
 
 
+@pytest.mark.slow
 def test_an_encoder_that_is_too_slow_for_the_budget_is_left_out(tmp_path, monkeypatch):
     monkeypatch.setenv("QUORA_HAN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("quora_han.training.stages.ENCODING_SHARE", 0)
@@ -293,6 +305,7 @@ def test_other_languages_are_noticed(text, expected):
     assert is_foreign([text]) == expected
 
 
+@pytest.mark.slow
 def test_another_language_gets_the_setting_for_its_encoder(tmp_path, capsys):
     table = pd.DataFrame(
         {"text": [f"Das ist nicht gut {at}" for at in range(8)], "label": [0, 1] * 4}

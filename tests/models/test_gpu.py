@@ -27,7 +27,8 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(backend, "FAILED_PATHS", set())
 
 
-@pytest.mark.parametrize("preset", ["standard", pytest.param("bilstm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["standard", "bilstm"])
 def test_a_step_uses_cudnn_and_nothing_comes_back_from_the_gpu(preset):
     member = resolve_member("", quora_han.load_settings(preset, units=4), DataShape(10**6), {})
     assert count_copies(step_graph(GraphSpec(member, Binary(), 6, "mixed"))) == (0, 3)

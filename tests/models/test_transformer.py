@@ -31,6 +31,7 @@ def test_without_the_extra_the_install_command_comes_before_any_work(tmp_path, m
     assert "tokenise" not in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_an_encoder_that_is_absent_pickled_or_changed_is_refused(tmp_path, tiny_encoder):
     pickled = shutil.copytree(tiny_encoder, tmp_path / "pickled")
     (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")

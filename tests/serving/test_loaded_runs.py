@@ -40,6 +40,7 @@ def test_a_second_call_reads_no_store_and_loads_no_weights(load):
     assert len(pickle.dumps(model)) == len(pickled)
 
 
+@pytest.mark.slow
 def test_a_classifier_follows_a_new_fit_and_other_vectors(tmp_path):
     table, model = pd.read_csv(SAMPLE / "train.csv"), quora_han.HANClassifier("tfidf", folds=2)
     texts = table.question_text

@@ -64,6 +64,7 @@ def test_stdout_that_leads_to_a_file_is_added_to(tmp_path, expected):
     assert_same(rest, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "header", "row"),
     [

@@ -32,6 +32,7 @@ def edit_json(path, change):
     path.write_text(json.dumps(content))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ids", [{}, {"qid": range(100)}], ids=["no ids", "numbered"])
 def test_a_blend_refuses_another_test_file_under_the_same_ids(tmp_path, ids):
     train = TRAIN if ids else TRAIN.drop(columns="qid")
@@ -73,6 +74,7 @@ def test_rows_in_another_order_without_ids_neither_blend_nor_teach(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_blend_remembers_what_the_budget_cut(tmp_path):
     a, b = (quora_han.train(SAMPLE, tmp_path / name, LINEAR) for name in "ab")
     cuts = [{"member": "linear", "seed": 0, "share": 0.4}, {"member": "han", "seed": 0, "share": 0}]

@@ -180,6 +180,7 @@ def test_only_an_exported_model_is_replaced(tmp_path, tiny_run):
         exported(tiny_run, tmp_path / "model", Compaction(fold=2))
 
 
+@pytest.mark.slow
 def test_a_plug_ins_code_is_refused_with_the_reason_and_its_settings_are_left_behind(tmp_path):
     quora_han.load_plugin(EXAMPLE)
     quora_han.add_text_rule("shout")(lambda chunk, *, times=1: chunk.upper() * times)

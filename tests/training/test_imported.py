@@ -43,6 +43,7 @@ def renamed(name):
     return lambda table: table[["qid", "probability"]].set_axis(["id", name], axis=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "form", "remark"),
     [

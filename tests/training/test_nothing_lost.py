@@ -52,6 +52,7 @@ def test_a_users_file_with_a_runs_name_is_never_replaced(tmp_path, name):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_users_files_among_the_models_outlive_every_overwrite(tmp_path):
     names = "models/best.h5", "models/linear/notes", "tensorboard/x/events", ".scratch/idea"
     put(tmp_path, *names)

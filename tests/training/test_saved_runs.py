@@ -106,10 +106,9 @@ def test_a_word_unseen_in_training_gets_its_real_vector(tmp_path, tiny_run):
 
 
 def test_a_run_from_elsewhere_asks_for_its_vectors(tmp_path, moved, tiny_run, monkeypatch):
-    edit_json(
-        moved / "run.json", lambda run: run["vectors"]["glove"].update(path="/kaggle/input/x")
-    )
-    monkeypatch.chdir(tmp_path)
+    elsewhere = {"path": "/kaggle/input/x", "made_from": {"path": "/home/ada/x", "member": None}}
+    edit_json(moved / "run.json", lambda run: run["vectors"]["glove"].update(elsewhere))
+    monkeypatch.setenv("QUORA_HAN_CACHE", str(tmp_path))
     with pytest.raises(InputError, match=r"missing.*--vectors STORE"):
         quora_han.load_run(moved).predict_proba(TEXTS)
     (tmp_path / "other.txt").write_text("the " + " ".join(["1"] * 300) + "\n")

@@ -153,6 +153,7 @@ def test_a_promised_threshold_is_reported_cross_fitted(tmp_path, kept):
     assert run.metrics[f"cross_fold_{kept}"] != run.metrics[f"oof_{kept}"]
 
 
+@pytest.mark.slow
 def test_an_auc_on_one_class_is_undefined(tmp_path, command):
     folder = write_task(tmp_path / "input", "binary")
     table = pd.read_csv(folder / "train.csv")

@@ -107,8 +107,8 @@ def progress_bar(description: str, total: float | None, **options: Any) -> Progr
     """A bar on a terminal. Elsewhere redrawing is noise, so long work is logged now and then."""
     if sys.stderr and sys.stderr.isatty():
         return tqdm(desc=description, total=total, leave=False, **options)
-    rarely = {"delay": LOGGED_PROGRESS_SECONDS, "mininterval": LOGGED_PROGRESS_SECONDS}
-    return LoggedBar(desc=description, total=total, file=io.StringIO(), **options | rarely)
+    options.update(delay=LOGGED_PROGRESS_SECONDS, mininterval=LOGGED_PROGRESS_SECONDS)
+    return LoggedBar(desc=description, total=total, file=io.StringIO(), **options)
 
 
 class LoggedBar(ProgressBar):

@@ -21,10 +21,10 @@ def table_path(table: TableSource) -> Path:
     So it is read by the same rules as any file, and a run can find its texts again, for a report
     or an export. An index becomes a column only if it has a name.
     """
-    if not hasattr(table, "to_json"):
-        if not isinstance(table, str | PathLike):
-            raise InputError(f"Pass a table's path or a pandas DataFrame, not {table!r:.40}.")
+    if isinstance(table, str | PathLike):
         return Path(table)
+    if not hasattr(table, "to_json"):
+        raise InputError(f"Pass a table's path or a pandas DataFrame, not {table!r:.40}.")
     if table.ndim != 2 or table.empty:
         raise InputError("The DataFrame needs rows, and columns for the text and the label.")
     try:

@@ -13,6 +13,7 @@ import numpy as np
 from quora_han.core.errors import InputError
 from quora_han.core.logs import log, progress_bar
 from quora_han.data.questions import sized_chunks
+from quora_han.models.encoder_sources import open_network
 from quora_han.models.sentence_encoder import DESCRIPTION_FILE, EncoderChoice, SentenceEncoder
 
 # Texts are encoded, and saved, about this many characters at a time.
@@ -38,7 +39,7 @@ class TrainingEncoder(SentenceEncoder):
         cache: Path | None,
         deadline: float = math.inf,
     ) -> None:
-        super().__init__(files)
+        super().__init__(files, open_network)
         reading = hashlib.sha256(files[DESCRIPTION_FILE]).hexdigest()[:8]
         self.cache = EncodingCache(cache / f"{choice.folder}.{reading}.sqlite" if cache else None)
         self.deadline = deadline

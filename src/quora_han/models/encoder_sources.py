@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from quora_han.core.errors import InputError
@@ -18,6 +19,7 @@ from quora_han.models.sentence_encoder import (
     TOKENIZER_FILE,
     EncoderChoice,
     EncoderDescription,
+    EncoderNetwork,
 )
 
 # MiniLM in float32. The copy's int8 file is quicker, but its encodings move with their batch.
@@ -65,6 +67,17 @@ def frozen_files(choice: EncoderChoice) -> dict[str, bytes]:
     return files | {DESCRIPTION_FILE: json.dumps(description).encode()}
 
 
+def open_network(files: Mapping[str, bytes]) -> EncoderNetwork:
+    """The layers in an encoder's files. Only the library that runs them is imported."""
+    if ONNX_FILE in files:
+        from quora_han.models.onnx_session import OnnxEncoderNetwork
+
+        return OnnxEncoderNetwork(files[ONNX_FILE])
+    from quora_han.models.encoder_torch import TorchEncoderNetwork
+
+    return TorchEncoderNetwork(files)
+
+
 def fetch_onnx_copy() -> dict[str, Path]:
     """The ONNX copy's files in the hub's cache. Once they are there, no network is needed."""
     from huggingface_hub import hf_hub_download
@@ -75,10 +88,10 @@ def fetch_onnx_copy() -> dict[str, Path]:
             for name, place in ONNX_COPY_FILES.items()
         }
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
-        cause = " ".join(str(error).split())
+        cause = str(error).partition(". ")[0]
         raise InputError(
             f"The encoder {ONNX_COPY.name} (90 MB) cannot be fetched from Hugging Face "
-            f"({cause:.160}). Run the command once with a network, or do without an encoder: "
+            f"({cause:.200}). Run the command once with a network, or do without an encoder: "
             "--preset tfidf."
         ) from None
 

@@ -78,6 +78,9 @@ class EncoderNetwork(Protocol):
         """The last layer's states, (windows, tokens, width), for token ids without padding."""
 
 
+OpenNetwork = Callable[[Mapping[str, bytes]], EncoderNetwork]  # Loads one from its files.
+
+
 def open_tokenizer(content: Json) -> Any:
     """The tokeniser that a tokenizer.json describes, set not to pad."""
     if not find_spec("tokenizers"):
@@ -96,8 +99,9 @@ class SentenceEncoder:
     a text's encoding does not depend on the others.
     """
 
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], open_network: OpenNetwork) -> None:
         self.files = files
+        self.open_network = open_network
         self.description: EncoderDescription = json.loads(files[DESCRIPTION_FILE])
         self.tokenizer = open_tokenizer(json.loads(files[TOKENIZER_FILE]) | {"truncation": None})
 
@@ -111,13 +115,7 @@ class SentenceEncoder:
     @cached_property
     def network(self) -> EncoderNetwork:
         """The layers. They load on first use, so cached encodings need none."""
-        if ONNX_FILE in self.files:
-            from quora_han.models.onnx_session import OnnxEncoderNetwork
-
-            return OnnxEncoderNetwork(self.files[ONNX_FILE])
-        from quora_han.models.encoder_torch import TorchEncoderNetwork
-
-        return TorchEncoderNetwork(self.files)
+        return self.open_network(self.files)
 
     def token_ids(self, text: str) -> list[int]:
         """A text's tokens alone. `encode_batch` would start threads that a fork would lack."""
@@ -183,5 +181,5 @@ class EncodedWords(NamedTuple):
         """The vectors of the distinct `tokens`, all of which are known."""
         matrix = (self.encoder.encode(tokens) - self.centre) * np.float32(self.scale)
         # No word is unknown, but merging several sets measures each one's spread by its UNK.
-        unk = np.resize(np.float32([1, -1]), len(self.centre)) * np.float32(WORD_VECTOR_DEVIATION)
+        unk = np.resize(np.array([1, -1], np.float32) * WORD_VECTOR_DEVIATION, len(self.centre))
         return FoundVectors(np.arange(len(tokens)), matrix, unk)

@@ -4,8 +4,9 @@ Each is made from its settings and its parts of the file, and gives logits as (m
 outputs), with a model for each fold and seed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from quora_han.models.features import (
     LONGEST_TOKEN,
     Batch,
     BatchMaker,
+    HashedWords,
     Texts,
     columns_of,
     encodings,
@@ -33,6 +35,7 @@ from quora_han.serving.file import PartReader
 # but outgrows the CPU's cache.
 GROUP_TOKENS = 2500
 BULK_TOKENS = 200  # A group with more tokens than this goes to the networks' bulk graph.
+SMALL_TABLE_BYTES = 16_000_000
 ALLOCATOR_BLOCK_BYTES = 31 << 20  # Just under the 32 MiB up to which glibc adapts; see below.
 
 # Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise each group
@@ -100,13 +103,15 @@ class LinearModels:
         self.rules = TextRules.of(member)
         self.bias = parts.array("bias.npy")  # (models, outputs)
         self.terms = parts.array("terms.npy")
-        self.term_table = parts.array("terms-table.npy")
+        self.term_table = widened_if_small(parts.array("terms-table.npy"))
         self.grams = parts.array("grams.npy")
-        self.gram_table = parts.array("grams-table.npy")
+        self.gram_table = widened_if_small(parts.array("grams-table.npy"))
 
     def logits(self, texts: Texts) -> np.ndarray:
         """The logits of `texts`, as (models, rows, outputs)."""
         hashed = hashed_words(texts, self.rules)
+        if len(texts.strings) == 1:
+            return self.lone_logits(hashed)[:, None]
         gram_features = columns_of(hashed.grams, self.grams)
 
         def logits_of(rows: np.ndarray) -> np.ndarray:
@@ -128,6 +133,28 @@ class LinearModels:
 
         lengths = np.diff(hashed.corpus.token_offsets())
         return logits_by_group(logits_of, np.ones_like(lengths), lengths)
+
+    def lone_logits(self, hashed: HashedWords) -> np.ndarray:
+        """The same for a single text, as (models, outputs), in a third of the time."""
+        tokens, _, terms = hashed.select(np.zeros(1, int))
+        grams, offsets = hashed.grams.tolist(), hashed.gram_offsets.tolist()
+        grams_by_word = (set(grams[offsets[at] : offsets[at + 1]]) for at in set(tokens.tolist()))
+        term_sums = sum_known(self.term_table, self.terms, set(terms.ravel().tolist()))
+        gram_sums = sum_known(self.gram_table, self.grams, chain.from_iterable(grams_by_word))
+        return self.bias + normalised(term_sums) + normalised(gram_sums)
+
+
+def widened_if_small(table: np.ndarray) -> np.ndarray:
+    """The table in float32 if that costs little memory. numpy is slow to convert from float16."""
+    return table.astype(np.float32, copy=False) if table.nbytes < SMALL_TABLE_BYTES else table
+
+
+def sum_known(table: np.ndarray, features: np.ndarray, hashes: Iterable[int]) -> np.ndarray:
+    """The sum of the table's rows for those `hashes` that are among its sorted `features`."""
+    wanted = np.fromiter(hashes, features.dtype)
+    first = features.searchsorted(wanted)
+    is_known = features.searchsorted(wanted, side="right") > first
+    return table[first[is_known]].sum(axis=0, dtype=np.float32).astype(float)
 
 
 def sum_rows(table: np.ndarray, owners: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:

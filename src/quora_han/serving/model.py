@@ -21,6 +21,7 @@ from quora_han.data.corpus import Corpus
 from quora_han.data.text_rules import TextRules, split_chunk, split_sentences
 from quora_han.data.vector_lookup import WordVectors, spellings
 from quora_han.data.vector_store import IndexedStore
+from quora_han.models.encoder_sources import open_network
 from quora_han.models.features import Texts, shared
 from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
 from quora_han.serving.file import (
@@ -100,7 +101,7 @@ class Model(Scorer):
             for entry, member in zip(header["members"], self.members, strict=True)
         ]
         self.encoders = {
-            folder: SentenceEncoder(parts.within(f"encoders/{folder}").files())
+            folder: SentenceEncoder(parts.within(f"encoders/{folder}").files(), open_network)
             for folder in header.get("encoders", [])
         }
         # A first prediction shows whether the parts fit together, and builds the stores' indexes.

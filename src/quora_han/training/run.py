@@ -29,6 +29,7 @@ from quora_han.data.vector_lookup import SAMPLED_WORDS_KEY, WordVectors, holds_u
 from quora_han.data.vector_sets import as_paths, as_store, given_sources
 from quora_han.data.vector_store import IndexedStore, VectorStore, open_store
 from quora_han.models.catalog import learner_class
+from quora_han.models.encoder_sources import open_network
 from quora_han.models.features import Texts
 from quora_han.models.learner import TENSOR_FILE, Learner, Predictor, Weights
 from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
@@ -205,7 +206,7 @@ class SavedModel(Scorer):
     def encoder(self, choice: EncoderChoice) -> SentenceEncoder:
         """A frozen encoder that the run holds, which is loaded on first use."""
         if choice not in self.encoders:
-            self.encoders[choice] = SentenceEncoder(self.encoder_files(choice))
+            self.encoders[choice] = SentenceEncoder(self.encoder_files(choice), open_network)
         return self.encoders[choice]
 
     def frozen_encoders(self) -> list[EncoderChoice]:
