@@ -91,74 +91,74 @@ def main():
 #  2449  quora_han/core/watchdog.py
 #  2501  quora_han/data/__init__.py
 #  2505  quora_han/data/columns.py
-#  2833  quora_han/data/corpus.py
-#  3160  quora_han/data/dataset.py
-#  3453  quora_han/data/delimited.py
-#  3816  quora_han/data/identities.py
-#  3878  quora_han/data/inputs.py
-#  4158  quora_han/data/language.py
-#  4203  quora_han/data/preview.py
-#  4394  quora_han/data/prose.py
-#  4734  quora_han/data/questions.py
-#  5017  quora_han/data/record_tables.py
-#  5307  quora_han/data/streams.py
-#  5436  quora_han/data/submission.py
-#  5759  quora_han/data/table_files.py
-#  6063  quora_han/data/tables.py
-#  6194  quora_han/data/targets.py
-#  6356  quora_han/data/text_rules.py
-#  6765  quora_han/data/vector_files.py
-#  6973  quora_han/data/vector_formats.py
-#  7444  quora_han/data/vector_lookup.py
-#  7684  quora_han/data/vector_sets.py
-#  7927  quora_han/data/vector_store.py
-#  8269  quora_han/data/workbook.py
-#  8347  quora_han/kaggle/__init__.py
-#  8351  quora_han/kaggle/kernel.py
-#  8613  quora_han/models/__init__.py
-#  8617  quora_han/models/catalog.py
-#  8667  quora_han/models/encoder_cache.py
-#  8792  quora_han/models/encoder_sources.py
-#  8936  quora_han/models/encoder_torch.py
-#  9004  quora_han/models/encoders.py
-#  9153  quora_han/models/features.py
-#  9463  quora_han/models/frozen.py
-#  9628  quora_han/models/learner.py
-#  9869  quora_han/models/linear.py
-# 10132  quora_han/models/linear_fit.py
-# 10298  quora_han/models/neural/__init__.py
-# 10314  quora_han/models/neural/backend.py
-# 10470  quora_han/models/neural/engine.py
-# 10846  quora_han/models/neural/fit.py
-# 11071  quora_han/models/neural/layers.py
-# 11417  quora_han/models/neural/learner.py
-# 11544  quora_han/models/neural/networks.py
-# 11930  quora_han/models/neural/recurrent.py
-# 12451  quora_han/models/sentence_encoder.py
-# 12639  quora_han/models/transformer.py
-# 12738  quora_han/models/transformer_torch.py
-# 13201  quora_han/tasks/__init__.py
-# 13205  quora_han/tasks/binary.py
-# 13417  quora_han/tasks/blend.py
-# 13507  quora_han/tasks/catalog.py
-# 13626  quora_han/tasks/classification.py
-# 13947  quora_han/tasks/label_cells.py
-# 14237  quora_han/tasks/labels.py
-# 14408  quora_han/tasks/metrics.py
-# 14602  quora_han/tasks/multiclass.py
-# 14728  quora_han/tasks/multilabel.py
-# 14810  quora_han/tasks/task.py
-# 15067  quora_han/training/__init__.py
-# 15071  quora_han/training/folder.py
-# 15284  quora_han/training/jobs.py
-# 15480  quora_han/training/plan.py
-# 15666  quora_han/training/prepare.py
-# 15925  quora_han/training/records.py
-# 16163  quora_han/training/results.py
-# 16432  quora_han/training/scheduler.py
-# 16734  quora_han/training/stages.py
-# 16989  quora_han/training/teaching.py
-# 17183  quora_han/training/workers.py
+#  2845  quora_han/data/corpus.py
+#  3172  quora_han/data/dataset.py
+#  3465  quora_han/data/delimited.py
+#  3828  quora_han/data/identities.py
+#  3890  quora_han/data/inputs.py
+#  4170  quora_han/data/language.py
+#  4215  quora_han/data/preview.py
+#  4407  quora_han/data/prose.py
+#  4747  quora_han/data/questions.py
+#  5030  quora_han/data/record_tables.py
+#  5326  quora_han/data/streams.py
+#  5455  quora_han/data/submission.py
+#  5804  quora_han/data/table_files.py
+#  6108  quora_han/data/tables.py
+#  6241  quora_han/data/targets.py
+#  6403  quora_han/data/text_rules.py
+#  6812  quora_han/data/vector_files.py
+#  7020  quora_han/data/vector_formats.py
+#  7491  quora_han/data/vector_lookup.py
+#  7731  quora_han/data/vector_sets.py
+#  7974  quora_han/data/vector_store.py
+#  8316  quora_han/data/workbook.py
+#  8394  quora_han/kaggle/__init__.py
+#  8398  quora_han/kaggle/kernel.py
+#  8660  quora_han/models/__init__.py
+#  8664  quora_han/models/catalog.py
+#  8714  quora_han/models/encoder_cache.py
+#  8839  quora_han/models/encoder_sources.py
+#  8983  quora_han/models/encoder_torch.py
+#  9051  quora_han/models/encoders.py
+#  9200  quora_han/models/features.py
+#  9510  quora_han/models/frozen.py
+#  9675  quora_han/models/learner.py
+#  9916  quora_han/models/linear.py
+# 10179  quora_han/models/linear_fit.py
+# 10345  quora_han/models/neural/__init__.py
+# 10361  quora_han/models/neural/backend.py
+# 10517  quora_han/models/neural/engine.py
+# 10893  quora_han/models/neural/fit.py
+# 11118  quora_han/models/neural/layers.py
+# 11464  quora_han/models/neural/learner.py
+# 11591  quora_han/models/neural/networks.py
+# 11977  quora_han/models/neural/recurrent.py
+# 12498  quora_han/models/sentence_encoder.py
+# 12686  quora_han/models/transformer.py
+# 12785  quora_han/models/transformer_torch.py
+# 13248  quora_han/tasks/__init__.py
+# 13252  quora_han/tasks/binary.py
+# 13464  quora_han/tasks/blend.py
+# 13554  quora_han/tasks/catalog.py
+# 13673  quora_han/tasks/classification.py
+# 13994  quora_han/tasks/label_cells.py
+# 14293  quora_han/tasks/labels.py
+# 14464  quora_han/tasks/metrics.py
+# 14658  quora_han/tasks/multiclass.py
+# 14784  quora_han/tasks/multilabel.py
+# 14866  quora_han/tasks/task.py
+# 15123  quora_han/training/__init__.py
+# 15127  quora_han/training/folder.py
+# 15340  quora_han/training/jobs.py
+# 15536  quora_han/training/plan.py
+# 15722  quora_han/training/prepare.py
+# 15981  quora_han/training/records.py
+# 16219  quora_han/training/results.py
+# 16488  quora_han/training/scheduler.py
+# 16790  quora_han/training/stages.py
+# 17045  quora_han/training/teaching.py
+# 17239  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -2521,7 +2521,7 @@ from quora_han.core.errors import InputError, brief_list
 from quora_han.core.files import Json
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, UnchosenName, column_names
-from quora_han.data.preview import LABEL_NAMES, TEXT_WORDS, TablePreview
+from quora_han.data.preview import FEW_VALUES, LABEL_NAMES, TEXT_WORDS, TablePreview
 from quora_han.data.table_files import column_key, is_folder
 from quora_han.tasks.labels import label_key
 
@@ -2769,12 +2769,24 @@ def likely_labels(
     if sparse and len(sparse) == len(usual):
         raise unclear_column(train, "label_column", sparse + candidates, offer_all=False)
     chosen = label_by_values(train, candidates, sample, are_withheld=bool(withheld))
+    if chosen not in usual:
+        warn_of_sparse_rivals(train, [name for name in names if name not in candidates])
     if target := train.spelled(TARGET):
         log.warning(
             f"{target!r} is in the test file too, so it is not taken for the label. If it is the "
             f"label, pass {set_option('label_column', [target])}"
         )
     return chosen
+
+
+def warn_of_sparse_rivals(train: TablePreview, passed_over: list[str]) -> None:
+    """Point out a column with a few values that lost only because it is mostly empty."""
+    for name in passed_over:
+        if not train.could_be_labels(name) and 1 < len(train.keys(name)) < FEW_VALUES:
+            log.warning(
+                f"{train.path}: the mostly empty column {name!r} is not taken for the label. If it "
+                f"is the label, pass {set_option('label_column', [name])}"
+            )
 
 
 def label_by_values(
@@ -4309,8 +4321,9 @@ class TablePreview:
         return len({cell.strip() for cell in cells} - {""}) == len(cells)
 
     def is_yes_or_no(self, name: str) -> bool:
-        """Whether each of the column's cells is a spelling of yes or no, such as 1 or `false`."""
-        return set(map(label_key, set(self.values[name]))) <= YES_WORDS | NO_WORDS
+        """Whether the column's values are all spellings of yes or no, such as 1 or `false`."""
+        keys = self.keys(name)
+        return bool(keys) and keys <= YES_WORDS | NO_WORDS
 
     def could_be_labels(self, name: str) -> bool:
         """Whether the column is mostly filled, and varies.
@@ -5250,17 +5263,23 @@ class Parquet(RecordTable):
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
+def has_fasttext_labels(file: TableFile) -> bool:
+    """Whether the first line that is not blank has a `__label__` word."""
+    return bool(FASTTEXT_LABEL.search(next(filter(str.strip, file.lines()), "")))
+
+
 class FastTextLines(RecordTable):
     """A file with a text on each line, and its labels among the words as `__label__spam`."""
 
     def __init__(self, file: TableFile) -> None:
         super().__init__(file)
-        self.names = ["text", "label"]
+        self.is_labelled = has_fasttext_labels(file)
+        self.names = ["text", "label"] if self.is_labelled else ["text"]
 
     def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
-        """Each line that is not blank, with its number."""
+        """Each line with its number. Among test texts a blank one counts, so that none moves up."""
         for number, line in enumerate(self.file.lines(), 1):
-            if not line.strip():
+            if self.is_labelled and not line.strip():
                 continue
             line = line.removeprefix(BYTE_ORDER_MARK)  # Joined files repeat the mark.
             labels = list(dict.fromkeys(FASTTEXT_LABEL.findall(line)))
@@ -5444,6 +5463,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -5451,6 +5471,7 @@ import numpy as np
 from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
+from quora_han.data.columns import ID_NAME
 from quora_han.data.dataset import Table
 from quora_han.data.preview import NUMBER
 from quora_han.data.table_files import column_key
@@ -5542,7 +5563,7 @@ class SampleSubmission:
         `order` is the run's `submission_order`. If it has neither that nor ids, rows keep theirs.
         """
         by_id = None if order else self.join_by_id(test_ids, set())
-        key_places, rows = by_id or (self.leading_id(), np.array(order or range(len(test_ids))))
+        key_places, rows = by_id or (self.own_id(), np.array(order or range(len(test_ids))))
         answers = self.answer_columns(self.columns_beside(key_places))
         if not answers:
             return None
@@ -5564,18 +5585,19 @@ class SampleSubmission:
     # The rows
 
     def join_by_id(self, test_ids: list[str], in_test: set[str]) -> Join | None:
-        """By the column with the id's name or values, or else the first, unless it is `in_test`."""
+        """By the column with the id's name or values, or else by one that is not `in_test`."""
         if not self.settings.id_column:
             return None
         id_key = column_key(self.settings.id_column)
         if id_key in self.keys:
             place = self.keys.index(id_key)
             return [place], self.rows_by_key(place, test_ids)
-        for place, cells in enumerate(self.columns):
-            if (rows := matching_rows(stripped(cells), test_ids)) is not None:
+        for place in self.named_first():
+            if (rows := matching_rows(stripped(self.columns[place]), test_ids)) is not None:
                 return [place], rows
-        if self.leading_id() and self.keys[0] not in in_test:
-            return [0], self.rows_by_key(0, test_ids)
+        for place in self.own_id():
+            if self.keys[place] not in in_test:
+                return [place], self.rows_by_key(place, test_ids)
         return None
 
     def join_without_ids(self, test: Sample) -> Join:
@@ -5584,14 +5606,13 @@ class SampleSubmission:
         test_rows = len(test_columns[0])
         self.check_length(test_rows)
         namesakes = dict(zip(map(column_key, test_header), test_columns, strict=True))
-        # A nameless column may only number the sample's own rows, so it is tried last.
-        places = sorted(range(len(self.header)), key=lambda place: not self.keys[place])
+        places = self.named_first()
         distinct = list(filter(self.could_be_key, places))
 
         # A column with the values of one of the test file's, whatever the two are called.
-        for place in distinct:
+        for spelled, place in product((stripped, as_keys), distinct):
             for cells in (namesakes.get(self.keys[place], ()), *test_columns):
-                rows = matching_rows(stripped(self.columns[place]), stripped(cells))
+                rows = matching_rows(spelled(self.columns[place]), spelled(cells))
                 if rows is not None:
                     return [place], rows
 
@@ -5609,16 +5630,28 @@ class SampleSubmission:
                 if (rows := matching_rows(stripped(self.columns[place]), numbers)) is not None:
                     return [place], rows
 
-        if shared:
+        if unmatched := shared or self.own_id():
             log.warning(
-                f"{self.path} and the test file differ in {self.listed(shared)}, so their rows are "
-                "matched by position. Check that they are in the same order"
+                f"{self.path}: nothing in the test file matches {self.listed(unmatched)}, so the "
+                "rows are paired by position. Check that the two files have the same order"
             )
-        return self.leading_id(), np.arange(test_rows)
+        return self.own_id(), np.arange(test_rows)
 
-    def leading_id(self) -> list[int]:
-        """The place of the first column, where ids usually are, unless the answers go there."""
-        return [0] if len(self.header) > 1 and not self.names_answer(0) else []
+    def named_first(self) -> list[int]:
+        """Every column's place. One without a name comes last, as it may only number the rows."""
+        return sorted(range(len(self.header)), key=lambda place: not self.keys[place])
+
+    def own_id(self) -> list[int]:
+        """The place of the column that seems to be the sample's id, or nothing if none does.
+
+        It is one that is named so, or else the first, unless that holds a placeholder.
+        """
+        named = [place for place, name in enumerate(self.header) if ID_NAME.fullmatch(name)]
+        for place in (*named, 0) if len(self.header) > 1 else ():
+            cells = self.columns[place]
+            if not self.names_answer(place) and (len(set(cells)) > 1 or len(cells) == 1):
+                return [place]
+        return []
 
     def could_be_key(self, place: int) -> bool:
         """Whether a column's cells all differ, and it is not where the answers go."""
@@ -5638,7 +5671,8 @@ class SampleSubmission:
         if unmatched := row_of_id.keys() ^ ids:
             raise InputError(
                 f"{self.path} and the test file differ in {len(unmatched)} ids, such as "
-                f"{min(unmatched)!r}. Download both again, or remove {self.path.name}."
+                f"{min(unmatched)!r}. Their first are {ids[0]!r} and {test_ids[0]!r}. Spell them "
+                f"alike, download both again, or remove {self.path.name}."
             )
         self.check_length(len(test_ids))
         return np.array([row_of_id[sample_id] for sample_id in ids])
@@ -5655,8 +5689,6 @@ class SampleSubmission:
 
     def answer_columns(self, candidates: list[int]) -> AnswerColumns:
         """Which to fill in: the only one, those that each name a class, or the label's own."""
-        if len(candidates) == 1:
-            return {candidates[0]: None}
         numbers = {class_key(name): number for number, name in enumerate(self.task.classes)}
         answers: AnswerColumns = {}
         for place in candidates:
@@ -5664,10 +5696,18 @@ class SampleSubmission:
             endings = [name, *(name[prefix.end() :] for prefix in PREFIX_END.finditer(name))]
             if found := [key for key in map(class_key, endings) if key in numbers]:
                 answers[place] = numbers[found[0]]
+        if len(candidates) == 1:
+            return answers if self.asks_for_one_class(answers) else {candidates[0]: None}
         if len(answers) > 1 and len(set(answers.values())) == len(answers):
             return answers
         label = column_key(str(self.settings.label_column))
         return {self.keys.index(label): None} if label in self.keys else {}
+
+    def asks_for_one_class(self, answers: AnswerColumns) -> bool:
+        """Whether a lone column is about one of two classes, as `spam` is if it holds numbers."""
+        is_named = bool(answers) and len(self.task.classes) == 2
+        classes = set(map(class_key, self.task.classes))
+        return is_named and classes.isdisjoint(map(class_key, self.values_in(answers)))
 
     def accounted_for(
         self, answers: AnswerColumns, unanswered: list[int], in_training: set[str]
@@ -5686,7 +5726,7 @@ class SampleSubmission:
             log.warning(f"{self.path}: the submission repeats its cells in {self.listed(copied)}")
 
         unseen_classes = []
-        if None not in answers.values():
+        if len(answers) > 1:
             unseen_classes = [at for at in placeholders if self.keys[at] not in in_training]
             self.check_classes(answers, unseen_classes)
         for place in unseen_classes:
@@ -5740,6 +5780,11 @@ def is_number(cell: str) -> bool:
 def stripped(cells: Iterable[str]) -> list[str]:
     """The cells, without the spaces around them."""
     return [cell.strip() for cell in cells]
+
+
+def as_keys(cells: Iterable[str]) -> list[str]:
+    """The cells in a form in which `10`, `010` and `10.0` are the same."""
+    return list(map(label_key, cells))
 
 
 def matching_rows(ours: Sequence[object], theirs: Sequence[object]) -> np.ndarray | None:
@@ -6072,13 +6117,13 @@ from quora_han.core.errors import InputError, brief_repr
 from quora_han.core.settings import RunSettings
 from quora_han.data.delimited import DelimitedTable
 from quora_han.data.record_tables import (
-    FASTTEXT_LABEL,
     FastTextLines,
     JsonArray,
     JsonLines,
     Parquet,
     RecordTable,
     TextFolder,
+    has_fasttext_labels,
 )
 from quora_han.data.streams import is_zip_name, zip_members
 from quora_han.data.table_files import NumberedRows, OpenTable, TableFile, column_key, is_folder
@@ -6124,8 +6169,10 @@ def record_format(file: TableFile) -> type[RecordTable] | None:
         return JsonArray if file.start().startswith("[") else JsonLines
     if file.suffix in (*DELIMITED_SUFFIXES, *WORKBOOK_SUFFIXES):
         return None
-    first_line = next(filter(str.strip, file.lines()), "")
-    return FastTextLines if FASTTEXT_LABEL.search(first_line) else None
+    train = replace(file, path=file.path.with_name("train.txt"))
+    is_its_test = file.path.name == "test.txt" and train.path.is_file()  # It may have no labels.
+    is_fasttext = has_fasttext_labels(file) or (is_its_test and has_fasttext_labels(train))
+    return FastTextLines if is_fasttext else None
 
 
 def read_columns(table: OpenTable, max_rows: int | None = None) -> list[tuple[str, ...]]:
@@ -13967,12 +14014,15 @@ from quora_han.tasks.task import RowLocator
 SEPARATORS = (JOINER, "#", ";", ",")
 # A sample submission may also join them by spaces.
 SAMPLE_SEPARATORS = (*SEPARATORS, " ")
+MISSING_ITEMS = ("nan", "None", "null", "NULL")  # Without quotes, these name no label.
 WHOLE_CELLS = "--set label_separator=none"
 
 QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # A list, tuple or set of strings. NumPy leaves out the commas, and R starts with a `c`.
 QUOTED_LIST = re.compile(rf"(?:[\[{{]|c?\()(?:\s*+{QUOTED}\s*+,?)++\s*[\]}})]")
 NUMBER_LIST = re.compile(r"\[[-\d.,\s]*\]")
+INTERVAL = re.compile(r"\[-?\d+, ?-?\d+\]")
+NUMPY_SCALAR = re.compile(rf"np\.\w+\(({QUOTED}|[-\w.]+)\)")  # As NumPy 2 prints an item of a list.
 # Spark and PostgreSQL write lists without quotes.
 BARE_LIST = re.compile(r"""[\[{][^\[\]{}'":]*[\]}]""")
 MAP_START = re.compile(rf"\{{\s*(?:{QUOTED}|\d+)\s*:")
@@ -14006,7 +14056,7 @@ def read_label_cells(
     counts = Counter(column)
     cells = [cell for cell in counts if cell.strip() and label_key(cell) not in known]
     try:
-        lists = bracketed_lists(cells)
+        lists = bracketed_lists(cells, len(known))
         if not lists:
             if separator == "auto":
                 separator = known_separator(cells, known) if known else likely_separator(counts)
@@ -14032,7 +14082,7 @@ def joined_labels(cell: str, names: list[str]) -> str:
 # Lists and maps
 
 
-def bracketed_lists(cells: list[str]) -> dict[str, list[str]]:
+def bracketed_lists(cells: list[str], known_classes: int) -> dict[str, list[str]]:
     """Each distinct cell's labels, if the column holds lists or maps; or else nothing.
 
     A plain name among them is one label, which is how annotation tools export a single choice.
@@ -14046,8 +14096,14 @@ def bracketed_lists(cells: list[str]) -> dict[str, list[str]]:
     if len(maps) == len(cells) and len({key for map_ in maps.values() for key in map_}) == 1:
         # A map with a single key is that label's own column.
         return {cell: [str(int(bool(marked_labels(cell, map_))))] for cell, map_ in maps.items()}
-    if are_flags(list(lists.values())):
+    # Flags have a place for each known class. Shorter lists of 0 and 1 name those two classes.
+    if are_flags(list(lists.values())) and min(map(len, lists.values())) >= known_classes:
         maps |= {cell: dict(enumerate(flags)) for cell, flags in lists.items()}
+    elif not known_classes and all(map(INTERVAL.fullmatch, cells)):
+        log.warning(
+            f"{brief_repr(cells[0])} is read as two labels. If it is the name of one class, such "
+            f"as a range, pass {WHOLE_CELLS}"
+        )
     lists |= {cell: marked_labels(cell, map_) for cell, map_ in maps.items()}
     for cell, names in lists.items():
         check_names(cell, names)
@@ -14056,7 +14112,7 @@ def bracketed_lists(cells: list[str]) -> dict[str, list[str]]:
 
 def is_clearly_bracketed(cell: str) -> bool:
     """Whether a cell must be a list or a map. `[spam]` could be a class's name."""
-    cell = cell.strip()
+    cell = NUMPY_SCALAR.sub(r"\1", cell.strip())
     if QUOTED_LIST.fullmatch(cell) or NUMBER_LIST.fullmatch(cell) or MAP_START.match(cell):
         return True
     return cell.startswith(("[{", "[[", "['", '["')) or bool("," in cell and BARE_LIST.match(cell))
@@ -14064,7 +14120,7 @@ def is_clearly_bracketed(cell: str) -> bool:
 
 def cell_content(cell: str) -> list[str] | dict[Any, Any]:
     """The items of a cell's list, or its map from labels to marks."""
-    text = cell.strip()
+    text = NUMPY_SCALAR.sub(r"\1", cell.strip())
     if QUOTED_LIST.fullmatch(text):
         return [str(literal(cell, item)).strip() for item in re.findall(QUOTED, text)]
     if NUMBER_LIST.fullmatch(text):
@@ -14072,7 +14128,7 @@ def cell_content(cell: str) -> list[str] | dict[Any, Any]:
     if MAP_START.match(text):
         return map_content(cell, literal(cell, text))
     if BARE_LIST.fullmatch(text):
-        return split_labels(text[1:-1], ",")
+        return [name for name in split_labels(text[1:-1], ",") if name not in MISSING_ITEMS]
     if LIST_START.match(text):
         raise UnreadableCellError(cell, "is not a whole, flat list of labels")
     return [text]

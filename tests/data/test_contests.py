@@ -125,12 +125,49 @@ def test_any_variation_gives_each_id_its_answer_or_names_a_cause(tmp_path):
         (["ref"], "Key,y / 9,x / 7,x / 8,x", ["Key,y", "9,weather", "7,bank", "8,sport"]),
         (["id"], "y,Key / x,9 / x,7 / x,8", ["y,Key", "weather,9", "bank,7", "sport,8"]),
         ([], "ImageId,y / 3,x / 1,x / 2,x", ["ImageId,y", "3,weather", "1,bank", "2,sport"]),
+        ([], "y,Id / x,a / x,c / x,b", ["y,Id", "bank,a", "sport,c", "weather,b"]),
+        (["ref"], "N,y / 9.0,x / 07,x / 8,x", ["N,y", "9.0,weather", "07,bank", "8,sport"]),
+        (["id"], ",N,y / 7,9,x / 8,7,x / 9,8,x", [",N,y", "7,9,weather", "8,7,bank", "9,8,sport"]),
         (["id"], "label / x / x / x", ["label", "bank", "sport", "weather"]),
         ([], "n,y / a,x / c,x / b,x", ["n,y", "a,bank", "c,sport", "b,weather"]),
     ],
 )
 def test_rows_are_joined_by_whatever_key_there_is(tmp_path, keys, sample, expected):
     assert submission_of(write_contest(tmp_path, sample, keys=keys)) == expected
+
+
+def test_ids_that_match_nothing_draw_a_warning(tmp_path, capsys):
+    submission_of(write_contest(tmp_path, "Id,y / t9,x / t7,x / t8,x", keys=["ref"]))
+    assert "nothing in the test file matches 'Id'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "expected"), [("spam", "0.9"), ("P_ham", "0.09")])
+def test_a_lone_column_answers_for_the_class_that_names_it(tmp_path, name, expected):
+    sample = f"id,{name} / 7,0.5 / 8,0.5 / 9,0.5"
+    rows = submission_of(write_contest(tmp_path, sample, ["spam", "ham", "ham"]))
+    assert rows[1].startswith(f"7,{expected}")
+
+
+def test_fasttext_lines_may_have_a_test_file_without_labels(tmp_path):
+    lines = [f"__label__{TOPICS[at % 3]} {text_about(TOPICS[at % 3], at)}" for at in range(9)]
+    write_texts(tmp_path, {"train.txt": "\n".join(lines), "test.txt": "rain falls, a lot\ngoal\n"})
+    assert submission_of(tmp_path) == ["qid,prediction", "0,weather", "1,sport"]
+
+
+def test_a_mostly_empty_rival_for_the_label_is_named(tmp_path, capsys):
+    assert (
+        chosen_label(tmp_path, {"team": ["a", "b", "", "", "", ""] * 2, "lang": HALVES}) == "lang"
+    )
+    assert "pass --set label_column=team" in capsys.readouterr().err
+
+
+def test_dataframes_stand_in_for_the_training_and_the_extra_table(tmp_path):
+    table = pd.DataFrame({"text": [text_about(TOPICS[at % 3], at) for at in range(18)]})
+    table["label"] = TOPICS * 6
+    table.index = pd.Index(range(100, 118), name="id")
+    settings = quora_han.load_settings("tfidf", folds=2)
+    run = quora_han.train(table[:12], tmp_path / "run", settings, extra_train=table[12:])
+    assert [one["rows"] for one in run.record["inputs"]] == [12, 6] and run.oof().qid[0] == "100"
 
 
 def test_a_sample_that_repeats_the_texts_is_joined_by_them(tmp_path):

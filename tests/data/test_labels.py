@@ -22,6 +22,8 @@ FORMS = {
     "python": repr,
     "json": json.dumps,
     "numpy": lambda row: str(np.array(row)),
+    "numpy 2": lambda row: repr(list(np.array(row))),
+    "nan for none": lambda row: repr(row or [np.nan]),
     "tuple": lambda row: repr(tuple(row)) if row else "",
     "set": lambda row: "{" + ", ".join(map(repr, row)) + "}",
     "spark": lambda row: f"[{', '.join(row)}]",
@@ -60,6 +62,12 @@ def test_lists_of_numbers_that_differ_in_length_are_labels():
     task, _, targets = read(["[0]", "[1, 0]", "[27]"])
     assert task.classes == ("0", "1", "27")
     assert targets.tolist() == [[1, 0, 0], [1, 1, 0], [0, 0, 1]]
+    assert read(["[1, 0]"], known=task).values.tolist() == [[1, 1, 0]]
+
+
+def test_ranges_may_be_names(capsys):
+    read(["[0, 10]", "[10, 20]", "[20, 30]"])
+    assert "such as a range, pass --set label_separator=none" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from quora_han.core.errors import InputError, brief_list
 from quora_han.core.files import Json
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, UnchosenName, column_names
-from quora_han.data.preview import LABEL_NAMES, TEXT_WORDS, TablePreview
+from quora_han.data.preview import FEW_VALUES, LABEL_NAMES, TEXT_WORDS, TablePreview
 from quora_han.data.table_files import column_key, is_folder
 from quora_han.tasks.labels import label_key
 
@@ -264,12 +264,24 @@ def likely_labels(
     if sparse and len(sparse) == len(usual):
         raise unclear_column(train, "label_column", sparse + candidates, offer_all=False)
     chosen = label_by_values(train, candidates, sample, are_withheld=bool(withheld))
+    if chosen not in usual:
+        warn_of_sparse_rivals(train, [name for name in names if name not in candidates])
     if target := train.spelled(TARGET):
         log.warning(
             f"{target!r} is in the test file too, so it is not taken for the label. If it is the "
             f"label, pass {set_option('label_column', [target])}"
         )
     return chosen
+
+
+def warn_of_sparse_rivals(train: TablePreview, passed_over: list[str]) -> None:
+    """Point out a column with a few values that lost only because it is mostly empty."""
+    for name in passed_over:
+        if not train.could_be_labels(name) and 1 < len(train.keys(name)) < FEW_VALUES:
+            log.warning(
+                f"{train.path}: the mostly empty column {name!r} is not taken for the label. If it "
+                f"is the label, pass {set_option('label_column', [name])}"
+            )
 
 
 def label_by_values(

@@ -1,6 +1,7 @@
 """A pandas DataFrame in place of a table's file."""
 
 import hashlib
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -45,3 +46,12 @@ def table_path(table: TableSource) -> Path:
     path = user_cache() / "tables" / f"DataFrame-{digest}.jsonl"
     write_text(path, lines)
     return path
+
+
+def table_paths(tables: "TableSource | Sequence[TableSource] | None") -> list[Path]:
+    """`table_path` for no table, one or several."""
+    if tables is None or (isinstance(tables, str) and not tables):
+        return []
+    if isinstance(tables, str | PathLike) or hasattr(tables, "to_json"):
+        return [table_path(tables)]
+    return list(map(table_path, tables))

@@ -106,8 +106,9 @@ class TablePreview:
         return len({cell.strip() for cell in cells} - {""}) == len(cells)
 
     def is_yes_or_no(self, name: str) -> bool:
-        """Whether each of the column's cells is a spelling of yes or no, such as 1 or `false`."""
-        return set(map(label_key, set(self.values[name]))) <= YES_WORDS | NO_WORDS
+        """Whether the column's values are all spellings of yes or no, such as 1 or `false`."""
+        keys = self.keys(name)
+        return bool(keys) and keys <= YES_WORDS | NO_WORDS
 
     def could_be_labels(self, name: str) -> bool:
         """Whether the column is mostly filled, and varies.

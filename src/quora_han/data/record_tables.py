@@ -233,17 +233,23 @@ class Parquet(RecordTable):
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
+def has_fasttext_labels(file: TableFile) -> bool:
+    """Whether the first line that is not blank has a `__label__` word."""
+    return bool(FASTTEXT_LABEL.search(next(filter(str.strip, file.lines()), "")))
+
+
 class FastTextLines(RecordTable):
     """A file with a text on each line, and its labels among the words as `__label__spam`."""
 
     def __init__(self, file: TableFile) -> None:
         super().__init__(file)
-        self.names = ["text", "label"]
+        self.is_labelled = has_fasttext_labels(file)
+        self.names = ["text", "label"] if self.is_labelled else ["text"]
 
     def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
-        """Each line that is not blank, with its number."""
+        """Each line with its number. Among test texts a blank one counts, so that none moves up."""
         for number, line in enumerate(self.file.lines(), 1):
-            if not line.strip():
+            if self.is_labelled and not line.strip():
                 continue
             line = line.removeprefix(BYTE_ORDER_MARK)  # Joined files repeat the mark.
             labels = list(dict.fromkeys(FASTTEXT_LABEL.findall(line)))

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
+from quora_han.data.columns import ID_NAME
 from quora_han.data.dataset import Table
 from quora_han.data.preview import NUMBER
 from quora_han.data.table_files import column_key
@@ -106,7 +108,7 @@ class SampleSubmission:
         `order` is the run's `submission_order`. If it has neither that nor ids, rows keep theirs.
         """
         by_id = None if order else self.join_by_id(test_ids, set())
-        key_places, rows = by_id or (self.leading_id(), np.array(order or range(len(test_ids))))
+        key_places, rows = by_id or (self.own_id(), np.array(order or range(len(test_ids))))
         answers = self.answer_columns(self.columns_beside(key_places))
         if not answers:
             return None
@@ -128,18 +130,19 @@ class SampleSubmission:
     # The rows
 
     def join_by_id(self, test_ids: list[str], in_test: set[str]) -> Join | None:
-        """By the column with the id's name or values, or else the first, unless it is `in_test`."""
+        """By the column with the id's name or values, or else by one that is not `in_test`."""
         if not self.settings.id_column:
             return None
         id_key = column_key(self.settings.id_column)
         if id_key in self.keys:
             place = self.keys.index(id_key)
             return [place], self.rows_by_key(place, test_ids)
-        for place, cells in enumerate(self.columns):
-            if (rows := matching_rows(stripped(cells), test_ids)) is not None:
+        for place in self.named_first():
+            if (rows := matching_rows(stripped(self.columns[place]), test_ids)) is not None:
                 return [place], rows
-        if self.leading_id() and self.keys[0] not in in_test:
-            return [0], self.rows_by_key(0, test_ids)
+        for place in self.own_id():
+            if self.keys[place] not in in_test:
+                return [place], self.rows_by_key(place, test_ids)
         return None
 
     def join_without_ids(self, test: Sample) -> Join:
@@ -148,14 +151,13 @@ class SampleSubmission:
         test_rows = len(test_columns[0])
         self.check_length(test_rows)
         namesakes = dict(zip(map(column_key, test_header), test_columns, strict=True))
-        # A nameless column may only number the sample's own rows, so it is tried last.
-        places = sorted(range(len(self.header)), key=lambda place: not self.keys[place])
+        places = self.named_first()
         distinct = list(filter(self.could_be_key, places))
 
         # A column with the values of one of the test file's, whatever the two are called.
-        for place in distinct:
+        for spelled, place in product((stripped, as_keys), distinct):
             for cells in (namesakes.get(self.keys[place], ()), *test_columns):
-                rows = matching_rows(stripped(self.columns[place]), stripped(cells))
+                rows = matching_rows(spelled(self.columns[place]), spelled(cells))
                 if rows is not None:
                     return [place], rows
 
@@ -173,16 +175,28 @@ class SampleSubmission:
                 if (rows := matching_rows(stripped(self.columns[place]), numbers)) is not None:
                     return [place], rows
 
-        if shared:
+        if unmatched := shared or self.own_id():
             log.warning(
-                f"{self.path} and the test file differ in {self.listed(shared)}, so their rows are "
-                "matched by position. Check that they are in the same order"
+                f"{self.path}: nothing in the test file matches {self.listed(unmatched)}, so the "
+                "rows are paired by position. Check that the two files have the same order"
             )
-        return self.leading_id(), np.arange(test_rows)
+        return self.own_id(), np.arange(test_rows)
 
-    def leading_id(self) -> list[int]:
-        """The place of the first column, where ids usually are, unless the answers go there."""
-        return [0] if len(self.header) > 1 and not self.names_answer(0) else []
+    def named_first(self) -> list[int]:
+        """Every column's place. One without a name comes last, as it may only number the rows."""
+        return sorted(range(len(self.header)), key=lambda place: not self.keys[place])
+
+    def own_id(self) -> list[int]:
+        """The place of the column that seems to be the sample's id, or nothing if none does.
+
+        It is one that is named so, or else the first, unless that holds a placeholder.
+        """
+        named = [place for place, name in enumerate(self.header) if ID_NAME.fullmatch(name)]
+        for place in (*named, 0) if len(self.header) > 1 else ():
+            cells = self.columns[place]
+            if not self.names_answer(place) and (len(set(cells)) > 1 or len(cells) == 1):
+                return [place]
+        return []
 
     def could_be_key(self, place: int) -> bool:
         """Whether a column's cells all differ, and it is not where the answers go."""
@@ -202,7 +216,8 @@ class SampleSubmission:
         if unmatched := row_of_id.keys() ^ ids:
             raise InputError(
                 f"{self.path} and the test file differ in {len(unmatched)} ids, such as "
-                f"{min(unmatched)!r}. Download both again, or remove {self.path.name}."
+                f"{min(unmatched)!r}. Their first are {ids[0]!r} and {test_ids[0]!r}. Spell them "
+                f"alike, download both again, or remove {self.path.name}."
             )
         self.check_length(len(test_ids))
         return np.array([row_of_id[sample_id] for sample_id in ids])
@@ -219,8 +234,6 @@ class SampleSubmission:
 
     def answer_columns(self, candidates: list[int]) -> AnswerColumns:
         """Which to fill in: the only one, those that each name a class, or the label's own."""
-        if len(candidates) == 1:
-            return {candidates[0]: None}
         numbers = {class_key(name): number for number, name in enumerate(self.task.classes)}
         answers: AnswerColumns = {}
         for place in candidates:
@@ -228,10 +241,18 @@ class SampleSubmission:
             endings = [name, *(name[prefix.end() :] for prefix in PREFIX_END.finditer(name))]
             if found := [key for key in map(class_key, endings) if key in numbers]:
                 answers[place] = numbers[found[0]]
+        if len(candidates) == 1:
+            return answers if self.asks_for_one_class(answers) else {candidates[0]: None}
         if len(answers) > 1 and len(set(answers.values())) == len(answers):
             return answers
         label = column_key(str(self.settings.label_column))
         return {self.keys.index(label): None} if label in self.keys else {}
+
+    def asks_for_one_class(self, answers: AnswerColumns) -> bool:
+        """Whether a lone column is about one of two classes, as `spam` is if it holds numbers."""
+        is_named = bool(answers) and len(self.task.classes) == 2
+        classes = set(map(class_key, self.task.classes))
+        return is_named and classes.isdisjoint(map(class_key, self.values_in(answers)))
 
     def accounted_for(
         self, answers: AnswerColumns, unanswered: list[int], in_training: set[str]
@@ -250,7 +271,7 @@ class SampleSubmission:
             log.warning(f"{self.path}: the submission repeats its cells in {self.listed(copied)}")
 
         unseen_classes = []
-        if None not in answers.values():
+        if len(answers) > 1:
             unseen_classes = [at for at in placeholders if self.keys[at] not in in_training]
             self.check_classes(answers, unseen_classes)
         for place in unseen_classes:
@@ -304,6 +325,11 @@ def is_number(cell: str) -> bool:
 def stripped(cells: Iterable[str]) -> list[str]:
     """The cells, without the spaces around them."""
     return [cell.strip() for cell in cells]
+
+
+def as_keys(cells: Iterable[str]) -> list[str]:
+    """The cells in a form in which `10`, `010` and `10.0` are the same."""
+    return list(map(label_key, cells))
 
 
 def matching_rows(ours: Sequence[object], theirs: Sequence[object]) -> np.ndarray | None:

@@ -9,13 +9,13 @@ from quora_han.core.errors import InputError, brief_repr
 from quora_han.core.settings import RunSettings
 from quora_han.data.delimited import DelimitedTable
 from quora_han.data.record_tables import (
-    FASTTEXT_LABEL,
     FastTextLines,
     JsonArray,
     JsonLines,
     Parquet,
     RecordTable,
     TextFolder,
+    has_fasttext_labels,
 )
 from quora_han.data.streams import is_zip_name, zip_members
 from quora_han.data.table_files import NumberedRows, OpenTable, TableFile, column_key, is_folder
@@ -61,8 +61,10 @@ def record_format(file: TableFile) -> type[RecordTable] | None:
         return JsonArray if file.start().startswith("[") else JsonLines
     if file.suffix in (*DELIMITED_SUFFIXES, *WORKBOOK_SUFFIXES):
         return None
-    first_line = next(filter(str.strip, file.lines()), "")
-    return FastTextLines if FASTTEXT_LABEL.search(first_line) else None
+    train = replace(file, path=file.path.with_name("train.txt"))
+    is_its_test = file.path.name == "test.txt" and train.path.is_file()  # It may have no labels.
+    is_fasttext = has_fasttext_labels(file) or (is_its_test and has_fasttext_labels(train))
+    return FastTextLines if is_fasttext else None
 
 
 def read_columns(table: OpenTable, max_rows: int | None = None) -> list[tuple[str, ...]]:

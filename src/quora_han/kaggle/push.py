@@ -62,7 +62,8 @@ LOG_TAIL_LINES = 30  # How much of a failed version's log is shown.
 CHECK_THE_OWNER = "Check that this version exists, and that you are logged in as its owner."
 VECTORS_NEEDED = (
     "This kernel needs word vectors, and no store has been uploaded. Make one with `quora-han "
-    "embed glove` and push with --vectors STORE, or do without them: --preset tfidf."
+    "embed glove` and push with --vectors STORE, or do without them: --preset quick or "
+    "--preset tfidf."
 )
 
 

@@ -20,12 +20,15 @@ from quora_han.tasks.task import RowLocator
 SEPARATORS = (JOINER, "#", ";", ",")
 # A sample submission may also join them by spaces.
 SAMPLE_SEPARATORS = (*SEPARATORS, " ")
+MISSING_ITEMS = ("nan", "None", "null", "NULL")  # Without quotes, these name no label.
 WHOLE_CELLS = "--set label_separator=none"
 
 QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # A list, tuple or set of strings. NumPy leaves out the commas, and R starts with a `c`.
 QUOTED_LIST = re.compile(rf"(?:[\[{{]|c?\()(?:\s*+{QUOTED}\s*+,?)++\s*[\]}})]")
 NUMBER_LIST = re.compile(r"\[[-\d.,\s]*\]")
+INTERVAL = re.compile(r"\[-?\d+, ?-?\d+\]")
+NUMPY_SCALAR = re.compile(rf"np\.\w+\(({QUOTED}|[-\w.]+)\)")  # As NumPy 2 prints an item of a list.
 # Spark and PostgreSQL write lists without quotes.
 BARE_LIST = re.compile(r"""[\[{][^\[\]{}'":]*[\]}]""")
 MAP_START = re.compile(rf"\{{\s*(?:{QUOTED}|\d+)\s*:")
@@ -59,7 +62,7 @@ def read_label_cells(
     counts = Counter(column)
     cells = [cell for cell in counts if cell.strip() and label_key(cell) not in known]
     try:
-        lists = bracketed_lists(cells)
+        lists = bracketed_lists(cells, len(known))
         if not lists:
             if separator == "auto":
                 separator = known_separator(cells, known) if known else likely_separator(counts)
@@ -85,7 +88,7 @@ def joined_labels(cell: str, names: list[str]) -> str:
 # Lists and maps
 
 
-def bracketed_lists(cells: list[str]) -> dict[str, list[str]]:
+def bracketed_lists(cells: list[str], known_classes: int) -> dict[str, list[str]]:
     """Each distinct cell's labels, if the column holds lists or maps; or else nothing.
 
     A plain name among them is one label, which is how annotation tools export a single choice.
@@ -99,8 +102,14 @@ def bracketed_lists(cells: list[str]) -> dict[str, list[str]]:
     if len(maps) == len(cells) and len({key for map_ in maps.values() for key in map_}) == 1:
         # A map with a single key is that label's own column.
         return {cell: [str(int(bool(marked_labels(cell, map_))))] for cell, map_ in maps.items()}
-    if are_flags(list(lists.values())):
+    # Flags have a place for each known class. Shorter lists of 0 and 1 name those two classes.
+    if are_flags(list(lists.values())) and min(map(len, lists.values())) >= known_classes:
         maps |= {cell: dict(enumerate(flags)) for cell, flags in lists.items()}
+    elif not known_classes and all(map(INTERVAL.fullmatch, cells)):
+        log.warning(
+            f"{brief_repr(cells[0])} is read as two labels. If it is the name of one class, such "
+            f"as a range, pass {WHOLE_CELLS}"
+        )
     lists |= {cell: marked_labels(cell, map_) for cell, map_ in maps.items()}
     for cell, names in lists.items():
         check_names(cell, names)
@@ -109,7 +118,7 @@ def bracketed_lists(cells: list[str]) -> dict[str, list[str]]:
 
 def is_clearly_bracketed(cell: str) -> bool:
     """Whether a cell must be a list or a map. `[spam]` could be a class's name."""
-    cell = cell.strip()
+    cell = NUMPY_SCALAR.sub(r"\1", cell.strip())
     if QUOTED_LIST.fullmatch(cell) or NUMBER_LIST.fullmatch(cell) or MAP_START.match(cell):
         return True
     return cell.startswith(("[{", "[[", "['", '["')) or bool("," in cell and BARE_LIST.match(cell))
@@ -117,7 +126,7 @@ def is_clearly_bracketed(cell: str) -> bool:
 
 def cell_content(cell: str) -> list[str] | dict[Any, Any]:
     """The items of a cell's list, or its map from labels to marks."""
-    text = cell.strip()
+    text = NUMPY_SCALAR.sub(r"\1", cell.strip())
     if QUOTED_LIST.fullmatch(text):
         return [str(literal(cell, item)).strip() for item in re.findall(QUOTED, text)]
     if NUMBER_LIST.fullmatch(text):
@@ -125,7 +134,7 @@ def cell_content(cell: str) -> list[str] | dict[Any, Any]:
     if MAP_START.match(text):
         return map_content(cell, literal(cell, text))
     if BARE_LIST.fullmatch(text):
-        return split_labels(text[1:-1], ",")
+        return [name for name in split_labels(text[1:-1], ",") if name not in MISSING_ITEMS]
     if LIST_START.match(text):
         raise UnreadableCellError(cell, "is not a whole, flat list of labels")
     return [text]

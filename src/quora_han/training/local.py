@@ -20,7 +20,7 @@ from quora_han.core.process import MAX_WORKERS
 from quora_han.core.settings import BUILT_IN_KEYS, Settings
 from quora_han.data.columns import with_columns_of_run
 from quora_han.data.dataset import Dataset, InputFile
-from quora_han.data.frames import TableSource, table_path
+from quora_han.data.frames import TableSource, table_path, table_paths
 from quora_han.data.inputs import distinct_files, read_inputs
 from quora_han.data.questions import read_questions, sized_chunks
 from quora_han.data.vector_lookup import are_same_vectors
@@ -47,14 +47,14 @@ def train(
     settings: Settings | None = None,
     *,
     vectors: Sequence[Path | str] = (),
-    extra_train: Path | str | Sequence[Path | str] | None = None,
+    extra_train: "TableSource | Sequence[TableSource] | None" = None,
     resume: bool = False,
     overwrite: bool = False,
     workers: WorkerChoice = 1,
     stream_vectors: bool = False,
     require_test: bool = False,
     started: float | None = None,
-    unlabelled: Path | str | Sequence[Path | str] = (),
+    unlabelled: "TableSource | Sequence[TableSource]" = (),
     teacher: Run | Path | str | None = None,
 ) -> Run:
     """Cross-validate on `input_dir`, a folder, a table or a DataFrame, and return the run in `out`.
@@ -85,7 +85,7 @@ def train(
         chosen = without_teachers(chosen)
 
     def read() -> tuple[Dataset, VectorSets]:
-        dataset = read_inputs(source, chosen, as_paths(extra_train or ()), require_test)
+        dataset = read_inputs(source, chosen, table_paths(extra_train), require_test)
         kind = VectorSets if stream_vectors else CachedVectorSets
         return dataset, kind(given_sources(as_paths(vectors)), source)
 
@@ -101,7 +101,7 @@ def train(
             read,
             open_workers,
             started,
-            read_unlabelled=partial(read_unlabelled, as_paths(unlabelled), chosen),
+            read_unlabelled=partial(read_unlabelled, table_paths(unlabelled), chosen),
             outside_teacher=outside_teacher,
             resume=partial(resume_run, folder) if is_resumed else None,
         ).run()
