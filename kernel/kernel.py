@@ -85,80 +85,80 @@ def main():
 #   900  quora_han/core/logs.py
 #  1074  quora_han/core/plugins.py
 #  1321  quora_han/core/presets.py
-#  1443  quora_han/core/process.py
-#  1572  quora_han/core/ragged.py
-#  1621  quora_han/core/settings.py
-#  2449  quora_han/core/watchdog.py
-#  2501  quora_han/data/__init__.py
-#  2505  quora_han/data/columns.py
-#  2845  quora_han/data/corpus.py
-#  3172  quora_han/data/dataset.py
-#  3465  quora_han/data/delimited.py
-#  3828  quora_han/data/identities.py
-#  3890  quora_han/data/inputs.py
-#  4170  quora_han/data/language.py
-#  4215  quora_han/data/preview.py
-#  4407  quora_han/data/prose.py
-#  4747  quora_han/data/questions.py
-#  5030  quora_han/data/record_tables.py
-#  5326  quora_han/data/streams.py
-#  5455  quora_han/data/submission.py
-#  5804  quora_han/data/table_files.py
-#  6108  quora_han/data/tables.py
-#  6241  quora_han/data/targets.py
-#  6403  quora_han/data/text_rules.py
-#  6812  quora_han/data/vector_files.py
-#  7020  quora_han/data/vector_formats.py
-#  7491  quora_han/data/vector_lookup.py
-#  7731  quora_han/data/vector_sets.py
-#  7974  quora_han/data/vector_store.py
-#  8316  quora_han/data/workbook.py
-#  8394  quora_han/kaggle/__init__.py
-#  8398  quora_han/kaggle/kernel.py
-#  8660  quora_han/models/__init__.py
-#  8664  quora_han/models/catalog.py
-#  8714  quora_han/models/encoder_cache.py
-#  8839  quora_han/models/encoder_sources.py
-#  8983  quora_han/models/encoder_torch.py
-#  9051  quora_han/models/encoders.py
-#  9200  quora_han/models/features.py
-#  9510  quora_han/models/frozen.py
-#  9675  quora_han/models/learner.py
-#  9916  quora_han/models/linear.py
-# 10179  quora_han/models/linear_fit.py
-# 10345  quora_han/models/neural/__init__.py
-# 10361  quora_han/models/neural/backend.py
-# 10517  quora_han/models/neural/engine.py
-# 10893  quora_han/models/neural/fit.py
-# 11118  quora_han/models/neural/layers.py
-# 11464  quora_han/models/neural/learner.py
-# 11591  quora_han/models/neural/networks.py
-# 11977  quora_han/models/neural/recurrent.py
-# 12498  quora_han/models/sentence_encoder.py
-# 12686  quora_han/models/transformer.py
-# 12785  quora_han/models/transformer_torch.py
-# 13248  quora_han/tasks/__init__.py
-# 13252  quora_han/tasks/binary.py
-# 13464  quora_han/tasks/blend.py
-# 13554  quora_han/tasks/catalog.py
-# 13673  quora_han/tasks/classification.py
-# 13994  quora_han/tasks/label_cells.py
-# 14293  quora_han/tasks/labels.py
-# 14464  quora_han/tasks/metrics.py
-# 14658  quora_han/tasks/multiclass.py
-# 14784  quora_han/tasks/multilabel.py
-# 14866  quora_han/tasks/task.py
-# 15123  quora_han/training/__init__.py
-# 15127  quora_han/training/folder.py
-# 15340  quora_han/training/jobs.py
-# 15536  quora_han/training/plan.py
-# 15722  quora_han/training/prepare.py
-# 15981  quora_han/training/records.py
-# 16219  quora_han/training/results.py
-# 16488  quora_han/training/scheduler.py
-# 16790  quora_han/training/stages.py
-# 17045  quora_han/training/teaching.py
-# 17239  quora_han/training/workers.py
+#  1449  quora_han/core/process.py
+#  1578  quora_han/core/ragged.py
+#  1627  quora_han/core/settings.py
+#  2466  quora_han/core/watchdog.py
+#  2518  quora_han/data/__init__.py
+#  2522  quora_han/data/columns.py
+#  2862  quora_han/data/corpus.py
+#  3189  quora_han/data/dataset.py
+#  3482  quora_han/data/delimited.py
+#  3845  quora_han/data/identities.py
+#  3907  quora_han/data/inputs.py
+#  4187  quora_han/data/language.py
+#  4232  quora_han/data/preview.py
+#  4424  quora_han/data/prose.py
+#  4764  quora_han/data/questions.py
+#  5047  quora_han/data/record_tables.py
+#  5343  quora_han/data/streams.py
+#  5472  quora_han/data/submission.py
+#  5821  quora_han/data/table_files.py
+#  6125  quora_han/data/tables.py
+#  6258  quora_han/data/targets.py
+#  6420  quora_han/data/text_rules.py
+#  6829  quora_han/data/vector_files.py
+#  7037  quora_han/data/vector_formats.py
+#  7508  quora_han/data/vector_lookup.py
+#  7748  quora_han/data/vector_sets.py
+#  7991  quora_han/data/vector_store.py
+#  8333  quora_han/data/workbook.py
+#  8411  quora_han/kaggle/__init__.py
+#  8415  quora_han/kaggle/kernel.py
+#  8677  quora_han/models/__init__.py
+#  8681  quora_han/models/catalog.py
+#  8731  quora_han/models/encoder_cache.py
+#  8856  quora_han/models/encoder_sources.py
+#  9000  quora_han/models/encoder_torch.py
+#  9068  quora_han/models/encoders.py
+#  9217  quora_han/models/features.py
+#  9527  quora_han/models/frozen.py
+#  9692  quora_han/models/learner.py
+#  9933  quora_han/models/linear.py
+# 10196  quora_han/models/linear_fit.py
+# 10362  quora_han/models/neural/__init__.py
+# 10378  quora_han/models/neural/backend.py
+# 10534  quora_han/models/neural/engine.py
+# 10910  quora_han/models/neural/fit.py
+# 11135  quora_han/models/neural/layers.py
+# 11481  quora_han/models/neural/learner.py
+# 11608  quora_han/models/neural/networks.py
+# 11994  quora_han/models/neural/recurrent.py
+# 12515  quora_han/models/sentence_encoder.py
+# 12703  quora_han/models/transformer.py
+# 12802  quora_han/models/transformer_torch.py
+# 13265  quora_han/tasks/__init__.py
+# 13269  quora_han/tasks/binary.py
+# 13481  quora_han/tasks/blend.py
+# 13594  quora_han/tasks/catalog.py
+# 13713  quora_han/tasks/classification.py
+# 14034  quora_han/tasks/label_cells.py
+# 14333  quora_han/tasks/labels.py
+# 14504  quora_han/tasks/metrics.py
+# 14698  quora_han/tasks/multiclass.py
+# 14824  quora_han/tasks/multilabel.py
+# 14906  quora_han/tasks/task.py
+# 15163  quora_han/training/__init__.py
+# 15167  quora_han/training/folder.py
+# 15380  quora_han/training/jobs.py
+# 15576  quora_han/training/plan.py
+# 15762  quora_han/training/prepare.py
+# 16021  quora_han/training/records.py
+# 16259  quora_han/training/results.py
+# 16532  quora_han/training/scheduler.py
+# 16834  quora_han/training/stages.py
+# 17089  quora_han/training/teaching.py
+# 17283  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -1378,7 +1378,13 @@ TFIDF = BETTER_BASICS | {"model": "linear", "linear_c": "auto", "positive_weight
 FROZEN = TFIDF | {"model": "frozen"}
 
 # A good model in the first minute: it needs no word vectors, and trains no network.
-QUICK = FROZEN | {"members": [{"name": "frozen"}, TFIDF | {"name": "tfidf"}]}
+# Where rows are too few to tell which member is better, it is nearly always the encoder.
+QUICK = FROZEN | {
+    "members": [
+        {"name": "frozen", "blend_weight": 0.8},
+        TFIDF | {"name": "tfidf", "blend_weight": 0.2},
+    ]
+}
 
 # The best members come first, because a time budget cuts from the end.
 ENSEMBLE = STANDARD | {
@@ -2002,6 +2008,17 @@ class MemberSettings:
         traits=Trait.UNTRACED,
         within=(1, 1000),
         words=("auto",),
+    )
+    blend_weight: float | str = setting(
+        TEXT,
+        "auto",
+        "If every member has one, the blend starts from these shares, and leaves them only as far "
+        "as the rows show better. `auto` starts from equal shares.",
+        kind=float,
+        within=(0.001, 1000),
+        words=("auto",),
+        kw_only=True,
+        absent_in_v2="auto",
     )
     max_words: int | str = setting(
         TEXT,
@@ -13467,15 +13484,19 @@ FILES["quora_han/tasks/blend.py"] = r'''
 The members' probabilities are always one array of (rows, outputs, members).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from quora_han.core.settings import MemberSettings
 from quora_han.tasks.metrics import Predictions
 from quora_han.tasks.task import Task, Thresholds
 
 # The penalty on unequal weights. It decides on small data, and fades on large.
 EQUAL_WEIGHT_PENALTY = 30.0
+# The same for leaving stated shares. They may be wrong for a table, so they give way sooner.
+STATED_WEIGHT_PENALTY = 8.0
 WEIGHT_BOUNDS = (0, 10)
 BIAS_BOUNDS = (-20, 20)
 
@@ -13496,8 +13517,21 @@ class Blend:
         return self.task.probabilities((logits * self.weights).sum(axis=-1) + self.bias)
 
 
-def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Blend:
-    """Lower the task's own loss, with a weight of 0 or more for each member and one bias."""
+def stated_shares(members: Sequence[MemberSettings]) -> np.ndarray | None:
+    """The members' `blend_weight` as shares of 1, or None unless each of them states one."""
+    weights = [member.blend_weight for member in members]
+    if "auto" in weights:
+        return None
+    return np.array(weights) / np.sum(weights)
+
+
+def fit_blend(
+    task: Task, targets: np.ndarray, probabilities: np.ndarray, shares: np.ndarray | None = None
+) -> Blend:
+    """Lower the task's own loss, with a weight of 0 or more for each member and one bias.
+
+    The weights are drawn toward `shares`, or without them toward each other.
+    """
     from scipy.optimize import minimize  # An exported model runs without SciPy.
 
     members = probabilities.shape[-1]
@@ -13505,15 +13539,16 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
         return Blend([1.0], 0.0, task)
     logits = task.logits(probabilities).reshape(-1, members)
     class_weights = task.class_weights(targets)
+    penalty = EQUAL_WEIGHT_PENALTY if shares is None else STATED_WEIGHT_PENALTY
 
     def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         weights, bias = parameters[:-1], parameters[-1]
         blended = (logits @ weights + bias).reshape(targets.shape)
-        spread = weights - weights.mean()
+        spread = weights - (weights.mean() if shares is None else shares)
         loss = (class_weights * task.loss(targets, blended, 1)).sum()
-        loss += EQUAL_WEIGHT_PENALTY * spread @ spread
+        loss += penalty * spread @ spread
         errors = (class_weights * task.loss_gradient(targets, blended, 1)).ravel()
-        gradient = np.append(errors @ logits + 2 * EQUAL_WEIGHT_PENALTY * spread, errors.sum())
+        gradient = np.append(errors @ logits + 2 * penalty * spread, errors.sum())
         return loss / len(targets), gradient / len(targets)
 
     best = minimize(
@@ -13527,7 +13562,12 @@ def fit_blend(task: Task, targets: np.ndarray, probabilities: np.ndarray) -> Ble
 
 
 def cross_fit(
-    task: Task, targets: np.ndarray, probabilities: np.ndarray, folds: np.ndarray, blank: list[int]
+    task: Task,
+    targets: np.ndarray,
+    probabilities: np.ndarray,
+    folds: np.ndarray,
+    blank: list[int],
+    shares: np.ndarray | None = None,
 ) -> tuple[Predictions, list[Thresholds]]:
     """Each fold's predictions, by a blend and thresholds that the other folds chose.
 
@@ -13540,7 +13580,7 @@ def cross_fit(
     for fold in np.unique(folds):
         held_out = folds == fold
         others = ~held_out
-        scores = fit_blend(task, targets[others], probabilities[others])(probabilities)
+        scores = fit_blend(task, targets[others], probabilities[others], shares)(probabilities)
         scores[blank] = targets[others].mean(axis=0)
         thresholds = task.fit_thresholds(targets[others], scores[others])
         blended[held_out] = scores[held_out]
@@ -16235,7 +16275,7 @@ from quora_han.core.files import atomic_path
 from quora_han.core.logs import StageCosts
 from quora_han.core.settings import Settings
 from quora_han.data.dataset import Dataset
-from quora_han.tasks.blend import cross_fit, fit_blend
+from quora_han.tasks.blend import cross_fit, fit_blend, stated_shares
 from quora_han.tasks.catalog import TASKS
 from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Thresholds
@@ -16263,7 +16303,9 @@ class RunResults:
     over its seeds. `test` is (test rows, outputs): the blend of the means over seeds and folds.
     """
 
-    def __init__(self, folder: RunFolder, models: list[PlannedModel], dataset: Dataset) -> None:
+    def __init__(
+        self, folder: RunFolder, models: list[PlannedModel], dataset: Dataset, settings: Settings
+    ) -> None:
         self.folder = folder
         self.dataset = dataset
         self.task = dataset.task
@@ -16271,7 +16313,8 @@ class RunResults:
         self.members = by_member(models)
         self.oof, test_by_member, self.jobs = self.read_jobs()
 
-        self.blend = fit_blend(self.task, self.targets, self.oof)
+        self.shares = stated_shares([settings.named_members()[name] for name in self.members])
+        self.blend = fit_blend(self.task, self.targets, self.oof, self.shares)
         self.prior = self.targets.mean(axis=0).tolist()
         self.test = self.blend(test_by_member)
         self.test[dataset.blank["test"]] = self.prior
@@ -16298,7 +16341,8 @@ class RunResults:
     @cached_property
     def cross_fitted(self) -> tuple[Predictions, list[Thresholds]]:
         """Each fold's predictions by what the other folds chose, and each fold's thresholds."""
-        return cross_fit(self.task, self.targets, self.oof, self.folds, self.dataset.blank["train"])
+        blank = self.dataset.blank["train"]
+        return cross_fit(self.task, self.targets, self.oof, self.folds, blank, self.shares)
 
     @cached_property
     def thresholds(self) -> Thresholds:
@@ -16870,7 +16914,7 @@ class Training:
             with stage("cross-validate", costs):
                 complete = self.cross_validate(prepared, plan)
             with stage("threshold", costs):
-                results = RunResults(self.folder, complete, prepared.dataset)
+                results = RunResults(self.folder, complete, prepared.dataset, self.settings)
                 metrics = results.score()
             with stage("write", costs):
                 self.write_results(results, prepared)
@@ -16935,7 +16979,7 @@ class Training:
         waves = self.teaching.waves
 
         def write_interim_submission(complete: list[PlannedModel]) -> None:
-            RunResults(self.folder, complete, dataset).write_interim_submission()
+            RunResults(self.folder, complete, dataset, self.settings).write_interim_submission()
 
         with training_progress() as show_progress:
             teachers: list[PlannedModel] = []

@@ -253,7 +253,7 @@ def test_what_all_trials_share_or_no_trial_applies_is_not_searchable():
     lists = {key for key, rule in SETTING_RULES.items() if rule.each}
     corpus = {"punctuation", "normalize", "prose", "prose_version", "max_words", "max_sentences"}
     looked_up_once = {"case_fallback", "vector_merge", "encoder", "encoder_revision"}
-    outside_a_fold = {"name", "model", "seeds", "teaching_weight", "in_blend"}
+    outside_a_fold = {"name", "model", "seeds", "blend_weight", "teaching_weight", "in_blend"}
     unsearchable = SETTING_RULES.keys() - setting_names(Trait.SEARCHABLE)
     assert unsearchable == {*RUN_WIDE_KEYS, *lists, *corpus, *looked_up_once, *outside_a_fold}
 

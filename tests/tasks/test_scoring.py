@@ -165,3 +165,12 @@ def test_a_folds_labels_reach_neither_its_blend_nor_its_threshold(members, thres
     for old, new in zip(before[0][1:], after[0][1:], strict=True):
         assert (old[folds == 0] == new[folds == 0]).all()
         assert (old[folds == 1] != new[folds == 1]).any()
+
+
+@pytest.mark.parametrize(("rows", "leader"), [(20, 0), (3000, 1)])
+def test_stated_shares_decide_with_few_rows_and_give_way_with_many(rows, leader):
+    random = np.random.default_rng(0)
+    targets = np.arange(rows)[:, None] % 2
+    logits = (2 * targets[..., None] - 1) * [0.2, 0.6] + random.normal(size=(rows, 1, 2))
+    blend = fit_blend(BINARY, targets, BINARY.probabilities(logits), np.array([0.8, 0.2]))
+    assert np.argmax(blend.weights) == leader and min(blend.weights) > 0

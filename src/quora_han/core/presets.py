@@ -57,7 +57,13 @@ TFIDF = BETTER_BASICS | {"model": "linear", "linear_c": "auto", "positive_weight
 FROZEN = TFIDF | {"model": "frozen"}
 
 # A good model in the first minute: it needs no word vectors, and trains no network.
-QUICK = FROZEN | {"members": [{"name": "frozen"}, TFIDF | {"name": "tfidf"}]}
+# Where rows are too few to tell which member is better, it is nearly always the encoder.
+QUICK = FROZEN | {
+    "members": [
+        {"name": "frozen", "blend_weight": 0.8},
+        TFIDF | {"name": "tfidf", "blend_weight": 0.2},
+    ]
+}
 
 # The best members come first, because a time budget cuts from the end.
 ENSEMBLE = STANDARD | {

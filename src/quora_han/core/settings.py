@@ -382,6 +382,17 @@ class MemberSettings:
         within=(1, 1000),
         words=("auto",),
     )
+    blend_weight: float | str = setting(
+        TEXT,
+        "auto",
+        "If every member has one, the blend starts from these shares, and leaves them only as far "
+        "as the rows show better. `auto` starts from equal shares.",
+        kind=float,
+        within=(0.001, 1000),
+        words=("auto",),
+        kw_only=True,
+        absent_in_v2="auto",
+    )
     max_words: int | str = setting(
         TEXT,
         40,

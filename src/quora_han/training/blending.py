@@ -70,7 +70,8 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
         ClaimedFolder(out).claimed(overwrite=overwrite, aside=True) as folder,
         log_only_to(*LISTENERS.get(), folder.add_to_log),
     ):
-        folder.start(record, replace(shared, members=tuple(members.values())))
+        settings = replace(shared, members=tuple(members.values()))
+        folder.start(record, settings)
         log.info("blending %s", ", ".join(str(run.path) for run in runs))
         with stage("blend", costs):
             folder.save_plan(plan)
@@ -80,7 +81,7 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
             models = []
             for name, origin in origins.items():
                 models += copy_jobs(origin, name, folder)
-            results = RunResults(folder, models, dataset)
+            results = RunResults(folder, models, dataset, settings)
             metrics = results.score()
             for member in metrics["members"]:
                 check_as_scored(origins[member["name"]], member)

@@ -294,7 +294,7 @@ def write_run(
         folder.save_job(model, fold, result)
     folder.save_plan([model])
 
-    results = RunResults(folder, [model], dataset)
+    results = RunResults(folder, [model], dataset, settings)
     metrics = results.score()
     results.write_tables()
     folder.save_lengths(np.ones((len(dataset.train_ids), 2), np.int32))

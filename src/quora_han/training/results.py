@@ -16,7 +16,7 @@ from quora_han.core.files import atomic_path
 from quora_han.core.logs import StageCosts
 from quora_han.core.settings import Settings
 from quora_han.data.dataset import Dataset
-from quora_han.tasks.blend import cross_fit, fit_blend
+from quora_han.tasks.blend import cross_fit, fit_blend, stated_shares
 from quora_han.tasks.catalog import TASKS
 from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Thresholds
@@ -44,7 +44,9 @@ class RunResults:
     over its seeds. `test` is (test rows, outputs): the blend of the means over seeds and folds.
     """
 
-    def __init__(self, folder: RunFolder, models: list[PlannedModel], dataset: Dataset) -> None:
+    def __init__(
+        self, folder: RunFolder, models: list[PlannedModel], dataset: Dataset, settings: Settings
+    ) -> None:
         self.folder = folder
         self.dataset = dataset
         self.task = dataset.task
@@ -52,7 +54,8 @@ class RunResults:
         self.members = by_member(models)
         self.oof, test_by_member, self.jobs = self.read_jobs()
 
-        self.blend = fit_blend(self.task, self.targets, self.oof)
+        self.shares = stated_shares([settings.named_members()[name] for name in self.members])
+        self.blend = fit_blend(self.task, self.targets, self.oof, self.shares)
         self.prior = self.targets.mean(axis=0).tolist()
         self.test = self.blend(test_by_member)
         self.test[dataset.blank["test"]] = self.prior
@@ -79,7 +82,8 @@ class RunResults:
     @cached_property
     def cross_fitted(self) -> tuple[Predictions, list[Thresholds]]:
         """Each fold's predictions by what the other folds chose, and each fold's thresholds."""
-        return cross_fit(self.task, self.targets, self.oof, self.folds, self.dataset.blank["train"])
+        blank = self.dataset.blank["train"]
+        return cross_fit(self.task, self.targets, self.oof, self.folds, blank, self.shares)
 
     @cached_property
     def thresholds(self) -> Thresholds:

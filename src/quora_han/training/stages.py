@@ -80,7 +80,7 @@ class Training:
             with stage("cross-validate", costs):
                 complete = self.cross_validate(prepared, plan)
             with stage("threshold", costs):
-                results = RunResults(self.folder, complete, prepared.dataset)
+                results = RunResults(self.folder, complete, prepared.dataset, self.settings)
                 metrics = results.score()
             with stage("write", costs):
                 self.write_results(results, prepared)
@@ -145,7 +145,7 @@ class Training:
         waves = self.teaching.waves
 
         def write_interim_submission(complete: list[PlannedModel]) -> None:
-            RunResults(self.folder, complete, dataset).write_interim_submission()
+            RunResults(self.folder, complete, dataset, self.settings).write_interim_submission()
 
         with training_progress() as show_progress:
             teachers: list[PlannedModel] = []
