@@ -91,74 +91,74 @@ def main():
 #  2466  quora_han/core/watchdog.py
 #  2518  quora_han/data/__init__.py
 #  2522  quora_han/data/columns.py
-#  2862  quora_han/data/corpus.py
-#  3189  quora_han/data/dataset.py
-#  3482  quora_han/data/delimited.py
-#  3845  quora_han/data/identities.py
-#  3907  quora_han/data/inputs.py
-#  4187  quora_han/data/language.py
-#  4232  quora_han/data/preview.py
-#  4424  quora_han/data/prose.py
-#  4764  quora_han/data/questions.py
-#  5047  quora_han/data/record_tables.py
-#  5343  quora_han/data/streams.py
-#  5472  quora_han/data/submission.py
-#  5821  quora_han/data/table_files.py
-#  6125  quora_han/data/tables.py
-#  6258  quora_han/data/targets.py
-#  6420  quora_han/data/text_rules.py
-#  6829  quora_han/data/vector_files.py
-#  7037  quora_han/data/vector_formats.py
-#  7508  quora_han/data/vector_lookup.py
-#  7748  quora_han/data/vector_sets.py
-#  7991  quora_han/data/vector_store.py
-#  8333  quora_han/data/workbook.py
-#  8411  quora_han/kaggle/__init__.py
-#  8415  quora_han/kaggle/kernel.py
-#  8677  quora_han/models/__init__.py
-#  8681  quora_han/models/catalog.py
-#  8731  quora_han/models/encoder_cache.py
-#  8856  quora_han/models/encoder_sources.py
-#  9000  quora_han/models/encoder_torch.py
-#  9068  quora_han/models/encoders.py
-#  9217  quora_han/models/features.py
-#  9527  quora_han/models/frozen.py
-#  9692  quora_han/models/learner.py
-#  9933  quora_han/models/linear.py
-# 10196  quora_han/models/linear_fit.py
-# 10362  quora_han/models/neural/__init__.py
-# 10378  quora_han/models/neural/backend.py
-# 10534  quora_han/models/neural/engine.py
-# 10910  quora_han/models/neural/fit.py
-# 11135  quora_han/models/neural/layers.py
-# 11481  quora_han/models/neural/learner.py
-# 11608  quora_han/models/neural/networks.py
-# 11994  quora_han/models/neural/recurrent.py
-# 12515  quora_han/models/sentence_encoder.py
-# 12703  quora_han/models/transformer.py
-# 12802  quora_han/models/transformer_torch.py
-# 13265  quora_han/tasks/__init__.py
-# 13269  quora_han/tasks/binary.py
-# 13481  quora_han/tasks/blend.py
-# 13594  quora_han/tasks/catalog.py
-# 13713  quora_han/tasks/classification.py
-# 14034  quora_han/tasks/label_cells.py
-# 14333  quora_han/tasks/labels.py
-# 14504  quora_han/tasks/metrics.py
-# 14698  quora_han/tasks/multiclass.py
-# 14824  quora_han/tasks/multilabel.py
-# 14906  quora_han/tasks/task.py
-# 15163  quora_han/training/__init__.py
-# 15167  quora_han/training/folder.py
-# 15380  quora_han/training/jobs.py
-# 15576  quora_han/training/plan.py
-# 15762  quora_han/training/prepare.py
-# 16021  quora_han/training/records.py
-# 16259  quora_han/training/results.py
-# 16532  quora_han/training/scheduler.py
-# 16834  quora_han/training/stages.py
-# 17089  quora_han/training/teaching.py
-# 17283  quora_han/training/workers.py
+#  2868  quora_han/data/corpus.py
+#  3195  quora_han/data/dataset.py
+#  3488  quora_han/data/delimited.py
+#  3851  quora_han/data/identities.py
+#  3913  quora_han/data/inputs.py
+#  4193  quora_han/data/language.py
+#  4238  quora_han/data/preview.py
+#  4430  quora_han/data/prose.py
+#  4770  quora_han/data/questions.py
+#  5053  quora_han/data/record_tables.py
+#  5349  quora_han/data/streams.py
+#  5478  quora_han/data/submission.py
+#  5827  quora_han/data/table_files.py
+#  6131  quora_han/data/tables.py
+#  6264  quora_han/data/targets.py
+#  6426  quora_han/data/text_rules.py
+#  6835  quora_han/data/vector_files.py
+#  7043  quora_han/data/vector_formats.py
+#  7514  quora_han/data/vector_lookup.py
+#  7754  quora_han/data/vector_sets.py
+#  7997  quora_han/data/vector_store.py
+#  8339  quora_han/data/workbook.py
+#  8417  quora_han/kaggle/__init__.py
+#  8421  quora_han/kaggle/kernel.py
+#  8683  quora_han/models/__init__.py
+#  8687  quora_han/models/catalog.py
+#  8737  quora_han/models/encoder_cache.py
+#  8862  quora_han/models/encoder_sources.py
+#  9006  quora_han/models/encoder_torch.py
+#  9074  quora_han/models/encoders.py
+#  9223  quora_han/models/features.py
+#  9533  quora_han/models/frozen.py
+#  9698  quora_han/models/learner.py
+#  9939  quora_han/models/linear.py
+# 10202  quora_han/models/linear_fit.py
+# 10368  quora_han/models/neural/__init__.py
+# 10384  quora_han/models/neural/backend.py
+# 10540  quora_han/models/neural/engine.py
+# 10916  quora_han/models/neural/fit.py
+# 11141  quora_han/models/neural/layers.py
+# 11487  quora_han/models/neural/learner.py
+# 11614  quora_han/models/neural/networks.py
+# 12000  quora_han/models/neural/recurrent.py
+# 12521  quora_han/models/sentence_encoder.py
+# 12709  quora_han/models/transformer.py
+# 12808  quora_han/models/transformer_torch.py
+# 13271  quora_han/tasks/__init__.py
+# 13275  quora_han/tasks/binary.py
+# 13487  quora_han/tasks/blend.py
+# 13600  quora_han/tasks/catalog.py
+# 13719  quora_han/tasks/classification.py
+# 14040  quora_han/tasks/label_cells.py
+# 14339  quora_han/tasks/labels.py
+# 14510  quora_han/tasks/metrics.py
+# 14704  quora_han/tasks/multiclass.py
+# 14830  quora_han/tasks/multilabel.py
+# 14912  quora_han/tasks/task.py
+# 15169  quora_han/training/__init__.py
+# 15173  quora_han/training/folder.py
+# 15386  quora_han/training/jobs.py
+# 15582  quora_han/training/plan.py
+# 15768  quora_han/training/prepare.py
+# 16027  quora_han/training/records.py
+# 16265  quora_han/training/results.py
+# 16538  quora_han/training/scheduler.py
+# 16840  quora_han/training/stages.py
+# 17095  quora_han/training/teaching.py
+# 17289  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -2568,7 +2568,8 @@ def with_columns(
         settings = replace(settings, id_column=likely_id(test or train, settings, sample))
     if lacks_default(train, settings, "text_column"):
         settings = replace(settings, text_column=likely_text(train, settings, test))
-    if lacks_default(train, settings, "label_column") or is_target_doubtful(train, settings, test):
+    lacks_target = lacks_default(train, settings, "label_column")
+    if lacks_target or is_target_doubtful(train, settings, test, sample):
         settings = replace(settings, label_column=likely_labels(train, settings, test, sample))
     return settings
 
@@ -2709,7 +2710,10 @@ def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview |
 
 
 def is_target_doubtful(
-    train: TablePreview, settings: RunSettings, test: TablePreview | None
+    train: TablePreview,
+    settings: RunSettings,
+    test: TablePreview | None,
+    sample: TablePreview | None,
 ) -> bool:
     """Whether a column called `target` may not be the label, though that is the default name.
 
@@ -2721,6 +2725,8 @@ def is_target_doubtful(
         return False
     target = train.spelled(TARGET)
     others = unclaimed_columns(train, settings)
+    if sample and target in sample and not any(name in sample for name in others):
+        return False
     if test and (withheld := withheld_columns([target, *others], test)):
         if target not in withheld:
             return any(map(train.could_be_labels, withheld))

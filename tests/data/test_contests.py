@@ -270,6 +270,12 @@ def test_the_user_is_asked_where_it_is_not(tmp_path, train, test):
     assert all(f"label_column={name}" in str(refusal.value) for name in train)
 
 
+def test_a_target_that_the_sample_asks_for_is_kept(tmp_path):
+    (tmp_path / "sample_submission.csv").write_text("target\n" + "a\n" * 12)
+    train, test = {"target": THIRDS, "annotator": HALVES}, {"target": THIRDS}
+    assert chosen_label(tmp_path, train, test) == "target"
+
+
 def test_a_target_that_the_user_names_is_kept(tmp_path):
     train, test = {"target": THIRDS, "stance": HALVES}, {"target": THIRDS}
     assert chosen_label(tmp_path, train, test, label_column="target") == "target"

@@ -67,7 +67,7 @@ def evaluate_file(
     """Score a table with the run's own blend and thresholds. Nothing is fitted to its rows."""
     allowed = (*READING_SETTINGS, *setting_names(Trait.LABELS))
     settings = reading_settings(run, source, overrides, allowed)
-    refuse_verdicts(TablePreview(source, named_columns(settings), settings), settings)
+    refuse_verdicts(TablePreview(source, named_columns(settings), settings, whole=True), settings)
     questions, task = read_labelled(source, settings, run.task)
     if (questions.targets == questions.targets[0]).all():
         log.warning(f"{source}: every row has the same label, so the score says little")

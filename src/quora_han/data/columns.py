@@ -46,7 +46,8 @@ def with_columns(
         settings = replace(settings, id_column=likely_id(test or train, settings, sample))
     if lacks_default(train, settings, "text_column"):
         settings = replace(settings, text_column=likely_text(train, settings, test))
-    if lacks_default(train, settings, "label_column") or is_target_doubtful(train, settings, test):
+    lacks_target = lacks_default(train, settings, "label_column")
+    if lacks_target or is_target_doubtful(train, settings, test, sample):
         settings = replace(settings, label_column=likely_labels(train, settings, test, sample))
     return settings
 
@@ -187,7 +188,10 @@ def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview |
 
 
 def is_target_doubtful(
-    train: TablePreview, settings: RunSettings, test: TablePreview | None
+    train: TablePreview,
+    settings: RunSettings,
+    test: TablePreview | None,
+    sample: TablePreview | None,
 ) -> bool:
     """Whether a column called `target` may not be the label, though that is the default name.
 
@@ -199,6 +203,8 @@ def is_target_doubtful(
         return False
     target = train.spelled(TARGET)
     others = unclaimed_columns(train, settings)
+    if sample and target in sample and not any(name in sample for name in others):
+        return False
     if test and (withheld := withheld_columns([target, *others], test)):
         if target not in withheld:
             return any(map(train.could_be_labels, withheld))
