@@ -125,40 +125,40 @@ def main():
 #  9533  quora_han/models/frozen.py
 #  9698  quora_han/models/learner.py
 #  9939  quora_han/models/linear.py
-# 10202  quora_han/models/linear_fit.py
-# 10368  quora_han/models/neural/__init__.py
-# 10384  quora_han/models/neural/backend.py
-# 10540  quora_han/models/neural/engine.py
-# 10916  quora_han/models/neural/fit.py
-# 11141  quora_han/models/neural/layers.py
-# 11487  quora_han/models/neural/learner.py
-# 11614  quora_han/models/neural/networks.py
-# 12000  quora_han/models/neural/recurrent.py
-# 12521  quora_han/models/sentence_encoder.py
-# 12709  quora_han/models/transformer.py
-# 12808  quora_han/models/transformer_torch.py
-# 13271  quora_han/tasks/__init__.py
-# 13275  quora_han/tasks/binary.py
-# 13487  quora_han/tasks/blend.py
-# 13600  quora_han/tasks/catalog.py
-# 13719  quora_han/tasks/classification.py
-# 14040  quora_han/tasks/label_cells.py
-# 14339  quora_han/tasks/labels.py
-# 14510  quora_han/tasks/metrics.py
-# 14704  quora_han/tasks/multiclass.py
-# 14830  quora_han/tasks/multilabel.py
-# 14912  quora_han/tasks/task.py
-# 15169  quora_han/training/__init__.py
-# 15173  quora_han/training/folder.py
-# 15386  quora_han/training/jobs.py
-# 15582  quora_han/training/plan.py
-# 15768  quora_han/training/prepare.py
-# 16027  quora_han/training/records.py
-# 16265  quora_han/training/results.py
-# 16538  quora_han/training/scheduler.py
-# 16840  quora_han/training/stages.py
-# 17095  quora_han/training/teaching.py
-# 17289  quora_han/training/workers.py
+# 10205  quora_han/models/linear_fit.py
+# 10404  quora_han/models/neural/__init__.py
+# 10420  quora_han/models/neural/backend.py
+# 10576  quora_han/models/neural/engine.py
+# 10952  quora_han/models/neural/fit.py
+# 11177  quora_han/models/neural/layers.py
+# 11523  quora_han/models/neural/learner.py
+# 11650  quora_han/models/neural/networks.py
+# 12036  quora_han/models/neural/recurrent.py
+# 12557  quora_han/models/sentence_encoder.py
+# 12745  quora_han/models/transformer.py
+# 12844  quora_han/models/transformer_torch.py
+# 13307  quora_han/tasks/__init__.py
+# 13311  quora_han/tasks/binary.py
+# 13523  quora_han/tasks/blend.py
+# 13636  quora_han/tasks/catalog.py
+# 13755  quora_han/tasks/classification.py
+# 14076  quora_han/tasks/label_cells.py
+# 14375  quora_han/tasks/labels.py
+# 14546  quora_han/tasks/metrics.py
+# 14740  quora_han/tasks/multiclass.py
+# 14866  quora_han/tasks/multilabel.py
+# 14948  quora_han/tasks/task.py
+# 15205  quora_han/training/__init__.py
+# 15209  quora_han/training/folder.py
+# 15422  quora_han/training/jobs.py
+# 15618  quora_han/training/plan.py
+# 15804  quora_han/training/prepare.py
+# 16063  quora_han/training/records.py
+# 16301  quora_han/training/results.py
+# 16574  quora_han/training/scheduler.py
+# 16876  quora_han/training/stages.py
+# 17131  quora_han/training/teaching.py
+# 17325  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -9963,7 +9963,7 @@ from quora_han.models.learner import (
     SearchRanges,
     Weights,
 )
-from quora_han.models.linear_fit import LinearProblem
+from quora_han.models.linear_fit import Centred, LinearProblem
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
@@ -10007,8 +10007,9 @@ class LinearLearner(Learner[HashedWords]):
     def fit_many_outputs(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
         """Minimise the summed loss plus an L2 penalty, whose strength is 1 / `linear_c`."""
         member = self.member
+        centred = Centred(tfidf, len(fitting.rows))
         problem = LinearProblem(
-            tfidf,
+            centred,
             self.task,
             fitting.targets,
             fitting.row_weights,
@@ -10016,7 +10017,9 @@ class LinearLearner(Learner[HashedWords]):
             member.linear_c,
         )
         fitting.step_budget.begin()
-        return problem.solve(TOLERANCE, fitting.step_budget.advance).ravel()
+        weights = problem.solve(TOLERANCE, fitting.step_budget.advance)
+        weights[-1] -= centred.shift(weights)
+        return weights.ravel()
 
     def fit_one_output(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
         """The same with SciPy's L-BFGS, by which the contest's kernel keeps its exact results."""
@@ -10235,6 +10238,39 @@ class Features(Protocol):
 
     def column_squares(self) -> np.ndarray:
         """About the sum of squares in each column, (width,)."""
+
+
+class Centred:
+    """Sparse `Features` as if each column's mean were taken off, which would make them dense.
+
+    The bias makes up the difference, so the model is the same. But a shift of all rows at once is
+    the direction in which the loss is steepest by far, and without it L-BFGS needs half the steps.
+    """
+
+    def __init__(self, features: Features, rows: int) -> None:
+        self.features = features
+        self.means = features.gradient(np.full((rows, 1), 1 / rows, np.float32))[:, 0]
+        self.means[-1] = 0
+
+    def shift(self, weights: np.ndarray) -> np.ndarray:
+        """The logits of the mean row, without the bias, (outputs,)."""
+        return np.einsum("i,ij->j", self.means, weights)
+
+    def logits(self, weights: np.ndarray) -> np.ndarray:
+        """The centred matrix times `weights`."""
+        logits = self.features.logits(weights)
+        logits -= self.shift(weights)
+        return logits
+
+    def gradient(self, errors: np.ndarray) -> np.ndarray:
+        """The weights' gradient. Centring the errors is the same as centring the columns."""
+        gradient = self.features.gradient(errors - errors.mean(axis=0))
+        gradient[-1] = errors.sum(axis=0)
+        return gradient
+
+    def column_squares(self) -> np.ndarray:
+        """Those of the features, which centring hardly changes."""
+        return self.features.column_squares()
 
 
 class Step(NamedTuple):

@@ -118,3 +118,18 @@ def test_the_catalog_imports_no_heavy_library():
         print(*{"onnx", "pandas", "scipy", "tensorflow", "torch"} & set(sys.modules))
     """
     assert run_python(program).split() == []
+
+
+def test_tfidf_fits_each_of_many_labels_as_it_would_fit_that_one_alone(tmp_path, monkeypatch):
+    """The two go through different optimisers."""
+    monkeypatch.setattr("quora_han.models.linear.TOLERANCE", 1e-9)
+    table = write_task(tmp_path / "input", "multilabel") / "train.csv"
+
+    def answers(labels):
+        settings = quora_han.load_settings(
+            "tfidf", folds=2, linear_c=2, label_column=labels, group_column="half"
+        )
+        frame = pd.read_csv(table).assign(half=lambda rows: rows.id % 2)
+        return quora_han.train(frame, tmp_path / labels, settings).predict_proba(TEXTS)
+
+    np.testing.assert_allclose(answers("rude,why,how")[:, 0], answers("rude"), atol=2e-3)

@@ -24,7 +24,7 @@ from quora_han.models.learner import (
     SearchRanges,
     Weights,
 )
-from quora_han.models.linear_fit import LinearProblem
+from quora_han.models.linear_fit import Centred, LinearProblem
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
@@ -68,8 +68,9 @@ class LinearLearner(Learner[HashedWords]):
     def fit_many_outputs(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
         """Minimise the summed loss plus an L2 penalty, whose strength is 1 / `linear_c`."""
         member = self.member
+        centred = Centred(tfidf, len(fitting.rows))
         problem = LinearProblem(
-            tfidf,
+            centred,
             self.task,
             fitting.targets,
             fitting.row_weights,
@@ -77,7 +78,9 @@ class LinearLearner(Learner[HashedWords]):
             member.linear_c,
         )
         fitting.step_budget.begin()
-        return problem.solve(TOLERANCE, fitting.step_budget.advance).ravel()
+        weights = problem.solve(TOLERANCE, fitting.step_budget.advance)
+        weights[-1] -= centred.shift(weights)
+        return weights.ravel()
 
     def fit_one_output(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
         """The same with SciPy's L-BFGS, by which the contest's kernel keeps its exact results."""

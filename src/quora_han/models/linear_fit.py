@@ -35,6 +35,39 @@ class Features(Protocol):
         """About the sum of squares in each column, (width,)."""
 
 
+class Centred:
+    """Sparse `Features` as if each column's mean were taken off, which would make them dense.
+
+    The bias makes up the difference, so the model is the same. But a shift of all rows at once is
+    the direction in which the loss is steepest by far, and without it L-BFGS needs half the steps.
+    """
+
+    def __init__(self, features: Features, rows: int) -> None:
+        self.features = features
+        self.means = features.gradient(np.full((rows, 1), 1 / rows, np.float32))[:, 0]
+        self.means[-1] = 0
+
+    def shift(self, weights: np.ndarray) -> np.ndarray:
+        """The logits of the mean row, without the bias, (outputs,)."""
+        return np.einsum("i,ij->j", self.means, weights)
+
+    def logits(self, weights: np.ndarray) -> np.ndarray:
+        """The centred matrix times `weights`."""
+        logits = self.features.logits(weights)
+        logits -= self.shift(weights)
+        return logits
+
+    def gradient(self, errors: np.ndarray) -> np.ndarray:
+        """The weights' gradient. Centring the errors is the same as centring the columns."""
+        gradient = self.features.gradient(errors - errors.mean(axis=0))
+        gradient[-1] = errors.sum(axis=0)
+        return gradient
+
+    def column_squares(self) -> np.ndarray:
+        """Those of the features, which centring hardly changes."""
+        return self.features.column_squares()
+
+
 class Step(NamedTuple):
     """One step that L-BFGS remembers."""
 
