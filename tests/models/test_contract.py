@@ -120,6 +120,7 @@ def test_the_catalog_imports_no_heavy_library():
     assert run_python(program).split() == []
 
 
+@pytest.mark.slow
 def test_tfidf_fits_each_of_many_labels_as_it_would_fit_that_one_alone(tmp_path, monkeypatch):
     """The two go through different optimisers."""
     monkeypatch.setattr("quora_han.models.linear.TOLERANCE", 1e-9)
