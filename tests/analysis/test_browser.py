@@ -107,6 +107,7 @@ def lab(tmp_path):
         server.terminate()
 
 
+@pytest.mark.slowest
 def test_jupyterlab_shows_progress_survives_an_interruption_and_shows_the_report(browser, lab):
     # An emulated colour scheme would overrule the one that the notebook hands to the report.
     page = browser.new_page(viewport={"width": 1200, "height": 4000}, color_scheme="null")

@@ -49,6 +49,7 @@ def test_control_characters_are_spelled_out():
     assert printable("a\x1b[2J\rb\x9b\u202eé\n") == "a\\x1b[2J\\rb\\x9b\\u202eé\n"
 
 
+@pytest.mark.slowest
 @pytest.mark.slow
 def test_other_processes_and_hash_seeds_give_the_same_run_and_predictions(tmp_path, tiny_run):
     assert (

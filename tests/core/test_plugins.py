@@ -42,6 +42,7 @@ class Nested(keras.layers.Layer):
         return sum(layer(values) for layer in self.inner)
 
 
+@pytest.mark.slowest
 @pytest.mark.slow
 def test_the_example_trains_in_workers_reloads_and_gives_the_same_from_the_kernel(tmp_path):
     choices = [*TINY_ARGUMENTS, *(f"--set={key}={value}" for key, value in CHOICES.items())]

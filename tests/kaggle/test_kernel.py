@@ -290,6 +290,7 @@ def test_a_notebook_cell_can_fail_and_run_again_and_uses_workers(tmp_path, edite
     assert len(list((tmp_path / "temporary").glob("kernel-*"))) <= 1
 
 
+@pytest.mark.slowest
 @pytest.mark.slow
 def test_a_kernel_distils_from_a_mounted_encoder_as_train_does(tmp_path, tiny_encoder):
     mount(tmp_path / "input" / COMPETITION, *TABLES, "embeddings.zip")

@@ -327,6 +327,7 @@ def test_it_runs_as_a_script(tmp_path):
     assert_learned_and_submitted(working)
 
 
+@pytest.mark.slowest
 def test_it_runs_as_a_notebook_cell(tmp_path):
     working, environment = kaggle_like(tmp_path)
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(edited_text(**BRIEF))])

@@ -45,6 +45,7 @@ def test_an_encoder_that_is_absent_pickled_or_changed_is_refused(tmp_path, tiny_
         assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "unheard-of"])
 def test_an_encoders_code_is_never_run(tmp_path, tiny_encoder, kind):
     folder = shutil.copytree(tiny_encoder, tmp_path / "encoder")
@@ -82,6 +83,7 @@ def test_a_run_needs_neither_vectors_nor_its_encoder_and_blends(tmp_path, tiny_e
         quora_han.load_run(run.path).predict_proba(["Why?"])
 
 
+@pytest.mark.slow
 def test_the_classifier_pickles_and_leaves_the_hosts_generator_alone(tiny_encoder):
     import torch
 
@@ -104,6 +106,7 @@ def test_it_learns_in_bfloat16(tmp_path, tiny_encoder, monkeypatch):
     assert quora_han.train(SAMPLE, tmp_path, settings).metrics["oof_average_precision"] > 0.6
 
 
+@pytest.mark.slow
 def test_parts_cost_the_least_and_keep_within_their_size(tiny_encoder):
     from quora_han.models.transformer_torch import PASS_TOKENS, parts_of_like_length
 

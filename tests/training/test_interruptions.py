@@ -120,6 +120,7 @@ def local_cluster(folder, size):
     )
 
 
+@pytest.mark.slowest
 def test_a_run_stopped_again_and_again_resumes_to_the_unbroken_result(
     tmp_path, arguments, unbroken, gates, start
 ):

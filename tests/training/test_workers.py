@@ -41,6 +41,7 @@ def test_gpus_come_from_the_environment_or_else_the_driver(monkeypatch, tmp_path
         assert visible_gpus() == gpus
 
 
+@pytest.mark.slowest
 @pytest.mark.slow
 @pytest.mark.parametrize("gpus", [1, 3])
 def test_a_gpu_that_tensorflow_cannot_use_draws_a_warning_and_the_cores_take_over(

@@ -115,9 +115,11 @@ def default_settings(
 
     The run in the folder `resumed` keeps its own, whatever vectors have come or gone since.
     """
-    for folder in (resumed / STAGING, resumed) if resumed else ():
-        if ClaimedFolder(folder).has_work():
-            return load_settings("han", folder / "config.toml", **overrides)
+    for folder in map(ClaimedFolder, (resumed / STAGING, resumed) if resumed else ()):
+        config = folder.path / "config.toml"
+        # A replacement that was killed while it moved in has left its metrics.json behind.
+        if config.is_file() and (folder.has_work() or folder.has_metrics()):
+            return load_settings("han", config, **overrides)
     asks_for_model = is_taught or overrides.keys() & MODEL_KEYS
     if asks_for_model or vectors or CachedVectorSets({}, source).sets:
         return load_settings("standard", **overrides)
