@@ -16,7 +16,9 @@ LAYERS = [
     "training",
     "analysis",
     "kaggle",
+    "estimator",
     "classifier",
+    "regressor",
     "cli",
     "__main__",
 ]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from quora_han.core.errors import InputError, RunError
     from quora_han.core.plugins import add_loss, add_network, add_text_rule, load_plugin
     from quora_han.core.settings import Settings
+    from quora_han.regressor import HANRegressor
     from quora_han.serving.model import load_model
     from quora_han.training.export import export_model
     from quora_han.training.local import train
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 # The module that defines each public name.
 HOMES = {
     "HANClassifier": "classifier",
+    "HANRegressor": "regressor",
     "InputError": "core.errors",
     "Run": "training.run",
     "RunError": "core.errors",
@@ -49,6 +51,7 @@ HOMES = {
 }
 __all__ = [
     "HANClassifier",
+    "HANRegressor",
     "InputError",
     "Run",
     "RunError",

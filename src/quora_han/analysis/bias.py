@@ -19,6 +19,7 @@ from quora_han.core.settings import RunSettings
 from quora_han.data.identities import IDENTITY_TERMS, naming_rows
 from quora_han.data.tables import read_table
 from quora_han.tasks.metrics import Predictions, auc_by_rank
+from quora_han.tasks.task import Task
 
 ANY_GROUP = "(any of these)"
 NO_GROUP = "(none of these)"
@@ -53,6 +54,14 @@ class Grouping:
     def __post_init__(self) -> None:
         if self.terms and self.by:
             raise InputError("Pass --terms or --by, not both.")
+
+    def check_suits(self, task: Task) -> None:
+        """Refuse groups that the user asked for, if the task has no bias to measure."""
+        if (self.terms or self.by) and not task.has_false_positives:
+            raise InputError(
+                f"Bias is measured by false positives, and a {task.name} has none. Leave out "
+                "--terms and --by."
+            )
 
     def column_values(self, table: Path, settings: RunSettings, rows: np.ndarray) -> list[str]:
         """These rows' cells in the column `by`, or nothing when the groups come from terms."""

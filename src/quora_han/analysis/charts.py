@@ -22,6 +22,8 @@ GREY = "#8a93a0"
 UNIT_RANGE = (0, 1.02)
 CURVE_POINTS = 400  # Along each axis of a precision-recall curve.
 CALIBRATION_BINS = 10
+ERROR_BINS = 40
+DRAWN_ROWS = 1000  # As dots.
 # A chart of learning curves shows this many members, and this many jobs of each.
 DRAWN_MEMBERS = 8
 DRAWN_JOBS = 25
@@ -77,6 +79,14 @@ def score_charts(
     )
     charts["Calibration"] = as_image(partial(draw_calibration, labels, probabilities))
     return charts
+
+
+def estimate_charts(targets: np.ndarray, estimates: np.ndarray) -> dict[str, str]:
+    """Images of how well estimates, (rows,), fit their targets, by title."""
+    return {
+        "Targets against estimates": as_image(partial(draw_estimates, targets, estimates)),
+        "Errors": as_image(partial(draw_errors, estimates - targets)),
+    }
 
 
 def learning_charts(jobs: list[JobRecord], ranking_name: str) -> dict[str, str]:
@@ -144,6 +154,25 @@ def draw_calibration(labels: np.ndarray, probabilities: np.ndarray, axes: Axes) 
     axes.set(xlabel="predicted probability", ylabel="share positive")
     axes.set(xlim=UNIT_RANGE, ylim=UNIT_RANGE)
     axes.legend()
+
+
+def draw_estimates(targets: np.ndarray, estimates: np.ndarray, axes: Axes) -> None:
+    """Some rows as dots, and the mean target in each band of estimates."""
+    drawn = slice(None, None, len(targets) // DRAWN_ROWS + 1)
+    axes.plot(estimates[drawn], targets[drawn], ".", color=BLUE, alpha=0.25, markersize=4)
+    bands = np.array_split(np.argsort(estimates), min(CALIBRATION_BINS, len(targets)))
+    means = [(estimates[band].mean(), targets[band].mean()) for band in bands]
+    axes.axline(means[0][:1] * 2, slope=1, color=GREY, linestyle="--", label="exact")
+    axes.plot(*np.transpose(means), "o-", color=RED, markersize=4, label="mean target")
+    axes.set(xlabel="estimate", ylabel="target")
+    axes.legend(loc="upper left")
+
+
+def draw_errors(errors: np.ndarray, axes: Axes) -> None:
+    """How many rows have an error of each size."""
+    axes.hist(errors, bins=ERROR_BINS, color=BLUE)
+    axes.axvline(0, color=GREY, linestyle="--")
+    axes.set(xlabel="estimate less target", ylabel="rows")
 
 
 def draw_learning(jobs: list[JobRecord], key: str, label: str, axes: Axes) -> None:

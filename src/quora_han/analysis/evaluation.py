@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
@@ -17,7 +18,7 @@ from quora_han.core.settings import Trait, setting_names
 from quora_han.data.columns import named_columns, refuse_verdicts
 from quora_han.data.frames import TableSource, table_path
 from quora_han.data.preview import TablePreview
-from quora_han.data.questions import read_labelled, sized_chunks
+from quora_han.data.questions import read_labelled
 from quora_han.serving.predict import READING_SETTINGS, reading_settings
 from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Task
@@ -69,7 +70,8 @@ def evaluate_file(
     settings = reading_settings(run, source, overrides, allowed)
     refuse_verdicts(TablePreview(source, named_columns(settings), settings, whole=True), settings)
     questions, task = read_labelled(source, settings, run.task)
-    if (questions.targets == questions.targets[0]).all():
+    targets = task.scored_targets(questions.targets)
+    if (targets == targets[0]).all():
         log.warning(f"{source}: every row has the same label, so the score says little")
     if settings.id_column and (seen := set(questions.ids).intersection(run.oof()["qid"])):
         log.warning(
@@ -77,15 +79,16 @@ def evaluate_file(
             "flattered"
         )
     groups = {}
+    grouping = grouping or Grouping()
+    grouping.check_suits(task)
     if task.has_false_positives:
-        grouping = grouping or Grouping()
         values = grouping.column_values(source, settings, questions.table_rows)
         groups = grouping.groups(questions.texts, values)
 
-    chunks = list(sized_chunks(questions.texts, len))
+    chunks = list(questions.rows.chunks())
     bar = progress_bar("evaluate", len(chunks), iterable=chunks, unit="chunk", delay=1)
     probabilities = np.concatenate(list(map(run.probabilities, bar)))
-    predictions = task.apply(questions.targets, probabilities, run.decision)
+    predictions = task.apply(targets, probabilities, run.decision)
     evaluation = {
         "metric": task.metric,
         "score": defined(task.score(predictions)),
@@ -157,31 +160,30 @@ def write_mistakes(run: Run, out: Path, source: Path | None) -> tuple[int, int]:
     is_wrong = (predictions.targets != predictions.decided).any(axis=1)
     worst_first = np.argsort(-task.row_losses(predictions).sum(axis=1), kind="stable")
     rows = worst_first[is_wrong[worst_first]]
-    wrong = predictions.take(rows)
-    quoted = wrong.probabilities[np.arange(len(rows)), task.mistaken_outputs(wrong)]
+    texts = questions.rows.take(rows).text_columns()
     label_errors = task.likely_label_errors(predictions)[rows]
-    columns = {
+    columns: dict[str, Iterable[object]] = {
         "rank": range(1, len(rows) + 1),
-        "qid": [as_text(questions.ids[row]) for row in rows],
+        "qid": [questions.ids[row] for row in rows],
         "fold": oof["fold"].to_numpy()[rows].tolist(),
-        "label": map(as_text, task.answer_names(wrong.targets)),
-        "prediction": map(as_text, task.answer_names(wrong.decided)),
-        "probability": quoted.tolist(),
+        **task.mistake_table(predictions.take(rows)),
         "likely_label_error": label_errors.astype(int).tolist(),
-        "text": [as_text(questions.texts[row]) for row in rows],
+        **dict(zip(("text", "second_text"), texts, strict=False)),
     }
 
     content = io.StringIO()
     if not is_stream(out):
         content.write("\ufeff")  # Without the byte-order mark, Excel would not read it as UTF-8.
-    csv.writer(content).writerow(columns)
+    csv.writer(content).writerow(map(as_text, columns))
     writer = csv.writer(content, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows(zip(*columns.values(), strict=True))
+    writer.writerows(zip(*(map(as_text, cells) for cells in columns.values()), strict=True))
     write_output(out, content.getvalue())
     return len(rows), int(label_errors.sum())
 
 
-def as_text(cell: str) -> str:
+def as_text(cell: object) -> object:
     """The cell, with an apostrophe wherever a spreadsheet might start to run it as a formula."""
+    if not isinstance(cell, str):
+        return cell
     cell = INNER_FORMULA.sub("'", cell)
     return f"'{cell}" if FORMULA_START.match(cell) else cell

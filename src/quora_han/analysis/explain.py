@@ -5,7 +5,7 @@ the word out and asking the whole run again, so it works for every model.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from itertools import pairwise
 from pathlib import Path
@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from quora_han.analysis.explanation import Explanation, Sentence, Word
+from quora_han.analysis.explanation import Explanation, Sentence, Word, in_words
 from quora_han.core.errors import InputError, brief_list
-from quora_han.data.questions import checked_texts
+from quora_han.data.rows import TEXT_JOINER, Rows, checked_rows, checked_texts
 from quora_han.data.text_rules import (
     MATH_CLOSE,
     MATH_OPEN,
@@ -27,6 +27,7 @@ from quora_han.data.text_rules import (
 from quora_han.models.features import Texts
 from quora_han.models.learner import Learner
 from quora_han.tasks.labels import label_key
+from quora_han.training.records import mistaken_rows
 from quora_han.training.run import Run, as_run
 
 # Each effect costs a copy of the text. All the copies together hold at most this much.
@@ -38,20 +39,27 @@ MISTAKE_CHARACTERS = 5000
 SENTENCE_GAP = re.compile(r"\s+(?P<bullet>[-*+–•⁃‣◦▪]\s*)?")
 
 
-def explain(run: Run | Path | str, text: str, class_name: str | None = None) -> Explanation:
+def explain(
+    run: Run | Path | str,
+    text: str | tuple[str, str] | Mapping[str, Any],
+    class_name: str | None = None,
+) -> Explanation:
     """The run's attention over `text`, and each word's effect on a class's probability.
 
-    The class is the named one, or else the positive one of two, or else the predicted one.
+    The class is the named one, or else the positive one of two, or else the predicted one. In a
+    regression it is a target, by default the first. A pair is a tuple, and a row with side columns
+    is a dict.
     """
     run = as_run(run)
     task = run.task
     number = None if class_name is None else class_number(run, class_name)
-    [sentences] = read_attention(run, checked_texts([text]))
+    row = row_to_explain(run, text)
+    [whole] = row.whole_texts()
+    [sentences] = read_attention(run, row)
     words = words_by_attention(sentences)
-    affordable = min(EFFECT_WORDS // max(len(words), 1), EFFECT_CHARACTERS // max(len(text), 1))
+    affordable = min(EFFECT_WORDS // max(len(words), 1), EFFECT_CHARACTERS // max(len(whole), 1))
     measured = words[: max(affordable, 1)]
-    without_each = [f"{text[: word.start]} {text[word.end :]}" for word in measured]
-    probabilities = run.probabilities([text, *without_each])
+    probabilities = run.probabilities(row + without_each(row, measured))
     decided = task.decide(probabilities[:1], run.decision)
 
     if number is None:
@@ -59,21 +67,49 @@ def explain(run: Run | Path | str, text: str, class_name: str | None = None) -> 
         number = task.class_of_output(output)
         shown_name = task.output_name(output)
     else:
-        shown_name = run.classes[number]
+        output, shown_name = number, run.classes[number]
     probability, *remaining = task.by_class(probabilities)[:, number].tolist()
     for word, without_word in zip(measured, remaining, strict=True):
         word.effect = probability - without_word
 
+    notes = effect_notes(run, len(measured), len(words))
+    if row.side and not any(cell for [cell] in row.side.values()):
+        notes.append("No side column was given, so each counts as missing.")
     return Explanation(
-        text,
+        whole,
         probability,
-        class_threshold(run, number),
+        task.class_threshold(run.decision, number),
         shown_member(run),
         sentences,
-        effect_notes(run, len(measured), len(words)),
+        notes,
         class_name=shown_name,
-        answer=None if shown_name is None else task.answer_names(decided)[0],
+        answer=None if shown_name is None else task.shown_answer(decided, output),
+        quantity=task.quantity,
     )
+
+
+def row_to_explain(run: Run, given: Any) -> Rows:
+    """The one row that the user means. A bare text or pair has every side column missing."""
+    if hasattr(given, "keys") and not hasattr(given, "columns"):  # A dict, or a DataFrame's row.
+        return checked_rows([dict(given)], run.settings)
+    blank = Rows.blank(run.settings)
+    texts = checked_texts(given if isinstance(given, tuple | list) else [given])
+    if len(texts) != blank.texts_per_row:
+        reads = "a pair of texts" if run.settings.pair_columns else "one text"
+        raise InputError(f"{run.path} reads {reads}, and was given {len(texts)}.")
+    return blank.with_columns([*([text] for text in texts), *blank.side.values()])
+
+
+def without_each(row: Rows, words: list[Word]) -> Rows:
+    """A copy of the row for each word, which it lacks. Words are placed in its whole text."""
+    copies = row.take([0] * len(words))
+    start = 0
+    for column, [text] in zip(copies.text_columns(), row.text_columns(), strict=True):
+        for at, word in enumerate(words):
+            if start <= word.start < start + len(text):
+                column[at] = f"{text[: word.start - start]} {text[word.end - start :]}"
+        start += len(text) + len(TEXT_JOINER)
+    return copies
 
 
 def explain_mistakes(run: Run | Path | str, *, attention: bool = True) -> list[Explanation]:
@@ -84,10 +120,14 @@ def explain_mistakes(run: Run | Path | str, *, attention: bool = True) -> list[E
     run = as_run(run)
     task = run.task
     records = run.analysis()["mistakes"]
-    texts = [record["text"][:MISTAKE_CHARACTERS] for record in records]
+    whole = mistaken_rows(records)
+    rows = whole.with_columns(
+        [[text[:MISTAKE_CHARACTERS] for text in own] for own in whole.columns()]
+    )
+    texts, whole_texts = rows.whole_texts(), whole.whole_texts()
     if attention:
         member = shown_member(run)
-        documents = read_attention(run, texts, [record["fold"] for record in records])
+        documents = read_attention(run, rows, [record["fold"] for record in records])
     else:
         member = next(iter(run.members))
         documents = [[Sentence(0, len(text), cut=False, words=[])] for text in texts]
@@ -101,18 +141,19 @@ def explain_mistakes(run: Run | Path | str, *, attention: bool = True) -> list[E
         mistake = Explanation(
             texts[at],
             record["probability"],
-            class_threshold(run, task.class_of_output(outputs[at])),
+            task.class_threshold(run.decision, task.class_of_output(outputs[at])),
             member,
             documents[at],
             label=record["target"],
             class_name=names[at],
+            quantity=task.quantity,
         )
-        if mistake.text != record["text"]:
+        if mistake.text != whole_texts[at]:
             mistake.notes.append(f"Only the first {len(mistake.text):,} characters are drawn.")
         if predictions is not None:
             own = predictions.take(np.array([record["row"]]))
-            mistake.answer = task.answer_names(own.decided)[0]
-            labelled = task.answer_names(own.targets)[0] or "no label"
+            mistake.answer = task.shown_answer(own.decided, outputs[at])
+            labelled = in_words(task.shown_answer(own.targets, outputs[at]))
             mistake.notes.append(f"Labelled {labelled}; predicted {mistake.predicted}.")
         mistakes.append(mistake)
     return mistakes
@@ -129,11 +170,6 @@ def class_number(run: Run, name: str) -> int:
             f"Did you mean {run.classes[keys.index(nearest)]!r}?"
         )
     return keys.index(key)
-
-
-def class_threshold(run: Run, number: int) -> float | None:
-    """The probability from which a class is predicted, or None if the task has no thresholds."""
-    return float(run.task.by_class(run.decision)[number]) if run.decision.size else None
 
 
 def words_by_attention(sentences: list[Sentence]) -> list[Word]:
@@ -177,7 +213,7 @@ def attention_notes(run: Run) -> list[str]:
 def effect_notes(run: Run, measured: int, words: int) -> list[str]:
     """The notes for a text of so many words, of which some have had their effects measured."""
     if not words:
-        source = "the class's share in training" if run.prior else "that of an empty text"
+        source = "the training rows' average" if run.prior else "that of an empty text"
         return [f"There was nothing to read, as the text has no words. This is {source}."]
     notes = attention_notes(run)
     if notes:
@@ -188,17 +224,17 @@ def effect_notes(run: Run, measured: int, words: int) -> list[str]:
 
 
 def read_attention(
-    run: Run, texts: Sequence[str], folds: Sequence[int] | None = None
+    run: Run, rows: Rows, folds: Sequence[int] | None = None
 ) -> list[list[Sentence]]:
-    """Each text's sentences, weighed by the models of its own fold, or else of every fold."""
-    if not texts:
+    """Each row's sentences, weighed by the models of its own fold, or else of every fold."""
+    if not rows:
         return []
     learner = run.learners[shown_member(run)]
     rules = TextRules.of(learner.member)
-    documents = [typed_sentences(text, rules) for text in texts]
+    documents = [typed_sentences(text, rules) for text in rows.every_text()]
 
     # The corpus holds the same sentences and words in the same order, less those that were cut.
-    prepared = run.texts(list(texts))
+    prepared = run.texts(rows)
     corpus = prepared.corpus(rules)
     read = [sentence for sentences in documents for sentence in sentences if not sentence.cut]
     word_at = {
@@ -217,7 +253,21 @@ def read_attention(
             word.weight = float(word_weights[position])
         for sentence, weight in zip(read, sentence_weights.tolist(), strict=True):
             sentence.weight = weight
-    return documents
+    if rows.second_texts is None:
+        return documents
+    return list(map(joined_sentences, documents[::2], documents[1::2]))
+
+
+def joined_sentences(first: list[Sentence], second: list[Sentence]) -> list[Sentence]:
+    """The sentences of a pair's two texts, placed in its whole text."""
+    first[-1].end += len(TEXT_JOINER)
+    shift = first[-1].end
+    for sentence in second:
+        spans: list[Sentence | Word] = [sentence, *sentence.words]
+        for span in spans:
+            span.start += shift
+            span.end += shift
+    return first + second
 
 
 def mean_attention(
@@ -226,12 +276,13 @@ def mean_attention(
     """The attention on each token of the corpus, and on each sentence, as a mean over models."""
     corpus = texts.corpus(TextRules.of(learner.member))
     features = learner.prepare(texts)
-    token_counts = np.diff(corpus.token_offsets())
-    sentence_counts = np.diff(corpus.document_offsets)
+    texts_per_row = texts.rows.texts_per_row
+    token_counts = np.diff(corpus.token_offsets()[::texts_per_row])
+    sentence_counts = np.diff(corpus.document_offsets[::texts_per_row])
     on_tokens = np.zeros(token_counts.sum())
     on_sentences = np.zeros(sentence_counts.sum())
 
-    fold_of_text = [None] * len(corpus) if folds is None else folds
+    fold_of_text = [None] * len(texts.rows) if folds is None else folds
     for fold in set(fold_of_text):
         is_own = np.array([own == fold for own in fold_of_text])
         predictors = run.predictors(learner.member.name, fold)

@@ -92,13 +92,14 @@ class Explanation:
     member: str  # Whose attention, text rules and vectors these are.
     sentences: list[Sentence]
     notes: list[str] = field(default_factory=list)
-    label: int | None = None  # Whether the text truly has the class, where that is known.
+    label: float | None = None  # Its true target, such as 1 if it has the class, where known.
     class_name: str | None = None  # Whose probability this is, unless it is the positive class's.
-    answer: str | None = None  # The run's prediction by name. It comes with `class_name`.
+    answer: str | float | None = None  # The run's prediction. It comes with `class_name`.
+    quantity: str = "probability"  # In a regression, `probability` is the target's "estimate".
 
     @property
-    def prediction(self) -> int | str:
-        """The predicted class by name, or else 1 for positive and 0 for negative."""
+    def prediction(self) -> float | str:
+        """The predicted class or number, or else 1 for positive and 0 for negative."""
         if self.answer is not None:
             return self.answer
         return int(self.probability >= (self.threshold or 0))
@@ -107,7 +108,7 @@ class Explanation:
     def predicted(self) -> str:
         """The prediction in words."""
         if self.answer is not None:
-            return self.answer or "no label"
+            return in_words(self.answer)
         return "positive" if self.prediction else "negative"
 
     @property
@@ -115,7 +116,7 @@ class Explanation:
         """The probability and the threshold in words."""
         of_what = "" if self.class_name is None else f" of {self.class_name}"
         against = "" if self.threshold is None else f", threshold {self.threshold:.3f}"
-        return f"probability{of_what} {self.probability:.3f}{against}"
+        return f"{self.quantity}{of_what} {self.probability:.3f}{against}"
 
     @property
     def words(self) -> list[Word]:
@@ -162,13 +163,20 @@ class Explanation:
         """What `explain --json` prints: the fields that have a value, and the prediction."""
         content = asdict(self) | {"prediction": self.prediction}
         del content["answer"]  # The prediction says the same.
-        return {key: value for key, value in content.items() if value is not None}
+        del content["quantity"]
+        keys = {"probability": self.quantity}
+        return {keys.get(key, key): value for key, value in content.items() if value is not None}
 
     def __repr__(self) -> str:
-        return f"Explanation({self.text!r:.60}, probability={self.probability:.3f})"
+        return f"Explanation({self.text!r:.60}, {self.quantity}={self.probability:.3f})"
 
     def _repr_html_(self) -> str:
         return render("explanation.html", explanation=self)
+
+
+def in_words(answer: str | float) -> str:
+    """A prediction or a label for a reader."""
+    return (answer or "no label") if isinstance(answer, str) else f"{answer:.5g}"
 
 
 def render(template: str, **values: object) -> str:
@@ -187,7 +195,7 @@ def print_explanation(explanation: Explanation) -> None:
     verdict = printable(f"{explanation.figures}: predicted {explanation.predicted}\n")
     console.print(verdict, soft_wrap=True)
     console.print(terminal_heat_map(explanation), "", word_table(explanation), "")
-    notes = ["A word's effect is how far the probability falls when it is left out."]
+    notes = [f"A word's effect is how far the {explanation.quantity} falls when it is left out."]
     if explanation.has_attention:
         notes.append("Its attention is its share within its own sentence.")
     if len(explanation.words) > TERMINAL_WORDS:

@@ -39,7 +39,9 @@ def question_table(folder: Path | str, settings: Settings | None = None) -> pd.D
     tables = InputTables(Path(folder), settings)
     questions, task = tables.labelled(tables.train)
     # The length limits may be `auto`, so they are chosen as training would choose them.
-    shape = shape_of(questions.texts, TextRules.of(settings), len(questions.ids), task.outputs)
+    shape = shape_of(
+        questions.texts, TextRules.of(settings), len(questions.ids), task.competing_outputs
+    )
     member = resolve_member("", settings, shape, {})
     corpus = build_corpus(questions.texts, TextRules.of(member))
     return pd.DataFrame(

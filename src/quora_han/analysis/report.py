@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from quora_han.analysis.bias import Grouping, GroupScore, group_scores
-from quora_han.analysis.charts import learning_charts, score_charts
+from quora_han.analysis.charts import estimate_charts, learning_charts, score_charts
 from quora_han.analysis.explain import attention_notes, explain_mistakes
 from quora_han.analysis.explanation import Explanation, render
 from quora_han.core.config import config_text
@@ -21,7 +21,7 @@ from quora_han.core.errors import InputError
 from quora_han.core.files import write_output
 from quora_han.core.logs import log
 from quora_han.core.sample import SAMPLE
-from quora_han.data.inputs import InputTables
+from quora_han.data.input_files import find_input_files
 from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Task
 from quora_han.training.outputs import check_output
@@ -66,8 +66,9 @@ def write_report(
     run = as_run(run)
     path = PagePath(out or run.path / "report.html")
     grouping = Grouping(Path(terms) if terms else None, by)
+    grouping.check_suits(run.task)
     report = Report(run, grouping, Path(source) if source else None, deadline)
-    tables = InputTables(Path(source), run.settings).paths() if source else []
+    tables = find_input_files(Path(source), run.settings) if source else ()
     check_output(path, run, [grouping.terms, *tables], replaces="report")
     page = render(
         run.task.report_template,
@@ -116,6 +117,13 @@ class Report:
         """The charts of precision, recall and calibration, with all outputs pooled."""
         targets, probabilities, _ = self.predictions
         return score_charts(targets.ravel(), probabilities.ravel(), threshold)
+
+    def estimate_charts(self) -> dict[str, str]:
+        """The charts of a regression's estimates and errors, with all targets pooled."""
+        targets, estimates, _ = self.predictions
+        if self.run.task.outputs > 1:  # Their own units may differ.
+            targets, estimates = map(self.run.task.logits, (targets, estimates))
+        return estimate_charts(targets.ravel(), estimates.ravel())
 
     def calibration(self) -> str:
         """What the calibration chart shows, in words."""

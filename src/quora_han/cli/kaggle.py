@@ -13,6 +13,7 @@ import click
 import quora_han
 from quora_han.cli.options import (
     FILE,
+    SHORTHANDS,
     Command,
     Decorator,
     command,
@@ -74,7 +75,7 @@ def recipe_options(function: Callable[..., Any]) -> Callable[..., Any]:
             multiple=True,
             help="Change one setting. Repeats.",
         ),
-        shorthand_options("text", "label", "metric"),
+        shorthand_options(*SHORTHANDS),
         plugin_option(expose=True),
     ]
     for option in reversed(options):

@@ -36,8 +36,12 @@ class Shorthand(NamedTuple):
 
 SHORTHANDS = {
     "text": Shorthand("text_column", "COLUMN", "The column of texts. A,B joins several."),
+    "pair": Shorthand("pair_columns", "A,B", "Two columns of texts to compare with each other."),
+    "features": Shorthand(
+        "feature_columns", "A,B", "Side columns of numbers or categories, or auto."
+    ),
     "label": Shorthand("label_column", "COLUMN", "The column of labels. A,B are several labels."),
-    "metric": Shorthand("metric", "NAME", "What to score by, such as accuracy or auc."),
+    "metric": Shorthand("metric", "NAME", "What to score by, such as accuracy, auc or rmse."),
 }
 
 
@@ -141,7 +145,7 @@ def training_options(function: CommandFunction) -> CommandFunction:
             help="A folder with train.csv, or one table.",
         ),
         click.option("--sample", is_flag=True, help="Use the packaged sample in place of --input."),
-        shorthand_options("text", "label", "metric"),
+        shorthand_options(*SHORTHANDS),
         vectors_option,
         plugin_option(),
         click.option(

@@ -4,6 +4,7 @@ Each imports its work only when it runs, so that `--help` stays quick.
 """
 
 import json
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +24,10 @@ from quora_han.cli.options import (
     vectors_option,
 )
 from quora_han.core.config import parse_overrides
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, brief_list
 from quora_han.core.files import is_stdout
 from quora_han.core.logs import log
+from quora_han.core.settings import RunSettings, text_columns
 
 if TYPE_CHECKING:
     from quora_han.serving.predict import Scorer
@@ -49,7 +51,7 @@ def run_or_model(path: Path, vectors: tuple[Path, ...]) -> "Scorer":
 @click.option("--lines", is_flag=True, help="FILE has a text on each line, and no header.")
 @click.option("--threshold", type=float, help="In place of the one that training chose.")
 @vectors_option
-@shorthand_options("text")
+@shorthand_options("text", "pair")
 @reading_option
 @plugin_option()
 def predict(
@@ -106,6 +108,14 @@ def export(
 @command()
 @click.argument("run", type=PATH)
 @click.argument("text")
+@click.argument("second", required=False)
+@click.option(
+    "--feature",
+    "features",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="A side column's value. Repeats.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of colours.")
 @click.option(
     "--class", "class_name", metavar="NAME", help="Default: the positive or predicted one."
@@ -116,19 +126,24 @@ def export(
 def explain(
     run: Path,
     text: str,
+    second: str | None,
+    features: tuple[str, ...],
     as_json: bool,
     class_name: str | None,
     html: Path | None,
     vectors: tuple[Path, ...],
 ) -> None:
-    """Show a question's attention, and each word's effect."""
+    """Show a question's attention, and each word's effect. SECOND is for a run on pairs."""
     from quora_han.analysis.explanation import print_explanation, write_heat_map
     from quora_han.training.outputs import check_output
 
     loaded = quora_han.load_run(run, vectors)
     if html:
         check_output(html, loaded, vectors)
-    explanation = quora_han.explain(loaded, text, class_name)
+    texts = [text] if second is None else [text, second]
+    explanation = quora_han.explain(
+        loaded, named_cells(loaded.settings, texts, features), class_name
+    )
     if html:
         write_heat_map(explanation, html)
         log.info("wrote %s", html)
@@ -136,6 +151,23 @@ def explain(
         click.echo(json.dumps(explanation.to_dict(), indent=1))
     else:
         print_explanation(explanation)
+
+
+def named_cells(settings: RunSettings, texts: list[str], features: tuple[str, ...]) -> Any:
+    """What `explain` takes for these texts and values of --feature. Other columns are missing."""
+    if not features:
+        return tuple(texts)
+    if len(texts) != (len(settings.pair_columns) or 1):
+        raise click.UsageError("Give SECOND for a run on pairs, and only there.")
+    cells = dict(zip_longest(text_columns(settings), texts)) | dict.fromkeys(
+        settings.feature_columns
+    )
+    for name, _, value in (feature.partition("=") for feature in features):
+        if name not in settings.feature_columns:
+            known = brief_list(settings.feature_columns) or "none"
+            raise InputError(f"{name!r} is not a side column of the run. It has {known}.")
+        cells[name] = value
+    return cells
 
 
 @command()
@@ -183,7 +215,7 @@ def runs(folder: Path) -> None:
 @terms_option
 @by_option
 @vectors_option
-@shorthand_options("text", "label")
+@shorthand_options("text", "pair", "label")
 @reading_option
 @plugin_option()
 def evaluate(

@@ -121,7 +121,8 @@ def holds_quora_files(folder: Path, pairs: tuple[str, ...]) -> bool:
     from quora_han.data.inputs import InputTables, is_quora
 
     with log_only_to():  # Training reads the tables again, and says what it finds.
-        return is_quora(InputTables(folder, chosen_settings(None, None, pairs), True).settings)
+        tables = InputTables(folder, chosen_settings(None, None, pairs), require_test=True)
+    return is_quora(tables.settings)
 
 
 def report_if_possible(run: "quora_han.Run", started: float) -> Path | None:

@@ -9,6 +9,7 @@ import json
 import math
 import re
 import tomllib
+from collections import ChainMap
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from itertools import groupby
@@ -17,7 +18,7 @@ from typing import IO, Any, NamedTuple
 
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json, check_version
-from quora_han.core.presets import PRESETS
+from quora_han.core.presets import PRESETS, preset_layer
 from quora_han.core.settings import (
     ADDED_PARTS,
     RUN_WIDE_KEYS,
@@ -67,7 +68,9 @@ def combine_settings(preset: str, *layers: Json) -> Settings:
         raise InputError(f"Unknown preset {preset!r}. Choose one of {', '.join(PRESETS)}.")
     flat: Json = {}
     tables: list[Json] = []
-    for layer in (PRESETS[preset], *map(checked_layer, layers)):
+    checked = list(map(checked_layer, layers))
+    metric = ChainMap(*reversed(checked)).get("metric", "auto")
+    for layer in (preset_layer(preset, metric), *checked):
         values = {key: value for key, value in layer.items() if key != "members"}
         flat |= values
         tables = [table | values for table in tables]
@@ -181,11 +184,11 @@ def without_later_settings(settings: Settings, stored: Container[str]) -> Settin
 
     A setting that came later, and is at its default, takes the value that keeps the work as it was.
     """
-    later = {
-        key: value
-        for key, value in VERSION_2_VALUES.items()
-        if key not in stored and getattr(settings, key) == SETTING_RULES[key].default != value
-    }
+    later = {}
+    for key, value in VERSION_2_VALUES.items():
+        default = SETTING_RULES[key].default
+        if key not in stored and value != default and getattr(settings, key) == default:
+            later[key] = value
     return settings.with_shared(later)
 
 
@@ -254,7 +257,7 @@ class DataShape(NamedTuple):
     """The measures of the data that `auto` follows."""
 
     rows: int  # That a fold trains on.
-    outputs: int = 1
+    outputs: int = 1  # As `Task.competing_outputs` counts them.
     tokens: float = 15  # In a text, on average.
     max_words: int = 40
     max_sentences: int = 12

@@ -5,6 +5,7 @@ encoder, which the Quora contest bars. `docs/scores.md` has the evidence for the
 """
 
 from quora_han.core.files import Json
+from quora_han.core.settings import SIDE_MODEL
 
 # What every preset but `han` has.
 BETTER_BASICS: Json = {
@@ -55,6 +56,19 @@ TFIDF = BETTER_BASICS | {"model": "linear", "linear_c": "auto", "positive_weight
 
 # A linear layer on a sentence encoder that is not trained.
 FROZEN = TFIDF | {"model": "frozen"}
+
+# Naive Bayes on the same features. It errs in other ways than `TFIDF`, and believes rare words.
+BAYES = TFIDF | {"model": "bayes", "name": "bayes", "blend_weight": 0.2}
+
+# The model of the side columns, which joins any run that has some.
+SIDE: Json = {
+    "model": SIDE_MODEL,
+    "linear_c": "auto",
+    "positive_weight": 1.0,
+    "seeds": 1,
+    "teacher": (),
+    "in_blend": True,
+}
 
 # A good model in the first minute: it needs no word vectors, and trains no network.
 # Where rows are too few to tell which member is better, it is nearly always the encoder.
@@ -123,3 +137,17 @@ PRESETS: dict[str, Json] = {
     "best": BEST,
     "distilled": DISTILLED,
 }
+
+
+def preset_layer(name: str, metric: str) -> Json:
+    """A preset's values. Under log loss, naive Bayes joins a blend that has `TFIDF`.
+
+    That metric pays for every further opinion. The others gain too little for its size.
+    """
+    preset = PRESETS[name]
+    if metric != "log_loss" or "members" not in preset:
+        return preset
+    members = []
+    for member in preset["members"]:
+        members += [member, BAYES] if member.get("model") == "linear" else [member]
+    return preset | {"members": members}

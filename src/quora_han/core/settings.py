@@ -20,9 +20,11 @@ from quora_han.core.files import Json
 MAX_MEMBERS = 200
 MAX_SEED = 2**32 - 1  # scikit-learn takes none larger.
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 # How spreadsheets, pandas, R and databases write a missing value.
 MISSING_LABELS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
-MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MAX_SIDE_COLUMNS = 500
+SIDE_MODEL = "table"  # In the setting `model`, the learner that reads side columns.
 ENCODER_VECTORS = "encoder"  # In the setting `vectors`, the name for words that `encoder` encodes.
 # What `--set` is often given, though it is an option of its own.
 COMMAND_OPTIONS = ("workers", "preset", "config", "input", "out", "plugin", "scheduler")
@@ -229,8 +231,8 @@ class RunSettings:
     label_column: str | tuple[str, ...] = setting(
         RUN,
         UnchosenName("target"),
-        "The column of labels. Several are labels of 0 and 1, or with `task=multiclass` one-hot "
-        "classes. The default follows from the tables.",
+        "The column of labels. Several are labels of 0 and 1, or a regression's targets, or with "
+        "`task=multiclass` one-hot classes. The default follows from the tables.",
         see="your-data.md#what-is-chosen-for-you",
         traits=Trait.LABELS | Trait.EXPORTED_FOR_RUN,
         kind=str,
@@ -256,7 +258,7 @@ class RunSettings:
         "auto",
         "What the labels are. `auto` follows from the tables.",
         see="your-data.md#what-is-chosen-for-you",
-        one_of=("auto", "binary", "multiclass", "multilabel"),
+        one_of=("auto", "binary", "multiclass", "multilabel", "regression"),
         kw_only=True,
         absent_in_v1="binary",
         v1_stand_in=("auto", "binary"),
@@ -267,7 +269,10 @@ class RunSettings:
         "What the run is scored by. `auto` follows from the tables.",
         see="your-data.md#what-is-chosen-for-you",
         traits=Trait.EXPORTED_FOR_RUN,
-        one_of=("auto", "f1", "macro_f1", "accuracy", "auc", "log_loss"),
+        one_of=(
+            *("auto", "f1", "macro_f1", "accuracy", "auc", "log_loss"),
+            *("rmse", "mae", "pearson", "spearman", "qwk"),
+        ),
         kw_only=True,
         absent_in_v1="f1",
         v1_stand_in=("auto", "f1"),
@@ -336,6 +341,41 @@ class RunSettings:
         kw_only=True,
         absent_in_v2=MISSING_LABELS,
     )
+    pair_columns: tuple[str, ...] = setting(
+        RUN,
+        (),
+        "Two columns of texts that are compared with each other, in place of `text_column`.",
+        see="contests.md#pairs",
+        traits=Trait.READING | Trait.EXPORTED_FOR_RUN,
+        kind=str,
+        each=(0, 2),
+        kw_only=True,
+        absent_in_v2=(),
+    )
+    feature_columns: tuple[str, ...] = setting(
+        RUN,
+        (),
+        "Side columns of numbers, dates or categories. `auto` takes those that the test file has "
+        "too, without ids and free text.",
+        see="contests.md#side-columns",
+        traits=Trait.EXPORTED_FOR_RUN,
+        kind=str,
+        each=(0, MAX_SIDE_COLUMNS),
+        kw_only=True,
+        absent_in_v2=(),
+    )
+    train_file: str = setting(
+        RUN,
+        "",
+        "The training table's name inside the input folder. Empty finds it by its name.",
+        see="contests.md#files",
+        kw_only=True,
+        absent_in_v2="",
+    )
+    test_file: str = setting(RUN, "", "The same for the test table.", kw_only=True, absent_in_v2="")
+    sample_file: str = setting(
+        RUN, "", "The same for the sample submission.", kw_only=True, absent_in_v2=""
+    )
     teach_on_test: bool = setting(
         RUN,
         False,
@@ -363,9 +403,10 @@ class MemberSettings:
         "han",
         "The kind of model, built in or your own. `flat` is one RNN over the whole text, a "
         "width-1 convolution and a maximum. `frozen` is a linear layer on an encoder that is not "
-        "trained. `outside` marks imported predictions in a blend.",
+        "trained. `bayes` is naive Bayes on the features of `linear`. `table` reads the side "
+        "columns, and joins the run by itself. `outside` marks imported predictions in a blend.",
         see="extending.md",
-        one_of=("han", "flat", "linear", "frozen", "transformer", "outside"),
+        one_of=("han", "flat", "linear", "bayes", "frozen", "transformer", SIDE_MODEL, "outside"),
     )
     seed: int = setting(
         TEXT,
@@ -665,7 +706,8 @@ class MemberSettings:
     loss: str = setting(
         TRAINING,
         "cross_entropy",
-        "The loss of a network, built in or your own.",
+        "The loss of a network, built in or your own. For a regression the built-in one is the "
+        "squared error.",
         see="extending.md",
         traits=Trait.SEARCHABLE,
         one_of=("cross_entropy",),
@@ -675,14 +717,15 @@ class MemberSettings:
     positive_weight: float = setting(
         TRAINING,
         2.0,
-        "The weight of a positive label in the built-in loss. `multiclass` does not use it.",
+        "The weight of a positive label in the built-in loss. `multiclass` and `regression` do "
+        "not use it.",
         traits=Trait.SEARCHABLE,
         within=(0.001, 1000),
     )
     linear_c: float | str = setting(
         TRAINING,
         4.0,
-        "The inverse L2 penalty of `linear` and `frozen`.",
+        "The inverse L2 penalty of `linear`, `frozen` and `table`.",
         traits=Trait.SEARCHABLE,
         within=(1e-6, 1e6),
         words=("auto",),
@@ -728,6 +771,8 @@ class Settings(MemberSettings, RunSettings):
                 f"vector_weights has {len(self.vector_weights)} numbers, but vectors has "
                 f"{len(self.vectors)} names. Give one weight for each name, or none."
             )
+        if self.pair_columns and len(set(self.pair_columns)) != 2:
+            raise InputError("A pair takes two different columns, as in --pair first,second.")
         if len(self.members) > MAX_MEMBERS:
             raise InputError(f"A run takes at most {MAX_MEMBERS} members. Remove some.")
         # Each member has a folder, and some file systems ignore case.
@@ -789,12 +834,12 @@ def with_choices(rule: Rule, *names: str) -> Rule:
 
 def rule_of(key: str) -> Rule:
     """A setting's rule, with the names of plug-ins' parts among its choices."""
-    if key in COMMAND_OPTIONS and key not in SETTING_RULES:
-        raise InputError(
-            f"{key} is not a setting, but an option of its own. Pass --{key}, or in Python "
-            "give it to the function that takes it."
-        )
     if key not in SETTING_RULES:
+        if key in COMMAND_OPTIONS:
+            raise InputError(
+                f"{key} is not a setting, but an option of its own. Pass --{key}, or in Python "
+                "give it to the function that takes it."
+            )
         nearest = difflib.get_close_matches(key.lower(), SETTING_RULES, n=1, cutoff=0)[0]
         raise InputError(f"Unknown setting {key!r}. Did you mean {nearest!r}? {PLUGIN_HINT}")
     if ADDED_PARTS.get(key):
@@ -834,3 +879,13 @@ def checked_item(key: str, rule: Rule, value: Any) -> Any:
 def column_names(value: str | tuple[str, ...]) -> tuple[str, ...]:
     """The value of a setting that names one column or several, always as a tuple."""
     return (value,) if isinstance(value, str) else value
+
+
+def text_columns(settings: RunSettings) -> tuple[str, ...]:
+    """The columns that hold a row's text: its pair, or those that are joined."""
+    return settings.pair_columns or column_names(settings.text_column)
+
+
+def has_quora_text(settings: RunSettings) -> bool:
+    """Whether the text is read from the column that Quora's contest has."""
+    return text_columns(settings) == (RunSettings.text_column,)

@@ -15,10 +15,18 @@ from typing import Any
 from quora_han.core.errors import InputError, brief_list
 from quora_han.core.files import Json
 from quora_han.core.logs import log
-from quora_han.core.settings import RunSettings, UnchosenName, column_names
+from quora_han.core.settings import (
+    RunSettings,
+    UnchosenName,
+    column_names,
+    has_quora_text,
+    text_columns,
+)
 from quora_han.data.preview import FEW_VALUES, LABEL_NAMES, TEXT_WORDS, TablePreview
 from quora_han.data.table_files import column_key, is_folder
+from quora_han.tasks.catalog import asked_task_name
 from quora_han.tasks.labels import label_key
+from quora_han.tasks.regression import Regression
 
 COLUMN_KEYS = ("id_column", "text_column", "label_column")  # The settings that can be inferred.
 OFFERED_COLUMNS = 4  # The most columns for which an error offers an option.
@@ -42,11 +50,15 @@ def with_columns(
 ) -> RunSettings:
     """The settings, with an inferred column in place of each default one that does not suit."""
     settings = with_lists_split(settings, train)
+    if settings.pair_columns and settings.text_column != RunSettings.text_column:
+        raise InputError(
+            "Pass --text or --pair, not both: the one joins texts, the other compares."
+        )
     if lacks_default(train, settings, "id_column"):
         settings = replace(settings, id_column=likely_id(test or train, settings, sample))
-    if lacks_default(train, settings, "text_column"):
+    if lacks_default(train, settings, "text_column") and not settings.pair_columns:
         settings = replace(settings, text_column=likely_text(train, settings, test))
-    lacks_target = lacks_default(train, settings, "label_column")
+    lacks_target = lacks_default(train, settings, "label_column") or is_target_an_input(settings)
     if lacks_target or is_target_doubtful(train, settings, test, sample):
         settings = replace(settings, label_column=likely_labels(train, settings, test, sample))
     return settings
@@ -66,15 +78,17 @@ def with_columns_of_run(settings: RunSettings, path: Path, given: Json) -> RunSe
     settings = with_lists_split(settings, table)
     if "id_column" not in given and settings.id_column and settings.id_column not in table:
         settings = replace(settings, id_column=likely_id(table, settings, None))
-    if "text_column" not in given and lacks_default(table, settings, "text_column"):
+    is_text_named = "text_column" in given or settings.pair_columns
+    if not is_text_named and lacks_default(table, settings, "text_column"):
         settings = replace(settings, text_column=likely_text(table, settings, None))
     return settings
 
 
 def named_columns(settings: RunSettings) -> list[str]:
     """Every name that the settings may mean as a column. `a,b` may mean `a,b`, `a` or `b`."""
-    keys = (*COLUMN_KEYS, "group_column", "weight_column")
+    keys = ("id_column", "label_column", "feature_columns", "group_column", "weight_column")
     names = [name for key in keys for name in column_names(getattr(settings, key))]
+    names += text_columns(settings)
     parts = [part for name in names for part in name.split(",")]
     return [name for name in names + parts if name]
 
@@ -83,6 +97,8 @@ def log_columns(settings: RunSettings, keys: Iterable[str]) -> None:
     """Log the columns that the settings `keys` name."""
     choices = []
     for key in keys:
+        if key == "text_column" and settings.pair_columns:
+            key = "pair_columns"
         names = brief_list(column_names(getattr(settings, key)))
         choices.append(f"{key}={names or '(row numbers)'}")
     log.info("columns: %s", "; ".join(choices))
@@ -159,7 +175,7 @@ def likely_id(table: TablePreview, settings: RunSettings, sample: TablePreview |
 
 def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview | None) -> str:
     """The text column: the one called `text`, or whose `text_score` is twice that of any other."""
-    names = unclaimed_columns(table, settings)
+    names = unclaimed_columns(table, replace(settings, group_column=""))
     if test:
         names = preferring(names, lambda name: name in test)
     scores = {name: table.text_score(name) for name in names if not ID_NAME.fullmatch(name)}
@@ -182,9 +198,16 @@ def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview |
         )
     elif len(notable) > 1:
         log.info(
-            "other columns hold text too. %s reads them all", set_option("text_column", notable)
+            "other columns hold text too. %s joins them all, and --pair A,B compares two",
+            set_option("text_column", notable),
         )
     return chosen
+
+
+def is_target_an_input(settings: RunSettings) -> bool:
+    """Whether the label is at its default, `target`, and the user has the model read that."""
+    inputs = map(column_key, (*text_columns(settings), *settings.feature_columns))
+    return isinstance(settings.label_column, UnchosenName) and TARGET in inputs
 
 
 def is_target_doubtful(
@@ -198,8 +221,7 @@ def is_target_doubtful(
     It may be what a text is about. That shows if the test file has it and lacks other columns, or
     if another column is called `label` and says something else.
     """
-    is_quora = settings.text_column == RunSettings.text_column
-    if is_quora or not isinstance(settings.label_column, UnchosenName):
+    if has_quora_text(settings) or not isinstance(settings.label_column, UnchosenName):
         return False
     target = train.spelled(TARGET)
     others = unclaimed_columns(train, settings)
@@ -235,7 +257,7 @@ def likely_labels(
     test: TablePreview | None,
     sample: TablePreview | None,
 ) -> str | tuple[str, ...]:
-    """The label column, or the yes-or-no columns of a task with several labels.
+    """The label column, or the columns of several labels or of several numeric targets.
 
     It is among the columns that `train` has and `test` lacks. The sample submission decides between
     them, or failing that their names and values.
@@ -248,12 +270,16 @@ def likely_labels(
     if len(in_sample) == 1:
         return in_sample[0]
     if in_sample:
-        if all(map(train.is_yes_or_no, in_sample)):
+        if all(train.is_yes_or_no(name) or train.is_numeric(name) for name in in_sample):
             return tuple(in_sample)
         raise unclear_column(train, "label_column", in_sample, offer_all=False)
 
     candidates = preferring(names, lambda name: not train.is_split(name))
-    candidates = preferring(candidates, lambda name: not train.is_unique(name))
+    if asked_task_name(settings) == Regression.name:
+        candidates = preferring(candidates, train.is_numeric)
+        candidates = preferring(candidates, lambda name: not ID_NAME.fullmatch(name))
+    else:
+        candidates = preferring(candidates, lambda name: not train.could_be_ids(name))
     usual = [name for name in candidates if column_key(name) in LABEL_NAMES]
     candidates = preferring(candidates, train.could_be_labels)
     plain = [name for name in every if column_key(name) in PLAIN_LABEL_NAMES]
@@ -272,7 +298,7 @@ def likely_labels(
     chosen = label_by_values(train, candidates, sample, are_withheld=bool(withheld))
     if chosen not in usual:
         warn_of_sparse_rivals(train, [name for name in names if name not in candidates])
-    if target := train.spelled(TARGET):
+    if (target := train.spelled(TARGET)) in every:
         log.warning(
             f"{target!r} is in the test file too, so it is not taken for the label. If it is the "
             f"label, pass {set_option('label_column', [target])}"
@@ -304,9 +330,10 @@ def label_by_values(
         return usual[0]
     # Two yes-or-no columns could be a label and a feature, unless the test file lacks both.
     all_yes_or_no = all(map(train.is_yes_or_no, candidates))
+    all_numeric = all(map(train.is_numeric, candidates))
     if candidates and all_yes_or_no and (are_withheld or len(candidates) > 2):
         return tuple(candidates)
-    raise unclear_column(train, "label_column", candidates, offer_all=all_yes_or_no)
+    raise unclear_column(train, "label_column", candidates, offer_all=all_yes_or_no or all_numeric)
 
 
 def classes_shown_in(sample: TablePreview, train: TablePreview, names: list[str]) -> list[str]:
@@ -334,6 +361,9 @@ def unclear_column(
         options.append(f"--set {key}=NAME")
     elif offer_all and len(candidates) > 1:
         options.append(f"for them all, {set_option(key, candidates)}")
+    if key == "text_column" and len(candidates) == 2:
+        both = shlex.quote(",".join(candidates))
+        options[-1] = f"--text {both} to join the two, or --pair {both} to compare them"
     how_many = "several" if len(candidates) > 1 else "none"
     default = getattr(RunSettings, key)
     found = "its columns are" if default in table else f"no column {default!r} among"

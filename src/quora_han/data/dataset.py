@@ -17,6 +17,7 @@ from quora_han.core.errors import InputError
 from quora_han.core.files import Json
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
+from quora_han.data.rows import Rows
 from quora_han.tasks.task import Task
 
 # A row that no fold scores has one of these in place of its fold.
@@ -38,19 +39,28 @@ class Questions:
     """The rows of one table."""
 
     ids: list[str]
-    texts: list[str]
+    rows: Rows
     targets: np.ndarray = field(default_factory=lambda: np.empty(0))  # (rows, outputs)
     weights: np.ndarray | None = None  # (rows,)
     groups: np.ndarray | None = None  # (rows,). Rows with the same value share a fold.
     # Where each row is in its table, if `read_labelled` gave them. It leaves out unlabelled rows.
     table_rows: np.ndarray = field(default_factory=lambda: np.empty(0, int))
 
+    @classmethod
+    def none(cls, settings: RunSettings) -> "Questions":
+        """A table without rows, as where there is no test file."""
+        return cls([], Rows.blank(settings, 0))
+
+    @property
+    def texts(self) -> list[str]:
+        """Each row's text, for a reader."""
+        return self.rows.whole_texts()
+
     def take(self, rows: np.ndarray) -> "Questions":
         """The labelled rows with these numbers, in that order."""
-        numbers = rows.tolist()
         return Questions(
-            ids=[self.ids[row] for row in numbers],
-            texts=[self.texts[row] for row in numbers],
+            ids=[self.ids[row] for row in rows.tolist()],
+            rows=self.rows.take(rows),
             targets=self.targets[rows],
             weights=None if self.weights is None else self.weights[rows],
             groups=None if self.groups is None else self.groups[rows],
@@ -60,7 +70,7 @@ class Questions:
 class InputFile(NamedTuple):
     """A table that a run read."""
 
-    role: str  # "train", "extra", "test" or "unlabelled".
+    role: str  # "train", "extra", "test", "unlabelled", or a "sample" that a setting names.
     path: Path
     rows: int
 
@@ -87,10 +97,11 @@ class Dataset:
     task: Task
     train_ids: list[str]
     test_ids: list[str]
-    texts: list[str]
-    targets: np.ndarray  # (rows, outputs), with zeros where there is no label.
+    rows: Rows
+    targets: np.ndarray  # (rows, outputs), as they train, with zeros where there is no label.
     folds: np.ndarray  # (rows,): the fold that scores each row, or its kind, such as TEST_ROW.
     weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Of the labelled rows only.
+    groups: np.ndarray | None = None  # A number for each labelled row's group, if there are any.
     chosen: Json = field(default_factory=dict)  # The column settings that were inferred.
     sources: list[InputFile] = field(default_factory=list)
     blank: BlankRows = field(default_factory=lambda: BlankRows(train=[], test=[]))
@@ -98,19 +109,28 @@ class Dataset:
     # The test row for each row of the submission, if the submission has no ids that tell.
     submission_order: list[int] = field(default_factory=list)
 
+    @property
+    def texts(self) -> list[str]:
+        """Each row's text, for a reader."""
+        return self.rows.whole_texts()
+
+    def training_texts(self) -> list[str]:
+        """Every text of the training rows."""
+        return self.rows.part(slice(len(self.train_ids))).every_text()
+
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
-        """The targets and the folds of the training rows."""
+        """The targets that the training rows are scored by, and their folds."""
         rows = len(self.train_ids)
-        return self.targets[:rows], self.folds[:rows]
+        return self.task.scored_targets(self.targets[:rows]), self.folds[:rows]
 
     def size(self) -> int:
         """What it costs to score and write the results, counted in rows of one output."""
-        return len(self.texts) * (self.task.outputs + 7) // 8
+        return len(self.rows) * (self.task.outputs + 7) // 8
 
     def digest(self) -> str:
         """A hash of all that training reads, by which a resumed run knows its data again."""
         digest = hashlib.sha256(self.targets.tobytes() + self.folds.tobytes())
-        for strings in (self.train_ids, self.test_ids, self.texts):
+        for strings in (self.train_ids, self.test_ids, *self.rows.columns()):
             digest.update("\0".join(strings).encode(errors="replace"))
         if (self.weights != 1).any():  # Version 1 had no weights, and its digests must still hold.
             digest.update(self.weights.tobytes())
@@ -119,11 +139,12 @@ class Dataset:
 
 def training_part(rows: Questions, task: Task, settings: RunSettings, source: Path) -> Questions:
     """The rows that `train_rows` keeps, after a check that their labels suit the folds."""
-    task.check(rows.targets, settings.folds, source)
+    targets = task.scored_targets(rows.targets)
+    task.check(targets, settings.folds, source)
     if not 0 < settings.train_rows < len(rows.ids):
         return rows
     sample = sample_with_every_stratum if task.samples_every_stratum else sample_evenly
-    return rows.take(np.sort(sample(task.strata(rows.targets), settings)))
+    return rows.take(np.sort(sample(task.strata(targets), settings)))
 
 
 def sample_evenly(strata: np.ndarray, settings: RunSettings) -> np.ndarray:
@@ -159,26 +180,31 @@ def dataset_of(
 ) -> Dataset:
     """Put the tables' rows in one order, and give each training row its fold."""
     labelled = (train, *extras)
-    texts = [text for part in (*labelled, test) for text in part.texts]
+    rows = sum((part.rows for part in (*extras, test)), train.rows)
     no_targets = np.zeros((len(test.ids), task.outputs), np.int8)
     targets = np.concatenate([*(part.targets for part in labelled), no_targets])
     weights = np.concatenate(
         [np.ones(len(part.ids)) if part.weights is None else part.weights for part in labelled]
     )
 
-    firsts = first_copies(train.texts, train.targets)
+    scored = task.scored_targets(train.targets)
+    task = task.fitted_to(scored)
+    firsts = first_copies(train.rows, scored)
     extra_rows = sum(len(part.ids) for part in extras)
     folds = np.concatenate(
         [
-            folds_of(task.strata(train.targets), firsts, train.groups, settings),
+            folds_of(task.strata(scored), firsts, train.groups, settings),
             np.full(extra_rows, EXTRA_ROW),
             np.full(len(test.ids), TEST_ROW),
         ]
     ).astype(np.int16)
-    training_rows = task.describe_rows(train.targets)
+    training_rows = task.describe_rows(scored)
     log.info("rows: %s, %d extra, %d test", training_rows, extra_rows, len(test.ids))
 
-    dataset = Dataset(task, train.ids, test.ids, texts, targets, folds, weights)
+    dataset = Dataset(task, train.ids, test.ids, rows, targets, folds, weights)
+    if train.groups is not None:
+        names = np.concatenate([part.groups for part in labelled if part.groups is not None])
+        dataset.groups = np.unique(names, return_inverse=True)[1]
     if settings.identity_weight != 1:
         weigh_identity_rows(dataset, settings.identity_weight)
     return dataset
@@ -188,27 +214,24 @@ def weigh_identity_rows(dataset: Dataset, weight: float) -> None:
     """A remedy for bias: harmless texts that name a group of people count for more in training."""
     from quora_han.data.identities import IDENTITY_TERMS, naming_rows
 
+    if not dataset.task.has_false_positives:
+        raise InputError(f"identity_weight has no meaning in a {dataset.task.name}. Leave it out.")
     labelled_texts = dataset.texts[: len(dataset.weights)]
     named = naming_rows(labelled_texts, {"any": list(chain(*IDENTITY_TERMS.values()))})["any"]
-    negative = named[~dataset.targets[named].any(axis=1)]
+    negative = named[~dataset.task.scored_targets(dataset.targets[named]).any(axis=1)]
     dataset.weights[negative] *= weight
     say = log.info if len(negative) else log.warning
     say("identity_weight: %d negative rows name a group, and weigh %g", len(negative), weight)
 
 
-def text_key(text: str) -> str:
-    """One key for all copies of a text, whatever their letter case and spacing."""
-    return "".join(text.casefold().split())
-
-
-def first_copies(texts: list[str], targets: np.ndarray) -> np.ndarray:
+def first_copies(rows: Rows, targets: np.ndarray) -> np.ndarray:
     """For each row, the number of the first row that has the same text."""
     first_with: dict[str | int, int] = {}
     # An empty text gives nothing away, so its row's number stands in for its key.
     firsts = np.array(
-        [first_with.setdefault(text_key(text) or row, row) for row, text in enumerate(texts)]
+        [first_with.setdefault(key or row, row) for row, key in enumerate(rows.copy_keys())]
     )
-    if copies := len(texts) - len(first_with):
+    if copies := len(rows) - len(first_with):
         conflicts = np.count_nonzero((targets != targets[firsts]).any(axis=1))
         log.info("copies: %d rows repeat a text, %d with a conflicting label", copies, conflicts)
     return firsts

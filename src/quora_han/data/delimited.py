@@ -205,7 +205,8 @@ class DelimitedTable:
             raise
         if not last_line:
             raise no_rows(self.place, "no rows below the header")
-        if set(keys) == {"text_column"}:  # Without ids, only its place ties an answer to a row.
+        # Without ids, only its place ties an answer to a row.
+        if keys and {"id_column", "label_column"}.isdisjoint(keys):
             self.warn_of_shift([line for line in skipped if line < last_line])
 
     def warn_of_shift(self, skipped: list[int]) -> None:

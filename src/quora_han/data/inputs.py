@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from quora_han.core.errors import InputError, brief_list
-from quora_han.core.files import visible_files
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.columns import (
     COLUMN_KEYS,
+    likely_id,
     log_columns,
     named_columns,
     refuse_verdicts,
@@ -26,21 +26,14 @@ from quora_han.data.dataset import (
     InputFile,
     Questions,
     dataset_of,
-    text_key,
     training_part,
 )
+from quora_han.data.input_files import DOUBTFUL_SUFFIXES, TABLE_SUFFIXES, find_input_files
 from quora_han.data.preview import HELD_OUT_WORDS, TablePreview
 from quora_han.data.questions import read_labelled, read_questions
+from quora_han.data.side_columns import with_side_columns
 from quora_han.data.submission import Sample, SampleSubmission
-from quora_han.data.table_files import (
-    DOUBTFUL_SUFFIXES,
-    SAMPLE_NAME,
-    TABLE_SUFFIXES,
-    class_folders,
-    find_sample,
-    find_table,
-    text_files,
-)
+from quora_han.data.table_files import class_folders
 from quora_han.data.tables import read_columns
 from quora_han.tasks.task import Task
 
@@ -56,9 +49,9 @@ def read_inputs(
     settings = tables.settings
 
     train, task = tables.labelled(tables.train)
-    log_columns(settings, COLUMN_KEYS)
+    log_columns(settings, (*COLUMN_KEYS, "feature_columns") if train.rows.side else COLUMN_KEYS)
     review_unused_columns(tables.train, settings)
-    warn_of_held_out_files(source, [tables.train.path, *extra_train])
+    warn_of_held_out_files(source, [*tables.paths(), *extra_train])
     log.info("task: %s, scored by %s; %s", task.name, task.metric, task.describe_classes())
     sources = [InputFile("train", tables.train.path, len(train.ids))]
     train = training_part(train, task, settings, tables.train.path)
@@ -70,18 +63,22 @@ def read_inputs(
         sources.append(InputFile("extra", path, len(extra.ids)))
         extras.append(without_leaks(extra, train))
 
-    test = Questions([], [])
+    test = Questions.none(settings)
     if tables.test:
         test = tables.unlabelled(tables.test)
         sources.append(InputFile("test", tables.test.path, len(test.ids)))
-        if settings.id_column and settings.id_column in tables.train:
+        if settings.id_column in tables.train and settings.id_column in tables.test:
             warn_of_shared_ids(train, test)
 
     dataset = dataset_of(task, settings, train, test, *extras)
-    dataset.chosen = {key: getattr(settings, key) for key in COLUMN_KEYS}
+    dataset.chosen = {key: getattr(settings, key) for key in (*COLUMN_KEYS, "feature_columns")}
     dataset.sources = sources
     if tables.sample and tables.test:
-        sample = SampleSubmission(tables.sample.path, whole_table(tables.sample), task, settings)
+        whole = whole_table(tables.sample)
+        if settings.sample_file:  # One of the usual names would be found again.
+            sources.append(InputFile("sample", tables.sample.path, len(test.ids)))
+        as_test = tables.settings_for(tables.test)
+        sample = SampleSubmission(tables.sample.path, whole, task, as_test)
         read_test = partial(whole_table, tables.test)
         form = sample.form(test.ids, tables.train.names, tables.test.names, read_test)
         if form:
@@ -90,7 +87,7 @@ def read_inputs(
     elif tables.test and not is_quora(settings):
         log.warning(
             f"{source}: no sample submission was found, so submission.csv has a header of our own. "
-            "If the competition has one, put it there as sample_submission.csv"
+            "If the competition has one, put it there, or name it in the setting sample_file"
         )
     return dataset
 
@@ -102,7 +99,8 @@ def whole_table(table: TablePreview) -> Sample:
 
 def is_quora(settings: RunSettings) -> bool:
     """Whether the columns are those of Quora's contest, whose submission is our default."""
-    return all(getattr(settings, key) == getattr(RunSettings, key) for key in COLUMN_KEYS)
+    keys = (*COLUMN_KEYS, "pair_columns")
+    return all(getattr(settings, key) == getattr(RunSettings, key) for key in keys)
 
 
 class InputTables:
@@ -112,7 +110,7 @@ class InputTables:
     """
 
     def __init__(self, source: Path, asked: RunSettings, require_test: bool = False) -> None:
-        train, test, sample = find_input_files(source, require_test)
+        train, test, sample = find_input_files(source, asked, require_test)
         self.train = TablePreview(train, named_columns(asked), asked, whole=True)
         likely_names = [*self.train.names, *named_columns(asked)]
         self.test = TablePreview(test, likely_names, asked, whole=True) if test else None
@@ -123,9 +121,10 @@ class InputTables:
 
         self.asked = asked
         if asked.header:
-            self.settings = with_columns(asked, self.train, self.test, self.sample)
+            settings = with_columns(asked, self.train, self.test, self.sample)
+            self.settings = with_side_columns(settings, self.train, self.test)
         else:  # A column's number in one file says nothing about another file.
-            self.settings = with_columns(asked, self.train)
+            self.settings = with_side_columns(with_columns(asked, self.train), self.train, None)
 
     def paths(self) -> list[Path]:
         """Where the tables are."""
@@ -137,81 +136,34 @@ class InputTables:
         return read_labelled(table.path, self.settings_for(table), task)
 
     def settings_for(self, table: TablePreview) -> RunSettings:
-        """How to read a training table. It need not have an id that came from the test file."""
+        """How to read one of the tables. The id need only be in the training or the test table."""
         settings = self.settings
-        if settings.id_column != self.asked.id_column and settings.id_column not in table:
-            return replace(settings, id_column="")
-        return settings
+        name = settings.id_column
+        if not name or name in table:
+            return settings
+        was_inferred = name != self.asked.id_column
+        if table is self.test:  # There it may have another name, but it must not be lost.
+            own = likely_id(table, settings, self.sample) if name in self.train else ""
+            return replace(settings, id_column=own or name)
+        is_only_in_test = self.test and name in self.test and name not in self.train
+        return replace(settings, id_column="") if was_inferred or is_only_in_test else settings
 
     def unlabelled(self, table: TablePreview) -> Questions:
         """The rows of a test table."""
         settings = self.settings
         labels = column_names(settings.label_column)
         unlabelled_names = [name for name in self.train.names if name not in labels]
-        if not settings.header and len(table.names) == len(unlabelled_names):
-            # Columns are known by number, and those that stood after the labels have moved up.
-            moved = dict(zip(unlabelled_names, table.names, strict=True))
-            texts = tuple(moved.get(name, name) for name in column_names(settings.text_column))
-            id_column = moved.get(settings.id_column, "")
-            settings = replace(settings, text_column=texts, id_column=id_column)
-        return read_questions(table.path, settings)
+        if settings.header or len(table.names) != len(unlabelled_names):
+            return read_questions(table.path, self.settings_for(table))
 
-
-def find_input_files(source: Path, require_test: bool) -> tuple[Path, Path | None, Path | None]:
-    """The training table, the test table and the sample submission at `source`."""
-    train = find_table(source, "train")
-    test = find_table(source, "test")
-    sample = find_sample(source)
-    if source.is_file():
-        train = source
-    elif train is None and (texts := find_texts(source)):
-        train, test = texts
-    elif not (train or test or sample) and len(others := other_tables(source)) == 1:
-        train = others[0]
-        log.info("training on %s, the folder's only table", train)
-
-    missing = []
-    if train is None:
-        missing.append("train.csv")
-    if test is None and require_test:
-        missing.append("test.csv")
-    if train is None or missing:
-        raise missing_input(source, missing)
-    return train, test, sample
-
-
-def find_texts(folder: Path) -> tuple[Path, Path | None] | None:
-    """The training texts and the test texts, if they are fastText's files or folders of files."""
-    by_name = {path.name.lower(): path for path in folder.glob("*")}
-    if "train.txt" in by_name:
-        return by_name["train.txt"], by_name.get("test.txt")
-    if "train" in by_name and has_classes(by_name["train"]):
-        test = by_name.get("test")
-        return by_name["train"], test if test and text_files(test) else None
-    if has_classes(folder) and not other_tables(folder):
-        return folder, None
-    return None
-
-
-def has_classes(folder: Path) -> bool:
-    """Whether this holds a folder of texts for each class. A vector set's has only one file."""
-    classes = class_folders(folder)
-    return len(classes) > 1 and any(len(visible_files(path)) > 1 for path in classes)
-
-
-def other_tables(folder: Path) -> list[Path]:
-    """The folder's tables that do not have a competition's names."""
-    files = [
-        path
-        for path in visible_files(folder)
-        if path.name.lower().partition(".")[0] not in ("train", "test")
-        and not SAMPLE_NAME.search(path.name)
-    ]
-    for suffixes in (TABLE_SUFFIXES, DOUBTFUL_SUFFIXES):
-        endings = tuple(set(suffixes) - {".zip"})  # A bare zip is as likely to hold vectors.
-        if tables := [path for path in files if path.name.lower().endswith(endings)]:
-            return tables
-    return []
+        # Columns are known by number, and those that stood after the labels have moved up.
+        moved = dict(zip(unlabelled_names, table.names, strict=True))
+        renumbered: dict[str, Any] = {
+            key: tuple(moved.get(name, name) for name in column_names(getattr(settings, key)))
+            for key in ("text_column", "pair_columns", "feature_columns")
+        }
+        id_column = moved.get(settings.id_column, "")
+        return read_questions(table.path, replace(settings, id_column=id_column, **renumbered))
 
 
 def warn_of_held_out_files(folder: Path, used: Sequence[Path]) -> None:
@@ -227,25 +179,6 @@ def warn_of_held_out_files(folder: Path, used: Sequence[Path]) -> None:
                 f"{path} is not used, since the training rows are cross-validated. To score it, "
                 f"run `quora-han evaluate RUN {shlex.quote(str(path))}` after training"
             )
-
-
-def missing_input(folder: Path, names: list[str]) -> InputError:
-    """The error for an input that lacks these files, with the remedy that suits what is there."""
-    others = [path.name for path in other_tables(folder)]
-    if others:
-        hint = f"It holds {brief_list(others)}. "
-    elif folder.name == "input" and not find_table(folder, "train"):
-        hint = "For a competition, `quora-han kaggle download` fetches its files. "
-    elif folder.exists():
-        hint = ""
-    elif folder.suffix:
-        return InputError(f"{folder}: no such file. Name a table or a folder in --input.")
-    else:
-        hint = "There is no such folder. "
-    return InputError(
-        f"{folder}: missing {', '.join(names)}. {hint}"
-        "To train on one table, pass it to `quora-han train --input`."
-    )
 
 
 def distinct_files(paths: Sequence[Path]) -> list[Path]:
@@ -264,8 +197,8 @@ def without_leaks(extra: Questions, train: Questions) -> Questions:
 
     Every fold trains on the extra rows, so these would give held-out labels away.
     """
-    training_texts = set(map(text_key, train.texts))
-    kept = np.array([text_key(text) not in training_texts for text in extra.texts])
+    training_keys = set(train.rows.copy_keys())
+    kept = np.array([key not in training_keys for key in extra.rows.copy_keys()])
     if dropped := np.count_nonzero(~kept):
         log.warning("dropped %d extra rows that repeat a training question", dropped)
     if extra.groups is not None and train.groups is not None:

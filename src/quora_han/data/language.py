@@ -6,8 +6,8 @@ from unicodedata import name as character_name
 
 SAMPLED_TEXTS = 1000
 SAMPLED_CHARACTERS = 500  # Of each text.
-# Common words of each language, which English texts seldom hold.
 ENGLISH = "the and of to is it you that for with this are was have not what how my be on"
+# Common words of each language, which English texts seldom hold.
 OTHER_LANGUAGES = (
     "der das und ist nicht ich ein eine zu mit den auf für sie sich auch "  # German
     "le les et est une des pas que qui pour dans je ce du sur avec "  # French

@@ -6,14 +6,17 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
 from quora_han.data.delimited import DelimitedTable
-from quora_han.data.table_files import column_key
+from quora_han.data.table_files import column_key, spelled_in
 from quora_han.data.tables import LISTED_COLUMNS, open_table
 from quora_han.tasks.label_cells import MAP_START
 from quora_han.tasks.labels import NO_WORDS, YES_WORDS, label_key
+from quora_han.tasks.numbers import holds_fractions, numbers_in
 
 PREVIEW_ROWS = 2000  # A preview has this many first rows, and up to as many of the later ones.
 FEW_VALUES = 30  # If a column has no more values than this, a preview shows every one.
@@ -89,8 +92,7 @@ class TablePreview:
 
     def spelled(self, name: str) -> str:
         """A column's name as the table spells it, or "" if there is no such column."""
-        alike = (own for own in self.names if column_key(own) == column_key(name))
-        return name if name in self.names else next(alike, "")
+        return spelled_in(self.names, name)
 
     def keys(self, name: str) -> set[str]:
         """The `label_key` of each of the column's values, but for the empty one."""
@@ -104,6 +106,15 @@ class TablePreview:
         """Whether the column's cells are all filled and all different, as ids are."""
         cells = self.values[name]
         return len({cell.strip() for cell in cells} - {""}) == len(cells)
+
+    def could_be_ids(self, name: str) -> bool:
+        """Whether the column's cells all differ, and are not measurements with fractions."""
+        return self.is_unique(name) and not holds_fractions(self.values[name])
+
+    def is_numeric(self, name: str) -> bool:
+        """Whether most of the column's filled cells are numbers. A few may say `NA`."""
+        filled = [cell for cell in self.values[name] if cell.strip()]
+        return 2 * int(np.isfinite(numbers_in(filled)).sum()) > len(filled)
 
     def is_yes_or_no(self, name: str) -> bool:
         """Whether the column's values are all spellings of yes or no, such as 1 or `false`."""

@@ -7,7 +7,7 @@ chunks, so that its memory depends on neither the number of rows nor their lengt
 import math
 import threading
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +17,14 @@ from quora_han.core.errors import InputError, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.dataset import Questions
+from quora_han.data.rows import (
+    CELL_CHARS,
+    CHUNK_CHARS,
+    MAX_TEXT_CHARS,
+    Rows,
+    joined_text,
+    other_cells,
+)
 from quora_han.data.table_files import TableFile
 from quora_han.data.tables import line_word, read_table, table_member
 from quora_han.data.targets import read_targets
@@ -25,9 +33,6 @@ from quora_han.tasks.task import RowLocator, Task
 Row = TypeVar("Row")
 TextRow = tuple[int, str, str, Sequence[str]]  # The line, the id, the text and other values.
 
-MAX_QUESTION_CHARS = 1_000_000  # A longer text is refused.
-CHUNK_CHARS = 8_000_000  # The size at which a chunk of rows is full.
-ROW_CHARS = 20  # Added to each row's size, so that empty texts fill a chunk too.
 # The comma of `1,5` or `0,125`, but not one that could separate thousands, as in `1,500`.
 DECIMAL_COMMA = r"(?<=^0),|,(?!\d{3}\b)"
 
@@ -68,13 +73,25 @@ def identified_rows(
 
 
 def text_rows(path: Path, settings: RunSettings, *keys: str) -> Iterator[TextRow]:
-    """`identified_rows` with each row's text. Several text columns are joined by a blank line."""
-    text_columns = len(column_names(settings.text_column))
-    for line, question_id, values in identified_rows(path, settings, "text_column", *keys):
-        text = values[0] if text_columns == 1 else "\n\n".join(filter(None, values[:text_columns]))
-        if len(text) > MAX_QUESTION_CHARS:
-            raise overlong_question(f"{path}, {line_word(path, settings)} {line}", text)
-        yield line, question_id, text, values[text_columns:]
+    """`identified_rows` with each row's text, for which several text columns are joined.
+
+    The values start with the row's `other_cells`: any second text, and any side columns.
+    """
+    text_key = "pair_columns" if settings.pair_columns else "text_column"
+    joined = 1 if settings.pair_columns else len(column_names(settings.text_column))
+    rows = identified_rows(path, settings, text_key, "feature_columns", *keys)
+    for line, question_id, values in rows:
+        text = values[0] if joined == 1 else joined_text(values[:joined])
+        longest = max(text, values[1], key=len) if settings.pair_columns else text
+        if len(longest) > MAX_TEXT_CHARS:
+            raise overlong_question(f"{path}, {line_word(path, settings)} {line}", longest)
+        yield line, question_id, text, values[joined:]
+
+
+def rows_of_chunk(chunk: list[TextRow], settings: RunSettings) -> Rows:
+    """What a model reads of some `text_rows`."""
+    columns = [[values[at] for *_, values in chunk] for at in range(other_cells(settings))]
+    return Rows.of(settings, [text for _, _, text, _ in chunk], columns)
 
 
 def line_rows(path: Path, settings: RunSettings, *_: str) -> Iterator[TextRow]:
@@ -85,16 +102,16 @@ def line_rows(path: Path, settings: RunSettings, *_: str) -> Iterator[TextRow]:
     file = TableFile(path, table_member(path), settings.encoding, line_end="\n")
     for number, line in enumerate(file.lines(), 1):
         text = line.removesuffix("\n").removesuffix("\r")
-        if len(text) > MAX_QUESTION_CHARS:
+        if len(text) > MAX_TEXT_CHARS:
             raise overlong_question(f"{path}, line {number}", text)
         yield number, str(number - 1), text, ()
 
 
 def overlong_question(place: str, text: str) -> InputError:
-    """The error for a text that passes MAX_QUESTION_CHARS."""
+    """The error for a text that passes MAX_TEXT_CHARS."""
     return InputError(
         f"{place}: the question has {len(text):,} characters, "
-        f"past the limit of {MAX_QUESTION_CHARS:,}. Shorten it, or remove the row."
+        f"past the limit of {MAX_TEXT_CHARS:,}. Shorten it, or remove the row."
     )
 
 
@@ -127,7 +144,8 @@ def read_labelled(
     def labelled(cells: list[str]) -> list[str]:
         return cells if len(rows) == len(cells) else [cells[row] for row in rows.tolist()]
 
-    questions = Questions(labelled(every.ids), labelled(every.texts), targets, table_rows=rows)
+    inputs = every.rows.with_columns(list(map(labelled, every.rows.columns())))
+    questions = Questions(labelled(every.ids), inputs, targets, table_rows=rows)
     cells_of = dict(zip(optional, map(labelled, columns[label_columns:]), strict=True))
     if settings.weight_column:
         questions.weights = checked_weights(cells_of["weight_column"], lambda at: place(rows[at]))
@@ -157,8 +175,10 @@ def read_with_columns(
     width = len(cells) // len(lines)
     wanted_columns = width - 1 if settings.id_column else width  # The id's column comes last.
     columns = [cells[position::width] for position in range(wanted_columns)]
+    own = other_cells(settings)
+    questions = Questions(ids, Rows.of(settings, texts, columns[:own]))
     label = f"{path}, {line_word(path, settings)}"
-    return Questions(ids, texts), columns, lambda row: f"{label} {lines[row]}"
+    return questions, columns[own:], lambda row: f"{label} {lines[row]}"
 
 
 # Values from a file, or from a user's program.
@@ -182,50 +202,7 @@ def checked_weights(values: Sequence[Any] | np.ndarray, place: RowLocator) -> np
     return weights
 
 
-def checked_texts(texts: Iterable[str]) -> list[str]:
-    """The texts as a list, after checking that each is a string and is not too long."""
-    # A string, a dict or a DataFrame would iterate without complaint, over letters or names.
-    if isinstance(texts, str | bytes) or hasattr(texts, "columns"):
-        raise InputError("Pass a list or a column of strings, not one string or a whole table.")
-    if isinstance(texts, Mapping) or not np.iterable(texts):
-        raise InputError(
-            f"Pass a list or a column of strings, not {texts!r:.40}. Of a dict, pass its values."
-        )
-    texts = list(texts)
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise InputError(
-                f"Text {index} is {text!r:.40}, not a string. Use '' for a missing one."
-            )
-        if len(text) > MAX_QUESTION_CHARS:
-            raise InputError(
-                f"Text {index} has over {MAX_QUESTION_CHARS:,} characters. Shorten it."
-            )
-    return texts
-
-
-# Rows in chunks.
-
-
-def sized_chunks(
-    rows: Iterable[Row], chars: Callable[[Row], int], max_chars: int | None = None
-) -> Iterator[list[Row]]:
-    """The rows in order, in chunks. `chars` gives a row's size.
-
-    A chunk ends with the row that takes it to `max_chars`, which is CHUNK_CHARS by default.
-    """
-    max_chars = max_chars or CHUNK_CHARS
-    chunk: list[Row] = []
-    size = 0
-    for row in rows:
-        chunk.append(row)
-        size += chars(row) + ROW_CHARS
-        if size >= max_chars:
-            yield chunk
-            chunk = []
-            size = 0
-    if chunk:
-        yield chunk
+# Rows from a pipe.
 
 
 def chunks_as_they_come(rows: Iterable[Row], chars: Callable[[Row], int]) -> Iterator[list[Row]]:
@@ -261,7 +238,7 @@ class RowBuffer(Generic[Row]):
                     while self.size >= CHUNK_CHARS:
                         self.changed.wait()
                     self.rows.append(row)
-                    self.size += self.chars(row) + ROW_CHARS
+                    self.size += self.chars(row) + CELL_CHARS
                     self.changed.notify()
         except Exception as error:
             self.error = error

@@ -191,8 +191,10 @@ class SampleSubmission:
 
         It is one that is named so, or else the first, unless that holds a placeholder.
         """
+        if len(self.header) == 1:
+            return []
         named = [place for place, name in enumerate(self.header) if ID_NAME.fullmatch(name)]
-        for place in (*named, 0) if len(self.header) > 1 else ():
+        for place in (*named, 0):
             cells = self.columns[place]
             if not self.names_answer(place) and (len(set(cells)) > 1 or len(cells) == 1):
                 return [place]
@@ -216,8 +218,8 @@ class SampleSubmission:
         if unmatched := row_of_id.keys() ^ ids:
             raise InputError(
                 f"{self.path} and the test file differ in {len(unmatched)} ids, such as "
-                f"{min(unmatched)!r}. Their first are {ids[0]!r} and {test_ids[0]!r}. Spell them "
-                f"alike, download both again, or remove {self.path.name}."
+                f"{min(unmatched)!r}. Their first ids are {ids[0]!r} and {test_ids[0]!r}. Spell "
+                f"them alike, download both again, or remove {self.path.name}."
             )
         self.check_length(len(test_ids))
         return np.array([row_of_id[sample_id] for sample_id in ids])
@@ -242,9 +244,13 @@ class SampleSubmission:
             if found := [key for key in map(class_key, endings) if key in numbers]:
                 answers[place] = numbers[found[0]]
         if len(candidates) == 1:
-            return answers if self.asks_for_one_class(answers) else {candidates[0]: None}
+            if self.asks_for_one_class(answers) or not self.task.fits_one_column:
+                return answers
+            return {candidates[0]: None}
         if len(answers) > 1 and len(set(answers.values())) == len(answers):
             return answers
+        if not self.task.fits_one_column:
+            return {}
         label = column_key(str(self.settings.label_column))
         return {self.keys.index(label): None} if label in self.keys else {}
 
@@ -265,13 +271,13 @@ class SampleSubmission:
         placeholders = [
             place
             for place in unanswered
-            if self.keys[place] in in_training or all(map(is_number, set(columns[place])))
+            if self.keys[place] in in_training or all(map(is_placeholder, set(columns[place])))
         ]
         if copied := [place for place in unanswered if place not in placeholders]:
             log.warning(f"{self.path}: the submission repeats its cells in {self.listed(copied)}")
 
         unseen_classes = []
-        if len(answers) > 1:
+        if len(answers) > 1 or not self.task.fits_one_column:
             unseen_classes = [at for at in placeholders if self.keys[at] not in in_training]
             self.check_classes(answers, unseen_classes)
         for place in unseen_classes:
@@ -317,7 +323,7 @@ def class_key(name: str) -> str:
     return column_key(label_key(name))
 
 
-def is_number(cell: str) -> bool:
+def is_placeholder(cell: str) -> bool:
     """Whether a cell is a number or empty, as a placeholder for an answer is."""
     return not cell.strip() or bool(NUMBER.fullmatch(cell.strip()) or is_fraction(cell))
 

@@ -1,4 +1,4 @@
-"""Table files below the level of their format: finding one, its lines, and reading from a pipe.
+"""Table files below the level of their format: their lines, folders of texts, and pipes.
 
 `OpenTable` is what the reader of each format offers. `delimited.py` has the one for CSV and TSV,
 and `record_tables.py` has the others.
@@ -28,31 +28,10 @@ from quora_han.data.streams import (
 
 NumberedRows = Iterator[tuple[int, Sequence[str]]]  # The line where each row starts; its values.
 
-# What `find_table` looks for, in order of preference.
-TABLE_SUFFIXES = [
-    ".csv",
-    ".csv.zip",
-    ".csv.gz",
-    ".zip",
-    ".tsv",
-    ".tsv.zip",
-    ".tsv.gz",
-    ".jsonl",
-    ".jsonl.zip",
-    ".jsonl.gz",
-    ".ndjson",
-    ".parquet",
-]
-# These are as often something else, such as settings or notes, so they come second.
-DOUBTFUL_SUFFIXES = [".json", ".json.zip", ".json.gz", ".xlsx"]
 # The name of a file with one text in a folder of such. Newsgroup posts have only a number.
 TEXT_FILE_NAME = re.compile(r"(?i).*\.(txt|text|md|eml)|[^.]+|[\d.]+|\d+\.[0-9a-f]{32}")
-# A name such as sample_submission, sampleSubmission or sample_submission_null.
-SAMPLE_NAME = re.compile(
-    r"(?i)(sample|example)[_ -]?(sub|solution)|submission[_ -]?(sample|example|format|template)"
-)
 MAX_ROW_CHARS = 4_000_000  # So that an unclosed quote cannot pull a whole file into memory.
-START_CHARS = 100
+START_CHARS = 100  # Enough of a file's start to tell its format.
 BYTE_ORDER_MARK = "\ufeff"
 # A byte that does not decode is read as a lone surrogate, so that its line can be named.
 UNDECODED_BYTE = re.compile(r"[\ud800-\udfff]")
@@ -152,25 +131,6 @@ class TableFile:
             ) from None
 
 
-def find_table(folder: Path, stem: str) -> Path | None:
-    """The folder's table called `stem`, plain or compressed, in any letter case."""
-    files = sorted(path for path in folder.glob("*") if path.is_file() or path.is_symlink())
-    by_name = {path.name.lower(): path for path in files}
-    for suffix in TABLE_SUFFIXES + DOUBTFUL_SUFFIXES:
-        name = stem.lower() + suffix
-        if name in by_name:
-            return by_name[name]
-    return None
-
-
-def find_sample(folder: Path) -> Path | None:
-    """The folder's sample submission, under its usual name or else the shortest like it."""
-    stems = {path.name.partition(".")[0] for path in folder.glob("*")}
-    likely = sorted(filter(SAMPLE_NAME.search, stems), key=lambda stem: (len(stem), stem))
-    tables = (find_table(folder, stem) for stem in ("sample_submission", *likely))
-    return next(filter(None, tables), None)
-
-
 def is_text_file(path: Path) -> bool:
     """Whether a file's name suits a single text."""
     return bool(TEXT_FILE_NAME.fullmatch(path.name))
@@ -204,6 +164,12 @@ def holds_texts(folder: Path) -> bool:
 def column_key(name: str) -> str:
     """The form in which column names are compared: `question_text` for ` Question Text`."""
     return "_".join(name.casefold().split())
+
+
+def spelled_in(names: Sequence[str], name: str) -> str:
+    """A column's name as it is spelled among a table's `names`, or "" if it is not there."""
+    alike = (own for own in names if column_key(own) == column_key(name))
+    return name if name in names else next(alike, "")
 
 
 def wrong_encoding(place: str, encoding: str) -> InputError:

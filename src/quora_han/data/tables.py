@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from quora_han.core.errors import InputError, brief_repr
@@ -67,10 +66,10 @@ def record_format(file: TableFile) -> type[RecordTable] | None:
     return FastTextLines if is_fasttext else None
 
 
-def read_columns(table: OpenTable, max_rows: int | None = None) -> list[tuple[str, ...]]:
-    """The values of every column, in the order of `table.names`, for the first rows or for all."""
+def read_columns(table: OpenTable) -> list[tuple[str, ...]]:
+    """The values of every column, in the order of `table.names`."""
     every_column = list(range(len(table.names)))
-    rows = [values for _, values in islice(table.rows(every_column), max_rows)]
+    rows = [values for _, values in table.rows(every_column)]
     return list(zip(*rows, strict=True))
 
 

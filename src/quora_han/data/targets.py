@@ -10,9 +10,9 @@ from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.table_files import column_key
-from quora_han.tasks.catalog import TASKS, task_of_labels
+from quora_han.tasks.catalog import TASKS, asked_task_name, task_of_fractions, task_of_labels
 from quora_han.tasks.label_cells import read_label_cells
-from quora_han.tasks.labels import JOINER, NO_WORDS, label_key, log_merged_spellings, split_labels
+from quora_han.tasks.labels import JOINER, NO_WORDS, label_key
 from quora_han.tasks.multilabel import Multilabel
 from quora_han.tasks.task import LabelColumns, RowLocator, Task
 
@@ -35,13 +35,15 @@ def read_targets(
     is_missing = rows_marked_missing(columns, settings.missing_labels, known)
     cells = blanked(columns, is_missing)
 
-    implied = ""
+    task_name = (
+        task.name if task else asked_task_name(settings) or task_of_fractions(cells, settings)
+    )
     if len(cells) == 1:
-        separator = separator_for(cells[0], settings, task)
+        separator = separator_for(cells[0], settings, TASKS.get(task_name))
         lone, are_lists = read_label_cells(cells[0], locate, separator, known)
         cells = [lone]
         if are_lists and settings.positive_label == RunSettings.positive_label:
-            implied = Multilabel.name
+            task_name = task_name or Multilabel.name
     is_empty = empty_rows(cells)
     if (is_missing if task and task.has_label_lists else is_empty).all():
         raise InputError(
@@ -49,8 +51,7 @@ def read_targets(
             "and missing_labels."
         )
     if task is None:
-        task = task_of_labels(cells, locate, settings, implied)
-        review_classes(task, cells)
+        task = task_of_labels(cells, locate, settings, task_name)
 
     if not (task.has_label_lists and empty_is_an_answer(cells)):
         is_missing |= is_empty
@@ -58,12 +59,13 @@ def read_targets(
     if is_missing.any():
         warn_of_unlabelled(columns, np.flatnonzero(is_missing), locate)
         cells = [[column[row] for row in rows.tolist()] for column in cells]
-    return Targets(task, rows, task.encode(cells, lambda at: locate(rows[at])))
+    values = task.encode(cells, lambda at: locate(rows[at]))
+    task.review_labels(cells, values, are_new=not known)
+    return Targets(task, rows, values)
 
 
-def separator_for(column: list[str], settings: RunSettings, task: Task | None) -> str:
+def separator_for(column: list[str], settings: RunSettings, kind: type[Task] | None) -> str:
     """The setting `label_separator`, or what the task implies in place of `auto`: "" or `|`."""
-    kind = type(task) if task else TASKS.get(settings.task)
     if settings.label_separator != "auto":
         return settings.label_separator
     if kind is None:
@@ -142,18 +144,3 @@ def warn_of_unlabelled(columns: LabelColumns, rows: np.ndarray, locate: RowLocat
         f"{locate(rows[0])}: {len(rows):,} rows have no label, and are set aside "
         f"({brief_list(found, 4)}). {remedy}"
     )
-
-
-def review_classes(task: Task, columns: LabelColumns) -> None:
-    """Point out the choices that were made in turning a training table's labels into classes."""
-    if len(columns) > 1:
-        return
-    spellings = list(dict.fromkeys(columns[0]))
-    if task.has_label_lists:
-        spellings = [name for cell in spellings for name in split_labels(cell)]
-    log_merged_spellings(spellings)
-    if "-1" in map(label_key, task.classes):
-        log.warning(
-            "-1 is read as a class. If it means that a row has no label, pass "
-            "--set missing_labels=-1"
-        )

@@ -19,7 +19,7 @@ from quora_han.core.cache import user_cache
 from quora_han.core.errors import InputError, RunError
 from quora_han.core.files import folder_lock, remove_all, write_json, write_text
 from quora_han.core.logs import log
-from quora_han.data.table_files import find_table
+from quora_han.data.input_files import tables_for
 from quora_han.data.vector_store import STORE_FILES, VectorStore
 from quora_han.kaggle.client import KaggleError, require, run_client, wait_for, with_retries
 from quora_han.kaggle.kernel import QUORA
@@ -231,14 +231,14 @@ def download_competition(folder: Path, competition: Competition, *, force: bool 
             write_text(folder / COMPETITION_MARKER, competition.slug)
 
     expected = QUORA_FILES if competition.is_quora else ("train", "test")
-    missing = [start for start in expected if not any(name.startswith(start) for name in names)]
+    missing = [start for start in expected if not any(start in name.lower() for name in names)]
     if missing:
         log.warning("Kaggle's archive holds no %s.", " or ".join(missing))
 
 
 def is_downloaded(folder: Path, competition: Competition) -> bool:
     """Whether `folder` has the competition's files. If it has another's, that is an InputError."""
-    train = find_table(folder, "train")
+    train = next(iter(tables_for(folder, "train")), None)
     if not train:
         return False
     marker = folder / COMPETITION_MARKER

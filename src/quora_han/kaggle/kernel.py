@@ -24,8 +24,8 @@ from quora_han.core.process import KERNEL_INPUT, configure_process, process_star
 from quora_han.core.settings import ADDED_PARTS, PLUGIN_HINT, Settings
 from quora_han.core.watchdog import Watchdog
 from quora_han.data.dataset import Dataset
+from quora_han.data.input_files import stored_as, tables_for
 from quora_han.data.inputs import read_inputs
-from quora_han.data.table_files import find_table
 from quora_han.data.vector_sets import VectorSets, by_set_name
 from quora_han.data.vector_store import is_store, open_store
 from quora_han.models.catalog import learner_class
@@ -184,7 +184,7 @@ def input_root() -> Path:
 
 def read_mounts(root: Path, settings: Settings, slug: str = QUORA) -> tuple[Dataset, VectorSets]:
     """Check that every source which the settings need is attached, and then read the tables."""
-    folder = competition_folder(root, slug)
+    folder = competition_folder(root, slug, settings)
     stores = attached_stores(root)
     log.info("inputs: %s", ", ".join(map(str, [folder, *stores])))
     vector_sets = VectorSets(by_set_name(map(open_store, stores)), folder)
@@ -194,18 +194,25 @@ def read_mounts(root: Path, settings: Settings, slug: str = QUORA) -> tuple[Data
             require_vectors(root, vector_sets, member)
         if learner.needs_encoder(member):
             require_encoder(root, member)
-    return read_inputs(folder, settings), vector_sets
+    return read_inputs(folder, settings, require_test=True), vector_sets
 
 
-def competition_folder(root: Path, slug: str) -> Path:
+def competition_folder(root: Path, slug: str, settings: Settings) -> Path:
     """The folder with the competition's tables, in whichever of Kaggle's layouts it is."""
-    places = (root / slug, root / "competitions" / slug, root)
-    folder = next((place for place in places if find_table(place, "train")), root)
-    if not (find_table(folder, "train") and find_table(folder, "test")):
-        raise missing_source(
-            root, f"Found no train.csv and test.csv of {slug}. Attach the whole competition."
-        )
-    return folder
+
+    def has_table(folder: Path, role: str) -> bool:
+        name = getattr(settings, f"{role}_file")
+        return bool(stored_as(folder, name) if name else tables_for(folder, role))
+
+    for folder in (root / slug, root / "competitions" / slug, root):
+        if has_table(folder, "train") and has_table(folder, "test"):
+            return folder
+    raise missing_source(
+        root,
+        f"Found no {settings.train_file or 'train.csv'} and {settings.test_file or 'test.csv'} of "
+        f'{slug}. Attach the whole competition, or name its files under "train_file" and '
+        '"test_file" in KERNEL_SETTINGS.',
+    )
 
 
 def attached_stores(root: Path) -> list[Path]:

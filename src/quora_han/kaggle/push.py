@@ -19,9 +19,9 @@ from quora_han.core.errors import InputError, RunError
 from quora_han.core.files import folder_lock
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
+from quora_han.data.input_files import find_sample, find_table
 from quora_han.data.questions import read_ids
 from quora_han.data.submission import filled_columns
-from quora_han.data.table_files import find_sample, find_table
 from quora_han.data.tables import open_table, read_columns
 from quora_han.data.vector_store import open_store
 from quora_han.kaggle.client import (

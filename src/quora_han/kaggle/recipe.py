@@ -11,7 +11,7 @@ from quora_han.core.config import combine_settings
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json
 from quora_han.core.logs import log
-from quora_han.core.settings import Settings, UnchosenName
+from quora_han.core.settings import Settings, UnchosenName, has_quora_text
 from quora_han.data.vector_files import COMPETITION_VECTOR_NAMES
 from quora_han.kaggle.kernel import QUORA
 from quora_han.models.catalog import learner_class
@@ -127,8 +127,9 @@ def tested_recipe(tested: Settings, overrides: Json, plugins: Sequence[Path] = (
     han = Settings().flat()
     shared = changes(tested, han)
     is_label_named = not isinstance(tested.label_column, UnchosenName)
-    if is_label_named and tested.text_column != Settings.text_column:
-        shared["label_column"] = tested.label_column  # Left out, even `target` would be inferred.
+    if is_label_named and not has_quora_text(tested):
+        # A label called `target` equals the default, but without it the kernel would infer one.
+        shared["label_column"] = tested.label_column
     settings = shared | overrides
     if tested.members:
         settings["members"] = [changes(member, han | shared) for member in tested.members]

@@ -3,11 +3,13 @@
 from typing import Any, NoReturn
 
 from quora_han.core.errors import InputError
-from quora_han.core.settings import ADDED_PARTS, MemberSettings, add_choice
+from quora_han.core.settings import ADDED_PARTS, SIDE_MODEL, MemberSettings, add_choice
+from quora_han.models.bayes import BayesLearner
 from quora_han.models.frozen import FrozenLearner
 from quora_han.models.learner import Learner
 from quora_han.models.linear import LinearLearner
 from quora_han.models.neural.learner import FlatLearner, HanLearner, PluginNetworkLearner
+from quora_han.models.table import TableLearner
 from quora_han.models.transformer import TransformerLearner
 
 
@@ -28,8 +30,10 @@ LEARNERS: dict[str, type[Learner[Any]]] = {
     "han": HanLearner,
     "flat": FlatLearner,
     "linear": LinearLearner,
+    "bayes": BayesLearner,
     "frozen": FrozenLearner,
     "transformer": TransformerLearner,
+    SIDE_MODEL: TableLearner,
     "outside": OutsideLearner,
 }
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from quora_han.core.errors import InputError
 from quora_han.core.logs import log, progress_bar
-from quora_han.data.questions import sized_chunks
+from quora_han.data.rows import sized_chunks
 from quora_han.models.encoder_sources import open_network
 from quora_han.models.sentence_encoder import DESCRIPTION_FILE, EncoderChoice, SentenceEncoder
 

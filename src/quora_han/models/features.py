@@ -5,6 +5,9 @@
 - A transformer reads `PackedStrings`.
 - A layer on a frozen encoder reads `encodings`.
 
+These forms have an entry for each text. A pair's two texts follow each other, and `pairs.py` has
+what the linear models make of them.
+
 Each form is made once, for all the members that ask for it with the same rules. An exported model
 makes its features here too, so this module needs only numpy.
 """
@@ -23,6 +26,7 @@ from quora_han.core.ragged import offsets_of, ragged_take, segment_ids
 from quora_han.core.settings import ENCODER_VECTORS, Member, MemberSettings
 from quora_han.data.corpus import Corpus, build_corpus
 from quora_han.data.prose import SENTENCE_BREAK
+from quora_han.data.rows import Rows, text_numbers
 from quora_han.data.text_rules import UNSPACED_SCRIPT, TextRules, edited
 from quora_han.data.vector_lookup import (
     VectorRecipe,
@@ -35,12 +39,12 @@ from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
 
 # How many figures `BatchMaker.counts` gives for each text.
 COUNT_FEATURES = 5
+# They are scaled by constants, so that nothing about them is fitted to the data.
+TYPICAL_TOKENS = 12
+SHARE_SCALE = 4
 # The correction of a tuned word's vector is scaled down by this. Adam moves a rare word's code as
 # fast as any other weight, so at full scale the codes would learn the labels by heart.
 CORRECTION_SCALE = 0.02
-# The count features are scaled by constants, so that nothing about them is fitted to the data.
-TYPICAL_TOKENS = 12
-SHARE_SCALE = 4
 
 # The lengths of a word's n-grams, in bytes, counting a space on either side of the word.
 GRAM_SIZES = (2, 3, 4, 5)
@@ -77,13 +81,22 @@ def shared(make: Callable[..., Form]) -> Callable[..., Form]:
 
 @dataclass
 class Texts:
-    """Some texts, the members that will read them, and the forms made of them so far."""
+    """Some rows, the members that will read them, and the forms made of their texts so far."""
 
-    strings: list[str]
+    rows: Rows
     members: Collection[Member]
     vector_source: Callable[[str], VectorSource]  # Opens a set of word vectors by its name.
     open_encoder: Callable[[EncoderChoice], SentenceEncoder]
     made: dict[Hashable, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.strings = self.rows.every_text()
+
+    def blank_rows(self) -> np.ndarray:
+        """For each row, whether the members have nothing to go by: no word, and no side column."""
+        if self.rows.side:
+            return np.zeros(len(self.rows), bool)
+        return np.logical_and.reduce(self.wordless().reshape(len(self.rows), -1), axis=1)
 
     @shared
     def corpus(self, rules: TextRules) -> Corpus:
@@ -128,7 +141,7 @@ class Texts:
         ]
         vectors, known = vocabulary_vectors(words, recipe, vector_sets)
         capitals = [(word[:1].isupper(), word.isupper() and len(word) > 1) for word in words]
-        return EmbeddedCorpus(corpus, vectors, known, np.array(capitals))
+        return EmbeddedCorpus(corpus, vectors, known, np.array(capitals), self.rows.texts_per_row)
 
 
 def word_encoder(member: MemberSettings) -> EncoderChoice | None:
@@ -153,6 +166,15 @@ class EmbeddedCorpus:
     vectors: np.ndarray  # (words, dim)
     known: np.ndarray  # (words,): whether any vector set has the word.
     capitals: np.ndarray  # (words, 2): whether it is capitalised, and whether it is all upper case.
+    texts_per_row: int = 1
+
+    def documents_of(self, rows: np.ndarray) -> np.ndarray:
+        """The numbers in the corpus of these rows' texts."""
+        return text_numbers(rows, self.texts_per_row)
+
+    def by_row(self, values: np.ndarray) -> np.ndarray:
+        """A value for each text of the corpus, as (rows, texts_per_row)."""
+        return values.reshape(-1, self.texts_per_row)
 
 
 class Batch(NamedTuple):
@@ -177,8 +199,8 @@ class BatchMaker:
         self.tuned_rows = np.fromiter(map(row_of.get, words, repeat(0)), int, len(words))
 
     def __call__(self, rows: np.ndarray) -> Batch:
-        """The batch of the documents numbered `rows`."""
-        tokens, sentences, documents = self.features.corpus.select(rows)
+        """The batch of these rows, each of which is one document or a pair of them."""
+        tokens, sentences, documents = self.features.corpus.select(self.features.documents_of(rows))
         distinct, words = np.unique(tokens, return_inverse=True)
         first_sentences = np.cumsum(documents) - documents
         texts = np.add.reduceat(sentences, first_sentences)
@@ -224,6 +246,8 @@ class HashedWords:
     words: np.ndarray  # (words,): the hash of each word of the vocabulary, in lower case.
     grams: np.ndarray  # The hashes of each word's character n-grams, end to end.
     gram_offsets: np.ndarray  # (words + 1,): where each word's part of `grams` starts.
+    # (documents, figures): how alike its two texts are, if each document was made of a pair.
+    likeness: np.ndarray | None = None
 
     def select(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The documents' token ids, the offsets at which documents start, and hashes (tokens, 2).
@@ -276,11 +300,15 @@ class PackedStrings:
 
     content: np.ndarray  # The UTF-8 bytes of all the texts, end to end.
     offsets: np.ndarray  # (texts + 1,): where each text starts in `content`.
+    texts_per_row: int = 1
 
-    def take(self, rows: np.ndarray) -> list[str]:
-        """The texts numbered `rows`."""
-        spans = zip(self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), strict=True)
-        return [self.content[start:end].tobytes().decode() for start, end in spans]
+    def take(self, rows: np.ndarray, most_chars: int) -> list[tuple[str, ...]]:
+        """Each of these rows' text, or its two texts, of up to so many characters each."""
+        numbers = text_numbers(rows, self.texts_per_row)
+        spans = zip(self.offsets[numbers].tolist(), self.offsets[numbers + 1].tolist(), strict=True)
+        texts = [self.content[start:end].tobytes().decode()[:most_chars] for start, end in spans]
+        starts = range(0, len(texts), self.texts_per_row)
+        return [tuple(texts[start : start + self.texts_per_row]) for start in starts]
 
 
 def plain_strings(strings: list[str], rules: TextRules) -> Iterator[str]:
@@ -288,6 +316,7 @@ def plain_strings(strings: list[str], rules: TextRules) -> Iterator[str]:
     editors = rules.editors(sentences=False)
     for text in strings:
         plain = reduce(edited, editors, text).replace(SENTENCE_BREAK, " ")
+        # Encoding replaces any lone surrogate, which a tokeniser would refuse.
         yield " ".join(plain.split()).encode(errors="replace").decode()
 
 
@@ -304,4 +333,4 @@ def packed_strings(texts: Texts, rules: TextRules) -> PackedStrings:
     lengths = np.array(list(map(len, encoded)), np.int64)
     # One byte is added, because workers map the array from a file and an empty one cannot be.
     content = np.frombuffer(b"".join([*encoded, b" "]), np.uint8)
-    return PackedStrings(content, offsets_of(lengths))
+    return PackedStrings(content, offsets_of(lengths), texts.rows.texts_per_row)

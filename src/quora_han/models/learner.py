@@ -9,12 +9,13 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
 from quora_han.core.errors import InputError, RunError
+from quora_han.core.files import Json
 from quora_han.core.settings import ENCODER_VECTORS, Member, MemberSettings, Settings
 from quora_han.models.features import Texts, word_encoder
 from quora_han.models.sentence_encoder import EncoderChoice
@@ -101,7 +102,7 @@ class Predictor(ABC, Generic[Features]):
 
     @abstractmethod
     def logits(self, features: Features, rows: np.ndarray, threads: int = 1) -> np.ndarray:
-        """The logits (len(rows), outputs) of the texts numbered `rows`, on up to `threads`."""
+        """The logits (len(rows), outputs) of the rows with these numbers, on up to `threads`."""
 
     def attention(self, features: Features, rows: np.ndarray) -> list[np.ndarray]:
         """The attention on the rows' tokens and on their sentences. Empty if the model has none."""
@@ -112,13 +113,14 @@ class Predictor(ABC, Generic[Features]):
 class FitInputs:
     """What a learner may know about one job. The held-out labels are not among it."""
 
-    rows: np.ndarray  # The numbers of the texts to train on.
-    targets: np.ndarray  # (len(rows), outputs). A teacher's soft labels lie between 0 and 1.
+    rows: np.ndarray  # The numbers of the rows to train on.
+    targets: np.ndarray  # (len(rows), outputs). Soft labels lie between 0 and 1.
     row_weights: np.ndarray  # (len(rows), 1), with a mean of 1.
     seed: tuple[int, int]
     step_budget: StepBudget
     # Scores a model for the learning curve. A fit records the result, and must not act on it.
     curve_point: Callable[[Predictor[Any]], dict[str, float]]
+    groups: np.ndarray | None = None  # (len(rows),): each row's group, if the run has any.
 
 
 @dataclass
@@ -140,6 +142,7 @@ class Learner(ABC, Generic[Features]):
 
     member: Member
     task: Task
+    texts_per_row: int = 1  # 2 for pairs.
 
     uses_vectors: ClassVar[bool] = False  # It reads word vectors.
     uses_encoder: ClassVar[bool] = False  # It starts from the pretrained `encoder`.
@@ -188,6 +191,10 @@ class Learner(ABC, Generic[Features]):
         It is called before any work, so it is also the place to fetch a file or to refuse.
         """
         return self
+
+    def with_values(self, values: Json) -> Self:
+        """This learner with other values for some settings, as for a trial of `tune`."""
+        return replace(self, member=Member.from_flat(self.member.flat() | values))
 
     def gpu_fault(self) -> str:
         """Why this process cannot train the model on its GPU, or "" if it can."""

@@ -2,6 +2,7 @@
 
 The features come in two blocks, each scaled to about unit length: "terms" are words and pairs of
 neighbouring words, and "grams" are character n-grams. A feature is known only by its hash.
+A pair of texts also has a few figures of their "likeness". Under a regression, the model is ridge.
 
 The block of n-grams is kept as a product, (documents, words) @ (words, n-grams). Multiplied out,
 it would take gigabytes at the competition's size.
@@ -14,24 +15,24 @@ import numpy as np
 
 from quora_han.core.ragged import offsets_of
 from quora_han.data.text_rules import TextRules
-from quora_han.models.features import HashedWords, Texts, columns_of, hashed_words
+from quora_han.models.features import HashedWords, Texts, columns_of
 from quora_han.models.learner import (
     FitInputs,
     FitResult,
-    Learner,
     Parts,
     Predictor,
-    SearchRanges,
     Weights,
 )
-from quora_han.models.linear_fit import Centred, LinearProblem
+from quora_han.models.linear_fit import Centred
+from quora_han.models.pairs import row_words
+from quora_han.models.penalty import PenalisedLearner, searched_c
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
 
 # L-BFGS stops after this many iterations, unless it has converged sooner.
 LINEAR_ITERATIONS = 60
-# With many outputs, it has converged when a step would lower the mean loss by less than this.
+# It has converged when a step would lower the mean loss by less than this.
 TOLERANCE = 1e-3
 # The past steps that L-BFGS remembers. Each takes two arrays as large as the weights.
 LBFGS_HISTORY = 6
@@ -39,18 +40,18 @@ LBFGS_HISTORY = 6
 FEWEST_DOCUMENTS = 2
 
 
-class LinearLearner(Learner[HashedWords]):
+class LinearLearner(PenalisedLearner[HashedWords]):
     """`model=linear`. For each block, its weights hold the features' hashes and their IDF.
 
-    Under "weights" they hold the coefficients, flattened from (terms + grams + 1, outputs). The
-    last row is the intercept.
+    Under "weights" they hold the coefficients, flattened from (features + 1, outputs), in the order
+    of a `TfidfMatrix`'s columns.
     """
 
     exported_kind = "linear"
 
     def prepare(self, texts: Texts) -> HashedWords:
         """Tokenise the texts, and hash each distinct word and its character n-grams."""
-        return hashed_words(texts, TextRules.of(self.member))
+        return row_words(texts, TextRules.of(self.member))
 
     def steps(self, rows: int) -> int:
         """A step is one iteration of L-BFGS over all the rows."""
@@ -59,30 +60,30 @@ class LinearLearner(Learner[HashedWords]):
     def fit(self, features: HashedWords, fitting: FitInputs) -> FitResult:
         """Choose the features from the training rows alone, and fit their coefficients."""
         table = NgramTable(features, fitting.rows)
-        vocabulary = table.learn_vocabulary()
+        vocabulary = table.learn_vocabulary(self.fewest_documents(features))
         tfidf = TfidfMatrix(table, vocabulary)
         del table  # Its hashes, two for each token, need not stay in memory during the fit.
-        fit = self.fit_one_output if self.task.outputs == 1 else self.fit_many_outputs
-        return FitResult(vocabulary | {"weights": fit(tfidf, fitting)})
+        return FitResult(vocabulary | {"weights": self.fit_coefficients(tfidf, fitting)})
 
-    def fit_many_outputs(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
+    def fewest_documents(self, features: HashedWords) -> int:
+        """How many of the training rows must have a feature, for it to be kept."""
+        return FEWEST_DOCUMENTS
+
+    def fit_coefficients(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
         """Minimise the summed loss plus an L2 penalty, whose strength is 1 / `linear_c`."""
-        member = self.member
+        has_two_classes = self.task.has_positive_class and self.task.outputs == 1
+        if has_two_classes and self.texts_per_row == 1:
+            return self.fit_two_classes(tfidf, fitting)
         centred = Centred(tfidf, len(fitting.rows))
-        problem = LinearProblem(
-            centred,
-            self.task,
-            fitting.targets,
-            fitting.row_weights,
-            member.positive_weight,
-            member.linear_c,
-        )
+        problem = self.problem(centred, fitting)
+        if self.chooses_penalty and not self.task.has_usual_penalty:
+            problem.c = searched_c(problem, fitting, TOLERANCE)
         fitting.step_budget.begin()
         weights = problem.solve(TOLERANCE, fitting.step_budget.advance)
         weights[-1] -= centred.shift(weights)
         return weights.ravel()
 
-    def fit_one_output(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
+    def fit_two_classes(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
         """The same with SciPy's L-BFGS, by which the contest's kernel keeps its exact results."""
         task = self.task
         positive_weight = self.member.positive_weight
@@ -122,10 +123,6 @@ class LinearLearner(Learner[HashedWords]):
         """The regression with these features and coefficients."""
         return LinearPredictor(weights)
 
-    def search_ranges(self) -> SearchRanges:
-        """The strength of the penalty, and the weight of the positive class."""
-        return {"linear_c": (0.1, 100.0), "positive_weight": (1.0, 4.0)}
-
     def exported_parts(self, models: list[Weights], float_type: type[np.floating]) -> Parts:
         """All the models as one table for each block, so that a text is looked up only once.
 
@@ -133,10 +130,12 @@ class LinearLearner(Learner[HashedWords]):
         then the IDF squared, from which a text's length is found. It is 0 where a model lacks the
         feature.
         """
-        coefficients = [coefficients_by_block(model) for model in models]
+        outputs = self.task.outputs
+        coefficients = [coefficients_by_block(model, outputs) for model in models]
         intercepts = np.stack([own["intercept"] for own in coefficients])
-        outputs = intercepts.shape[1]
         parts: Parts = {"bias.npy": intercepts}
+        if self.texts_per_row > 1:
+            parts["likeness.npy"] = np.stack([own["likeness"] for own in coefficients])
         for block in ("terms", "grams"):
             hashes = np.unique(np.concatenate([model[block] for model in models]))
             table = np.zeros((len(hashes), len(models), outputs + 1), float_type)
@@ -161,11 +160,12 @@ class LinearPredictor(Predictor[HashedWords]):
         return tfidf.logits(self.model["weights"].reshape(tfidf.width, -1))
 
 
-def coefficients_by_block(model: Weights) -> dict[str, np.ndarray]:
+def coefficients_by_block(model: Weights, outputs: int) -> dict[str, np.ndarray]:
     """A model's coefficients: (features, outputs) for each block, and the intercept (outputs,)."""
     terms = len(model["terms"])
-    weights = model["weights"].reshape(terms + len(model["grams"]) + 1, -1)
-    return {"terms": weights[:terms], "grams": weights[terms:-1], "intercept": weights[-1]}
+    weights = model["weights"].reshape(-1, outputs)
+    of_terms, of_grams, likeness = np.split(weights[:-1], [terms, terms + len(model["grams"])])
+    return {"terms": of_terms, "grams": of_grams, "likeness": likeness, "intercept": weights[-1]}
 
 
 class NgramTable:
@@ -175,6 +175,9 @@ class NgramTable:
         self.hashed = hashed
         tokens, self.token_offsets, self.term_hashes = hashed.select(documents)
         self.words = presence_matrix(tokens, self.token_offsets, len(hashed.words))
+        self.likeness = np.empty((len(documents), 0), np.float32)
+        if hashed.likeness is not None:
+            self.likeness = hashed.likeness[documents]
 
     def term_matrix(self, hashes: np.ndarray) -> "csr_matrix":
         """Which of the sorted `hashes` each document has, as (documents, len(hashes))."""
@@ -186,8 +189,8 @@ class NgramTable:
         columns = columns_of(self.hashed.grams, hashes)
         return presence_matrix(columns, self.hashed.gram_offsets, len(hashes))
 
-    def learn_vocabulary(self) -> Weights:
-        """For each block, the sorted hashes that recur, and their inverse document frequency."""
+    def learn_vocabulary(self, fewest_documents: int) -> Weights:
+        """For each block, the sorted hashes that so many documents have, and their IDF."""
         terms = np.unique(self.term_hashes)
         term_counts = self.term_matrix(terms).getnnz(axis=0)
         grams = np.unique(self.hashed.grams)
@@ -197,7 +200,7 @@ class NgramTable:
         documents = self.words.shape[0]
         vocabulary: Weights = {}
         for block, hashes, counts in (("terms", terms, term_counts), ("grams", grams, gram_counts)):
-            kept = counts >= FEWEST_DOCUMENTS
+            kept = counts >= fewest_documents
             idf = 1 + np.log((1 + documents) / (1 + np.minimum(counts[kept], documents)))
             vocabulary[block] = hashes[kept]
             vocabulary[f"{block}_idf"] = idf.astype(np.float32)
@@ -207,7 +210,7 @@ class NgramTable:
 class TfidfMatrix:
     """The matrix (documents, width) of TF-IDF features, which is kept only as its factors.
 
-    Its columns are the terms, then the n-grams, then a column of ones for the intercept.
+    Its columns are the terms, the n-grams, any figures of likeness, and ones for the intercept.
     """
 
     def __init__(self, table: NgramTable, vocabulary: Weights) -> None:
@@ -216,7 +219,9 @@ class TfidfMatrix:
         self.grams = table.gram_matrix(vocabulary["grams"])  # (words, grams)
         self.terms.data *= vocabulary["terms_idf"][self.terms.indices]
         self.grams.data *= vocabulary["grams_idf"][self.grams.indices]
-        self.width = self.terms.shape[1] + self.grams.shape[1] + 1
+        self.likeness = table.likeness  # (documents, figures)
+        self.block_widths = [block.shape[1] for block in (self.terms, self.grams, self.likeness)]
+        self.width = sum(self.block_widths) + 1
 
         term_squares = self.terms.power(2) @ np.ones(self.terms.shape[1])
         gram_squares = self.words @ (self.grams.power(2) @ np.ones(self.grams.shape[1]))
@@ -226,10 +231,12 @@ class TfidfMatrix:
 
     def logits(self, weights: np.ndarray) -> np.ndarray:
         """The matrix times `weights` (width, outputs), as (documents, outputs) of their type."""
-        terms = self.terms.shape[1]
-        of_terms, of_grams = np.split(weights[:-1].astype(np.float32, copy=False), [terms])
+        blocks = np.split(weights.astype(np.float32, copy=False), np.cumsum(self.block_widths))
+        of_terms, of_grams, of_likeness, _ = blocks
         logits = self.term_scale.astype(weights.dtype) * (self.terms @ of_terms)
         logits += self.gram_scale.astype(weights.dtype) * (self.words @ (self.grams @ of_grams))
+        if of_likeness.size:
+            logits += np.einsum("ij,jk->ik", self.likeness, of_likeness)
         logits += weights[-1]
         return logits
 
@@ -241,13 +248,15 @@ class TfidfMatrix:
 
         terms = self.terms.T @ scaled(self.term_scale)
         grams = self.grams.T @ (self.words.T @ scaled(self.gram_scale))
-        return np.concatenate([terms, grams, [errors.sum(axis=0)]])
+        likeness = np.einsum("ij,ik->jk", self.likeness, errors)
+        return np.concatenate([terms, grams, likeness, [errors.sum(axis=0)]])
 
     def column_squares(self) -> np.ndarray:
         """Each column's sum of squares, (width,), as if no two words of a text shared an n-gram."""
         terms = self.terms.power(2).T @ self.term_scale**2
         grams = self.grams.power(2).T @ (self.words.T @ self.gram_scale**2)
-        return np.concatenate([terms.ravel(), grams.ravel(), [len(self.term_scale)]])
+        likeness = (self.likeness**2).sum(axis=0)
+        return np.concatenate([terms.ravel(), grams.ravel(), likeness, [len(self.term_scale)]])
 
 
 def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> "csr_matrix":

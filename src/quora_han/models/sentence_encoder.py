@@ -2,15 +2,16 @@
 
 An encoder is a few files, which a run and an exported model each hold once:
 
-encoder.json     How it reads a text: its pooling, its prefix and its window.
-tokenizer.json   Its tokeniser.
-model.onnx       Its network, for ONNX Runtime; or else, for PyTorch,
-config.json      its architecture, and
+encoder.json       How it reads a text: its pooling, its prefix and its window.
+tokenizer.json     Its tokeniser.
+model.onnx         Its network, for ONNX Runtime; or else, for PyTorch,
+config.json        its architecture, and
 model.safetensors  its weights.
 """
 
 import hashlib
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -125,7 +126,7 @@ class SentenceEncoder:
         """The text's token ids, in as few framed windows of equal length as the encoder allows."""
         ids = self.token_ids(text)
         room = self.description["window"] - len(self.opening) - len(self.closing)
-        count = max(1, -(-len(ids) // room))
+        count = max(1, math.ceil(len(ids) / room))
         cuts = [len(ids) * part // count for part in range(count + 1)]
         framed = [self.opening + ids[start:end] + self.closing for start, end in pairwise(cuts)]
         return [window or [0] for window in framed]  # Some tokenisers frame nothing.

@@ -93,4 +93,4 @@ class TransformerLearner(Learner[PackedStrings]):
         require_extra("torch", "transformers", "onnxscript")
         from quora_han.models.transformer_onnx import encoder_parts
 
-        return encoder_parts(self.member, self.task, models)
+        return encoder_parts(self.member, self.task, models, self.texts_per_row)

@@ -21,11 +21,11 @@ from quora_han.models.transformer_torch import EncoderModel, torch
 from quora_han.tasks.task import Task
 
 
-def encoder_parts(member: Member, task: Task, models: list[Weights]) -> Parts:
+def encoder_parts(member: Member, task: Task, models: list[Weights], texts_per_row: int) -> Parts:
     """The files of an exported transformer: a graph for each of `models`, and their tokeniser."""
     first = EncoderModel.restored(models[0], member, task)
     first.network.encoder.set_attn_implementation("eager")
-    traced = trace_encoder(TraceableModel(first), member.encoder)
+    traced = trace_encoder(TraceableModel(first), member.encoder, first.reads_types(texts_per_row))
     graphs = {f"{number}.onnx": with_weights(traced, own) for number, own in enumerate(models)}
     return {
         **graphs,
@@ -42,9 +42,11 @@ class TraceableModel(torch.nn.Module):
         self.model = model
         self.network = model.network.cpu()
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """The logits (texts, outputs). The graph's inputs are named after these arguments."""
-        return self.model.forward(ids, mask)
+        return self.model.forward(ids, mask, types)
 
 
 def with_traced_network(files: dict[str, bytes], name: str) -> dict[str, bytes]:
@@ -68,21 +70,22 @@ class TraceableStates(torch.nn.Module):
         return self.layers(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
 
-def trace_encoder(module: torch.nn.Module, name: str) -> onnx.ModelProto:
-    """The graph of a module that takes token ids and a mask, for any number of any length.
+def trace_encoder(module: torch.nn.Module, name: str, with_types: bool = False) -> onnx.ModelProto:
+    """The graph of a module that takes token ids, a mask and perhaps types, of any shape.
 
     It is not optimised, so each weight keeps the name by which `with_weights` finds it.
     """
     ids = torch.zeros(2, 3, dtype=torch.long)
     mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
+    inputs = (ids, mask, 1 - mask) if with_types else (ids, mask)
     any_shape = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 module.eval(),
-                (ids, mask),
-                dynamic_shapes=[any_shape, any_shape],
+                inputs,
+                dynamic_shapes=[any_shape] * len(inputs),
                 dynamo=True,
                 optimize=False,
                 verbose=False,

@@ -103,6 +103,7 @@ class TokenIds:
     ids: np.ndarray  # The ids of all the texts, end to end.
     offsets: np.ndarray  # (texts + 1,): where each text starts in `ids`.
     truncated_share: float  # The share of the texts that had too many tokens.
+    types: np.ndarray | None = None  # Like `ids`: 1 in a pair's second text, if the encoder asks.
 
 
 class EncoderModel(Predictor[PackedStrings]):
@@ -170,22 +171,39 @@ class EncoderModel(Predictor[PackedStrings]):
         return truncation["max_length"]
 
     def tokenise(self, features: PackedStrings, rows: np.ndarray) -> TokenIds:
-        """The token ids of the texts numbered `rows`. A text with none gets one padding id."""
-        most_characters = LONGEST_TOKEN * self.max_tokens
-        ids = []
+        """The token ids of these rows' texts or pairs. A row with none gets one padding id."""
+        reads_types = self.reads_types(features.texts_per_row)
+        ids, types = [], []
         truncated = 0
         for start in range(0, len(rows), TOKENISED_ROWS):
-            texts = features.take(rows[start : start + TOKENISED_ROWS])
-            for encoding in self.tokenizer.encode_batch([text[:most_characters] for text in texts]):
+            texts = features.take(
+                rows[start : start + TOKENISED_ROWS], LONGEST_TOKEN * self.max_tokens
+            )
+            inputs = texts if features.texts_per_row > 1 else [text for [text] in texts]
+            for encoding in self.tokenizer.encode_batch(inputs):
                 ids.append(np.array(encoding.ids or [self.padding_id], np.int32))
+                if reads_types:
+                    types.append(np.array(encoding.type_ids or [0], np.int8))
                 if encoding.overflowing:
                     truncated += 1
-        lengths = np.array(list(map(len, ids)))
-        return TokenIds(np.concatenate(ids), offsets_of(lengths), truncated / len(rows))
+        offsets = offsets_of(np.array(list(map(len, ids))))
+        all_types = np.concatenate(types) if reads_types else None
+        return TokenIds(np.concatenate(ids), offsets, truncated / len(rows), all_types)
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor, dropout: float = 0) -> torch.Tensor:
-        """The logits (texts, outputs), from `ids` and their 0/1 `mask`, both (texts, tokens)."""
-        states = self.network.encoder(input_ids=ids, attention_mask=mask)[0]
+    def reads_types(self, texts_per_row: int) -> bool:
+        """Whether the encoder is told which text of a pair each token is from, as BERT is."""
+        return texts_per_row > 1 and getattr(self.network.encoder.config, "type_vocab_size", 0) > 1
+
+    def forward(
+        self,
+        ids: torch.Tensor,
+        mask: torch.Tensor,
+        types: torch.Tensor | None = None,
+        dropout: float = 0,
+    ) -> torch.Tensor:
+        """The logits (texts, outputs). `ids`, their 0/1 `mask` and `types` are (texts, tokens)."""
+        typed = {} if types is None else {"token_type_ids": types}
+        states = self.network.encoder(input_ids=ids, attention_mask=mask, **typed)[0]
         mean = (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         mean = torch.nn.functional.dropout(mean, dropout, training=dropout > 0)
         return self.network.last(mean).float()
@@ -201,11 +219,16 @@ class EncoderModel(Predictor[PackedStrings]):
         for part in parts_of_like_length(lengths, self.device.type):
             present = np.arange(lengths[part].max()) < lengths[part, None]
             places, _ = ragged_take(tokens.offsets, batch[part])
-            padded = np.full(present.shape, self.padding_id, np.int64)
-            padded[present] = tokens.ids[places]
-            ids = torch.from_numpy(padded).to(self.device)
+            ids = self.padded(tokens.ids[places], present, self.padding_id)
+            types = None if tokens.types is None else self.padded(tokens.types[places], present, 0)
             mask = torch.from_numpy(present).to(self.device).long()
-            yield batch[part], self.forward(ids, mask, dropout)
+            yield batch[part], self.forward(ids, mask, types, dropout)
+
+    def padded(self, values: np.ndarray, present: np.ndarray, filler: int) -> torch.Tensor:
+        """The values where the mask `present` is true, and the filler elsewhere, on the device."""
+        table = np.full(present.shape, filler, np.int64)
+        table[present] = values
+        return torch.from_numpy(table).to(self.device)
 
     def logits(self, features: PackedStrings, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (len(rows), outputs).
@@ -303,8 +326,13 @@ def softmax_loss(targets: torch.Tensor, logits: torch.Tensor, weight: float) -> 
     return -targets * logits.log_softmax(1)
 
 
+def squared_loss(targets: torch.Tensor, logits: torch.Tensor, weight: float) -> torch.Tensor:
+    """Half the squared error (texts, outputs). It has no positive class to `weight`."""
+    return (logits - targets) ** 2 / 2
+
+
 # The loss for each value of `Task.link`.
-LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss}
+LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss, "identity": squared_loss}
 
 
 def training_precision(device: str, mixed: bool) -> torch.dtype:
@@ -363,7 +391,7 @@ class FineTuning:
         self.model.network.last.bias.data = self.tensor(task.initial_logits(fitting.targets))
 
         self.tokens = self.model.tokenise(features, fitting.rows)
-        self.targets = self.tensor(fitting.targets)
+        self.targets = self.tensor(task.link_targets(fitting.targets))
         self.row_weights = self.tensor(fitting.row_weights)
         if self.tokens.truncated_share > NOTABLE_TRUNCATION:
             log.warning(

@@ -48,6 +48,7 @@ class ModelHeader(TypedDict):
     made_by: str
     task: str
     classes: list[str]
+    units: NotRequired[Json]  # As `Task.stored` gives them. Not in version 1.
     threshold: float | list[float] | None
     blend: Json  # The arguments of `Blend`.
     prior: NotRequired[list[float] | None]  # The answer for a text without words.

@@ -1,4 +1,4 @@
-"""The kinds of member in an exported model: networks, linear models and pretrained encoders.
+"""The kinds of member in an exported model: networks, linear models, encoders and tables.
 
 Each is made from its settings and its parts of the file, and gives logits as (models, rows,
 outputs), with a model for each fold and seed.
@@ -15,6 +15,7 @@ from quora_han.core.ragged import offsets_of, ragged_take, segment_ids
 from quora_han.core.settings import Member
 from quora_han.data.text_rules import TextRules
 from quora_han.data.vector_lookup import VectorRecipe
+from quora_han.models.dense_layer import layer_logits
 from quora_han.models.features import (
     LONGEST_TOKEN,
     Batch,
@@ -22,13 +23,13 @@ from quora_han.models.features import (
     HashedWords,
     Texts,
     columns_of,
-    encodings,
-    hashed_words,
     packed_strings,
     word_encoder,
 )
 from quora_han.models.onnx_session import open_graph
+from quora_han.models.pairs import row_encodings, row_words
 from quora_han.models.sentence_encoder import EncoderChoice, open_tokenizer
+from quora_han.models.table import TablePredictor, side_table
 from quora_han.serving.file import PartReader
 
 # The most tokens in a group of rows, padding included. A larger group shares more of its words,
@@ -76,7 +77,9 @@ class Networks:
         sentence_counts = np.diff(corpus.document_offsets)
         sentence_lengths = np.diff(corpus.sentence_offsets)
         longest_sentences = np.maximum.reduceat(sentence_lengths, corpus.document_offsets[:-1])
-        return logits_by_group(logits_of, sentence_counts, longest_sentences)
+        by_row = make_batch.features.by_row
+        heights, widths = by_row(sentence_counts).sum(axis=1), by_row(longest_sentences).max(axis=1)
+        return logits_by_group(logits_of, heights, widths)
 
     def graph_inputs(self, batch: Batch) -> dict[str, np.ndarray]:
         """The batch's fields that the graph takes, with a padded table in place of any lengths."""
@@ -106,10 +109,12 @@ class LinearModels:
         self.term_table = widened_if_small(parts.array("terms-table.npy"))
         self.grams = parts.array("grams.npy")
         self.gram_table = widened_if_small(parts.array("grams-table.npy"))
+        # For pairs, the weights (models, figures, outputs) of the two texts' likeness.
+        self.likeness = parts.array("likeness.npy") if "likeness.npy" in parts else None
 
     def logits(self, texts: Texts) -> np.ndarray:
         """The logits of `texts`, as (models, rows, outputs)."""
-        hashed = hashed_words(texts, self.rules)
+        hashed = row_words(texts, self.rules)
         if len(texts.strings) == 1:
             return self.lone_logits(hashed)[:, None]
         gram_features = columns_of(hashed.grams, self.grams)
@@ -132,7 +137,8 @@ class LinearModels:
             return logits.swapaxes(0, 1)
 
         lengths = np.diff(hashed.corpus.token_offsets())
-        return logits_by_group(logits_of, np.ones_like(lengths), lengths)
+        logits = logits_by_group(logits_of, np.ones_like(lengths), lengths)
+        return logits if self.likeness is None else logits + hashed.likeness @ self.likeness
 
     def lone_logits(self, hashed: HashedWords) -> np.ndarray:
         """The same for a single text, as (models, outputs), in a third of the time."""
@@ -189,8 +195,23 @@ class FrozenLayers:
 
     def logits(self, texts: Texts) -> np.ndarray:
         """The logits of `texts`, as (models, rows, outputs)."""
-        vectors = encodings(texts, self.rules, self.encoder)
-        return vectors @ self.weights[:, :-1] + self.weights[:, -1:]
+        matrix = row_encodings(texts, self.rules, self.encoder)
+        return layer_logits(matrix, np.arange(len(texts.rows)), self.weights)
+
+
+class Tables:
+    """A member's models of the side columns."""
+
+    def __init__(self, member: Member, parts: PartReader) -> None:
+        self.models = [
+            TablePredictor(coding, parts.array(f"{number}.npy"))
+            for number, coding in enumerate(parts.json("codings.json"))
+        ]
+
+    def logits(self, texts: Texts) -> np.ndarray:
+        """The logits of `texts`, as (models, rows, outputs)."""
+        rows = np.arange(len(texts.rows))
+        return np.stack([model.logits(side_table(texts), rows) for model in self.models])
 
 
 class Encoders:
@@ -202,17 +223,20 @@ class Encoders:
         tokenizer = parts.json("tokenizer.json")
         self.tokenizer = open_tokenizer(tokenizer)
         self.graphs = [open_graph(parts.content(name)) for name in description["graphs"]]
+        self.reads_types = any(one.name == "types" for one in self.graphs[0].get_inputs())
         self.padding_id = description["padding"]
         # Text past this would be tokenised only to be cut off.
         self.max_chars = LONGEST_TOKEN * tokenizer["truncation"]["max_length"]
 
     def logits(self, texts: Texts) -> np.ndarray:
         """The logits of `texts`, as (models, rows, outputs)."""
-        strings = packed_strings(texts, self.rules).take(np.arange(len(texts.strings)))
+        strings = packed_strings(texts, self.rules).take(np.arange(len(texts.rows)), self.max_chars)
         # They are encoded one by one, as `encode_batch` starts threads that a fork would lack.
-        encoded = [self.token_ids(text) for text in strings]
-        ids = np.concatenate(encoded)
-        lengths = np.array([len(text_ids) for text_ids in encoded])
+        encoded = [self.tokenizer.encode(*own) for own in strings]
+        # A text without tokens gets a padding token, so that no row is empty.
+        ids = np.concatenate([one.ids or [self.padding_id] for one in encoded])
+        types = np.concatenate([one.type_ids or [0] for one in encoded])
+        lengths = np.array([len(one.ids) or 1 for one in encoded])
         offsets = offsets_of(lengths)
 
         def logits_of(rows: np.ndarray) -> np.ndarray:
@@ -221,20 +245,19 @@ class Encoders:
                 "ids": padded(ids[positions], row_lengths, filler=self.padding_id),
                 "mask": padded(np.ones_like(positions), row_lengths, filler=0),
             }
+            if self.reads_types:
+                inputs["types"] = padded(types[positions], row_lengths, filler=0)
             return np.stack([graph.run(None, inputs)[0] for graph in self.graphs])
 
         return logits_by_group(logits_of, np.ones_like(lengths), lengths)
 
-    def token_ids(self, text: str) -> list[int]:
-        """A text's token ids. One without any gets a padding token, so that no row is empty."""
-        return self.tokenizer.encode(text[: self.max_chars]).ids or [self.padding_id]
-
 
 # By the `kind` that the file's header gives each member.
-MEMBER_KINDS: dict[str, type[Networks | LinearModels | FrozenLayers | Encoders]] = {
+MEMBER_KINDS: dict[str, type[Networks | LinearModels | FrozenLayers | Tables | Encoders]] = {
     "networks": Networks,
     "linear": LinearModels,
     "frozen": FrozenLayers,
+    "table": Tables,
     "encoders": Encoders,
 }
 

@@ -18,6 +18,7 @@ from quora_han.core.errors import InputError
 from quora_han.core.files import Json, check_version
 from quora_han.core.settings import Member, Settings
 from quora_han.data.corpus import Corpus
+from quora_han.data.rows import Rows
 from quora_han.data.text_rules import TextRules, split_chunk, split_sentences
 from quora_han.data.vector_lookup import WordVectors, spellings
 from quora_han.data.vector_store import IndexedStore
@@ -86,7 +87,9 @@ class Model(Scorer):
         self.prior = header.get("prior")
         self.inputs = header.get("inputs", [])
         self.settings = Settings(**header["reading"])
-        self.task = named_task(header["task"], tuple(self.classes), self.settings)
+        self.task = named_task(
+            header["task"], tuple(self.classes), self.settings, header.get("units")
+        )
         self.blend = Blend(**header["blend"], task=self.task)
         self.stores = {
             name: compact_store(path, name, parts.within(f"vectors/{index}"))
@@ -105,7 +108,7 @@ class Model(Scorer):
             for folder in header.get("encoders", [])
         }
         # A first prediction shows whether the parts fit together, and builds the stores' indexes.
-        self.predict(["Do its parts fit?"])
+        self.predict(Rows.blank(self.settings, text="Do its parts fit?"))
         for encoder in self.encoders.values():
             encoder.files = {}  # Its network has loaded, and has its own copy of the weights.
 
@@ -123,11 +126,12 @@ class Model(Scorer):
         """Those in the header. A version 1 model has none."""
         return self.inputs
 
-    def texts(self, strings: list[str]) -> Texts:
-        """Wrap `strings` for the members to read, in the quickest way for their number."""
+    def texts(self, rows: Rows) -> Texts:
+        """Wrap the rows for the members to read, in the quickest way for their number."""
+        strings = rows.every_text()
         is_lone = len(strings) == 1 and len(strings[0]) <= LONE_TEXT_CHARS
         kind = LoneText if is_lone else ServedTexts
-        return kind(strings, self.members, self.stores.__getitem__, self.encoder)
+        return kind(rows, self.members, self.stores.__getitem__, self.encoder)
 
     def encoder(self, choice: EncoderChoice) -> SentenceEncoder:
         """A frozen encoder that the file holds."""

@@ -10,19 +10,19 @@ from typing import IO
 
 import numpy as np
 
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, brief_list
 from quora_han.core.files import Json, is_stream, user_output
 from quora_han.core.logs import log_only_to, progress_bar
-from quora_han.core.settings import RunSettings, Trait, setting_names
+from quora_han.core.settings import RunSettings, Trait, setting_names, text_columns
 from quora_han.data.columns import log_columns, with_columns_of_run
 from quora_han.data.questions import (
     TextRow,
-    checked_texts,
     chunks_as_they_come,
     line_rows,
-    sized_chunks,
+    rows_of_chunk,
     text_rows,
 )
+from quora_han.data.rows import GivenRows, Rows, cells_size, checked_rows, other_cells, sized_chunks
 from quora_han.data.table_files import is_pipe, opened_pipe
 from quora_han.models.features import Texts
 from quora_han.tasks.blend import Blend
@@ -48,8 +48,8 @@ class Scorer(ABC):
     chunk_chars: int | None = None  # The size of a chunk, if it is not the usual one.
 
     @abstractmethod
-    def texts(self, strings: list[str]) -> Texts:
-        """The strings, ready for the members to make their features of."""
+    def texts(self, rows: Rows) -> Texts:
+        """The rows, ready for the members to make their features of."""
 
     @abstractmethod
     def member_probabilities(self, texts: Texts) -> np.ndarray:
@@ -72,26 +72,30 @@ class Scorer(ABC):
         """`threshold` in the form that the task decides by."""
         return as_thresholds(self.threshold)
 
-    def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
-        """Each text's probability of being positive, or a column for each of `classes`."""
+    def predict_proba(self, texts: GivenRows) -> np.ndarray:
+        """Each text's probability of being positive, or a column for each of `classes`.
+
+        A model with a pair or side columns takes a DataFrame or a list of dicts, and one with only
+        a pair a list of tuples too. A regression gives its estimates, before any cut points.
+        """
         return self.task.squeeze(self.probabilities(texts))
 
-    def predict(self, texts: Iterable[str]) -> np.ndarray:
-        """For each text: 1 or 0 in a binary task, its class, or its labels joined by `|`."""
+    def predict(self, texts: GivenRows) -> np.ndarray:
+        """For each text: 1 or 0 of two classes, its class, its labels joined by `|`, or numbers."""
         return self.task.predictions(self.task.decide(self.probabilities(texts), self.decision))
 
-    def probabilities(self, texts: Iterable[str]) -> np.ndarray:
+    def probabilities(self, texts: GivenRows) -> np.ndarray:
         """The same as `predict_proba`, but always (texts, outputs)."""
         return self.blended(texts, self.member_probabilities)
 
-    def blended(self, texts: Iterable[str], members: Callable[[Texts], np.ndarray]) -> np.ndarray:
+    def blended(self, texts: GivenRows, members: Callable[[Texts], np.ndarray]) -> np.ndarray:
         """The blend, (texts, outputs), of the probabilities that `members` gives for each chunk."""
         parts = [np.empty((0, self.task.outputs))]
-        for strings in sized_chunks(checked_texts(texts), len, self.chunk_chars):
-            chunk = self.texts(strings)
+        for rows in checked_rows(texts, self.settings).chunks(self.chunk_chars):
+            chunk = self.texts(rows)
             probabilities = self.blend(members(chunk))
             if self.prior:
-                probabilities[chunk.wordless()] = self.prior
+                probabilities[chunk.blank_rows()] = self.prior
             parts.append(probabilities)
         return np.concatenate(parts)
 
@@ -109,7 +113,10 @@ def predict_file(
     `source` is a table of any size, or with `lines` a text on each line. It may be a pipe, and the
     answers then come as the rows do. `overrides` are settings that say how to read it.
     """
-    thresholds = chosen_thresholds(scorer, threshold)
+    thresholds = scorer.decision if threshold is None else scorer.task.thresholds_at(threshold)
+    if lines and other_cells(scorer.settings):
+        names = brief_list([*text_columns(scorer.settings), *scorer.settings.feature_columns])
+        raise InputError(f"This model reads the columns {names}. Pass a table, without --lines.")
     is_piped = is_pipe(source)
     with ExitStack() as stack:
         if is_piped:
@@ -133,23 +140,12 @@ def predict_file(
         write_rows(file, [list(answer_table(scorer, [], thresholds))])
         in_chunks = chunks_as_they_come if is_piped else sized_chunks
         done = 0
-        for chunk in in_chunks(read_rows(source, settings), text_length):
+        for chunk in in_chunks(read_rows(source, settings), row_size):
             write_rows(file, zip(*answer_table(scorer, chunk, thresholds).values(), strict=True))
             done += len(chunk)
             if bar is not None:
                 bar.update(len(chunk))
     return done
-
-
-def chosen_thresholds(scorer: Scorer, threshold: float | None) -> Thresholds:
-    """The model's own thresholds, or else the user's for every output."""
-    if threshold is None:
-        return scorer.decision
-    if not scorer.decision.size:
-        raise InputError("--threshold has no meaning where the likeliest class wins. Leave it out.")
-    if not 0 <= threshold <= 1:
-        raise InputError(f"--threshold must be from 0 to 1, not {threshold}.")
-    return np.full_like(scorer.decision, threshold)
 
 
 def reading_settings(
@@ -158,6 +154,11 @@ def reading_settings(
     """How to read `source`: as the model's training table was, but for the `allowed` overrides."""
     check_overrides(overrides, allowed)
     trained = scorer.settings
+    if overrides.get("text_column" if trained.pair_columns else "pair_columns"):
+        reads, option = ("a pair", "--pair A,B") if trained.pair_columns else ("one", "--text")
+        raise InputError(f"This model reads {reads} of a row's texts. Name that with {option}.")
+    if len(overrides.get("pair_columns", trained.pair_columns)) != len(trained.pair_columns):
+        raise InputError("A pair takes two different columns, as in --pair first,second.")
     settings = with_columns_of_run(trained, source, overrides)
     if (settings.id_column, settings.text_column) != (trained.id_column, trained.text_column):
         log_columns(settings, ("id_column", "text_column"))
@@ -173,16 +174,16 @@ def check_overrides(overrides: Json, allowed: Sequence[str]) -> None:
             raise InputError(f"{key} {cause}. Only {', '.join(allowed)} can be set here.")
 
 
-def text_length(row: TextRow) -> int:
-    """The number of characters in a row's text."""
-    _, _, text, _ = row
-    return len(text)
+def row_size(row: TextRow) -> int:
+    """The size of a row's cells, by which a chunk fills."""
+    _, _, text, others = row
+    return cells_size([text, *others])
 
 
 def answer_table(scorer: Scorer, rows: list[TextRow], thresholds: Thresholds) -> dict[str, Cells]:
     """The output's columns for these rows, by name. With no rows, it only shows the header."""
     ids = [row_id for _, row_id, _, _ in rows]
-    probabilities = scorer.probabilities(text for _, _, text, _ in rows)
+    probabilities = scorer.probabilities(rows_of_chunk(rows, scorer.settings))
     decided = scorer.task.decide(probabilities, thresholds)
     return {"qid": ids, **scorer.task.output_table(probabilities, decided)}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
-from quora_han.core.settings import RunSettings
+from quora_han.core.settings import RunSettings, has_quora_text
 from quora_han.tasks.classification import SigmoidOutputs
 from quora_han.tasks.labels import (
     NO_WORDS,
@@ -18,6 +18,7 @@ from quora_han.tasks.labels import (
     two_spellings,
 )
 from quora_han.tasks.metrics import Predictions, choose_threshold
+from quora_han.tasks.numbers import are_soft_labels, checked_numbers
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
 
@@ -42,6 +43,8 @@ class Binary(SigmoidOutputs):
         if len(columns) > 1:
             raise InputError("task=binary takes one label_column. Name one, or leave task out.")
         spellings = columns[0]
+        if settings.positive_label == RunSettings.positive_label and are_soft_labels(spellings):
+            return "0", "1"
         counts = count_classes(spellings)
         commonest_first = sorted(counts, key=lambda name: (-counts[name], name))
         positive = positive_class(commonest_first, settings.positive_label)
@@ -66,9 +69,11 @@ class Binary(SigmoidOutputs):
         return negative, positive
 
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
-        """1 for the positive class and 0 for the negative one. Any other label is refused."""
+        """1 for the positive class, 0 for the negative one, or a soft label between the two."""
         if len(columns) > 1:
             raise InputError("A run with two classes takes one label_column. Name one.")
+        if tuple(map(label_key, self.classes)) == ("0", "1") and are_soft_labels(columns[0]):
+            return checked_numbers(columns[0], "the label", locate)[:, None]
         classes = self.classes if self.knows_negative else self.classes_with_guess(columns[0])
         return np.array(class_numbers(columns[0], classes, locate), np.int8)[:, None]
 
@@ -186,11 +191,8 @@ class Binary(SigmoidOutputs):
     def class_titles(self, settings: RunSettings) -> tuple[str, str]:
         """What the report calls the negative and the positive rows."""
         negative, positive = self.classes
-        has_quora_columns = (
-            settings.text_column == RunSettings.text_column
-            and settings.label_column == RunSettings.label_column
-        )
-        if has_quora_columns and self.classes == ("0", "1"):
+        has_quora_label = settings.label_column == RunSettings.label_column
+        if has_quora_text(settings) and has_quora_label and self.classes == ("0", "1"):
             return "sincere", "insincere"
         if positive.isdigit() or positive.lower() in ("true", "false", "yes", "no"):
             # Such a name means nothing without its column's.

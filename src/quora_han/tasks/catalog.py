@@ -2,16 +2,23 @@
 
 from collections import Counter
 from difflib import get_close_matches
+from itertools import chain
 
 from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.files import Json
 from quora_han.core.settings import RunSettings, add_choice
 from quora_han.tasks.binary import Binary
+from quora_han.tasks.label_cells import could_be_numbered_labels
 from quora_han.tasks.labels import NO_WORDS, YES_WORDS, count_classes, label_key
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.tasks.multilabel import Multilabel
+from quora_han.tasks.numbers import are_soft_labels, holds_fractions
+from quora_han.tasks.regression import Regression
 from quora_han.tasks.task import LabelColumns, RowLocator, Task
 
-TASKS: dict[str, type[Task]] = {kind.name: kind for kind in (Binary, Multiclass, Multilabel)}
+TASKS: dict[str, type[Task]] = {
+    kind.name: kind for kind in (Binary, Multiclass, Multilabel, Regression)
+}
 
 MAX_CLASSES = 1000
 # Up to this many classes are believed, however few rows each has.
@@ -32,12 +39,18 @@ def add_task(kind: type[Task]) -> None:
         add_choice("metric", metric)
 
 
-def named_task(name: str, classes: tuple[str, ...], settings: RunSettings) -> Task:
-    """The task called `name`, with these classes and the settings' metric and threshold rule."""
+def named_task(
+    name: str, classes: tuple[str, ...], settings: RunSettings, stored: Json | None = None
+) -> Task:
+    """The task called `name`, with these classes and the settings' metric and threshold rule.
+
+    `stored` is what `Task.stored` gave, for a task that is opened again.
+    """
     if len(classes) > MAX_CLASSES:
         raise InputError(
             f"The labels have {len(classes):,} classes, past the limit of {MAX_CLASSES:,}. "
-            "Check the setting label_column, or merge the rare classes."
+            "Check the setting label_column, or merge the rare classes. If they are amounts, pass "
+            "--metric rmse."
         )
     kind = TASKS[name]
     metric = kind.default_metric if settings.metric == "auto" else settings.metric
@@ -45,20 +58,45 @@ def named_task(name: str, classes: tuple[str, ...], settings: RunSettings) -> Ta
         raise InputError(
             f"metric={metric} cannot score a {name} task. Choose from {', '.join(kind.metrics)}."
         )
-    return kind(classes, metric, settings.threshold)
+    return kind(classes, metric, settings.threshold, **(stored or {}))
 
 
 def task_of_labels(
-    columns: LabelColumns, locate: RowLocator, settings: RunSettings, implied: str = ""
+    columns: LabelColumns, locate: RowLocator, settings: RunSettings, name: str = ""
 ) -> Task:
-    """The task for a training table: the one that the settings name, or else its labels' own.
-
-    `implied` is the task's name, if the form in which the labels were stored has told it.
-    """
-    name = settings.task
-    if name == "auto":
-        name = implied or infer_task_name(columns, locate, settings)
+    """The task for a training table: the one called `name`, or else its labels' own."""
+    name = name or infer_task_name(columns, locate, settings)
     return named_task(name, TASKS[name].classes_in(columns, locate, settings), settings)
+
+
+def asked_task_name(settings: RunSettings) -> str:
+    """The task that the settings name, or that their metric implies; or else ""."""
+    if settings.task != "auto":
+        return settings.task
+    return Regression.name if settings.metric in Regression.metrics else ""
+
+
+def task_of_fractions(columns: LabelColumns, settings: RunSettings) -> str:
+    """The task that numbers with fractions pose, or "" if the labels are not such numbers.
+
+    They are amounts, or under a metric for classes soft labels. One or two among zeros and ones
+    are more likely slips, and `1,2` may be two labels.
+    """
+    is_about_classes = settings.positive_label != RunSettings.positive_label
+    if is_about_classes or settings.label_separator not in ("auto", "none"):
+        return ""
+    if not holds_fractions(chain(*columns)):
+        return ""
+    may_be_lists = len(columns) == 1 and settings.label_separator == "auto"
+    if may_be_lists and could_be_numbered_labels(set(columns[0])):
+        return ""
+    if settings.metric != "auto":
+        soft = Binary.name if len(columns) == 1 else Multilabel.name
+        return soft if are_soft_labels(chain(*columns)) else ""
+    keys = Counter(label_key(cell) for cell in chain(*columns) if cell.strip())
+    others = keys.total() - keys["0"] - keys["1"]
+    are_slips = others < min(max(settings.folds, STRAY_SHARE * keys.total()), keys["0"], keys["1"])
+    return "" if are_slips else Regression.name
 
 
 def infer_task_name(columns: LabelColumns, locate: RowLocator, settings: RunSettings) -> str:
@@ -82,7 +120,8 @@ def infer_task_name(columns: LabelColumns, locate: RowLocator, settings: RunSett
         examples = brief_list(list(map(brief_repr, counts)), 3)
         raise InputError(
             f"{locate(0)}: most labels differ ({examples}), so they hardly look like classes. "
-            "Check label_column, or pass --set task=multiclass."
+            "Check label_column, or pass --set task=multiclass. If they are amounts, pass "
+            "--metric rmse."
         )
     return Multiclass.name
 

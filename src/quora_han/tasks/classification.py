@@ -7,10 +7,16 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from quora_han.core.errors import brief_list
+from quora_han.core.errors import InputError, brief_list
 from quora_han.core.logs import log
 from quora_han.tasks.label_cells import list_writer
-from quora_han.tasks.labels import is_fraction, label_key, two_spellings
+from quora_han.tasks.labels import (
+    is_fraction,
+    label_key,
+    log_merged_spellings,
+    split_labels,
+    two_spellings,
+)
 from quora_han.tasks.metrics import (
     Metric,
     Predictions,
@@ -23,16 +29,20 @@ from quora_han.tasks.metrics import (
     ratio_scorer,
     target_rate,
 )
-from quora_han.tasks.task import Cells, Task, Thresholds
+from quora_han.tasks.task import Cells, LabelColumns, Task, Thresholds
 
 # Test rows may be flagged this much more or less often, relatively, without a warning.
 TOLERATED_SHIFT = 0.25
 # Added to each class's rows, so that a class with a handful does not take over the blend.
 RARITY_SMOOTHING = 10
+# Least squares overstates how well the classes part, so its penalty converts with this factor.
+LINEAR_C_FACTOR = 0.5
+LINEAR_C_RANGE = (0.3, 40.0)
+SOFT_LABEL_CUT = 0.5  # From here on, a soft label is scored as a yes.
 
 
 class Classification(Task):
-    """A task whose targets and decisions are 0 or 1."""
+    """A task whose decisions are 0 or 1. So are its targets, unless they are soft labels."""
 
     metrics: ClassVar[dict[str, Metric]] = {
         "f1": Metric("F1"),
@@ -45,7 +55,37 @@ class Classification(Task):
     }
     ranking_name = "average_precision"
     has_false_positives = True
+    has_usual_penalty = True
+    value_range = (0, 1)
     exclusive: ClassVar[bool] = True  # Each row has exactly one of the classes.
+
+    @property
+    def competing_outputs(self) -> int:
+        """All of them."""
+        return self.outputs
+
+    def review_labels(self, columns: LabelColumns, targets: np.ndarray, are_new: bool) -> None:
+        """Mention soft labels, spellings that were merged, and a class that may mean no label."""
+        if (targets != self.scored_targets(targets)).any():
+            log.info("soft labels: they train as they are, and are cut at 0.5 to be scored")
+        elif are_new and len(columns) == 1:
+            spellings = list(dict.fromkeys(columns[0]))
+            if self.has_label_lists:
+                spellings = [name for cell in spellings for name in split_labels(cell)]
+            log_merged_spellings(spellings)
+            if "-1" in map(label_key, self.classes):
+                log.warning(
+                    "-1 is read as a class. If it means that a row has no label, pass "
+                    "--set missing_labels=-1"
+                )
+
+    def scored_targets(self, targets: np.ndarray) -> np.ndarray:
+        """Soft labels are cut at one half."""
+        return (targets >= SOFT_LABEL_CUT).astype(np.int8)
+
+    def inverse_penalty(self, ridge_penalty: float, ridge_error: float) -> float:
+        """As in discriminant analysis, logistic weights are about ridge's over its error."""
+        return float(np.clip(LINEAR_C_FACTOR / (ridge_penalty * ridge_error), *LINEAR_C_RANGE))
 
     def scorer(self, predictions: Predictions, metric: str) -> RowScorer:
         """Beside `metrics`, it knows precision and recall. Each is defined as in scikit-learn."""
@@ -199,6 +239,16 @@ class SigmoidOutputs(Classification):
     def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
         """Yes wherever the probability reaches the threshold."""
         return probabilities >= thresholds
+
+    def thresholds_at(self, probability: float) -> Thresholds:
+        """The same one for every output."""
+        if not 0 <= probability <= 1:
+            raise InputError(f"--threshold must be from 0 to 1, not {probability}.")
+        return np.full(self.outputs, probability)
+
+    def class_threshold(self, thresholds: Thresholds, number: int) -> float | None:
+        """That of its output."""
+        return float(self.by_class(thresholds)[number])
 
     def evaluation_figures(self, predictions: Predictions) -> dict[str, float]:
         """Precision and recall are added, since the thresholds trade one for the other."""

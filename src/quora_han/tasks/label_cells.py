@@ -254,6 +254,27 @@ def joins_labels(separator: str, counts: Counter[str], joined: list[str]) -> boo
     return 2 * free > parts.total() and not is_lone_name and not are_ratings
 
 
+def could_be_numbered_labels(cells: set[str]) -> bool:
+    """Whether numbers such as `1,2` could be lists of labels, and not ones with a decimal comma.
+
+    A list repeats no label, and its labels are plain whole numbers that stand in either place.
+    """
+    pairs = [split_labels(cell, ",") for cell in cells if "," in cell]
+    if not pairs or all(DECIMAL_RATING.fullmatch(",".join(pair)) for pair in pairs):
+        return False
+    are_plain = all(re.fullmatch(r"0|[1-9]\d*", name) for pair in pairs for name in pair)
+    if not are_plain or any(pair[0] == pair[1] for pair in pairs):
+        return False
+    firsts = {cell.partition(",")[0].strip() for cell in cells}
+    if sum(pair[1] in firsts for pair in pairs) > len(pairs) / 2:
+        return True
+    log.warning(
+        f"{brief_repr(','.join(min(pairs)))} is read as one number. If the comma joins several "
+        "labels, pass --set label_separator=,"
+    )
+    return False
+
+
 # Writing
 
 

@@ -107,7 +107,7 @@ def indicator_targets(
                 raise InputError(
                     f"{locate(column.index(spelling))}: the label {name!r} is "
                     f"{brief_repr(spelling)}, not 0 or 1. Correct it, or leave that column out of "
-                    "the setting label_column."
+                    "the setting label_column. If the columns hold amounts, pass --metric rmse."
                 )
         targets[:, output] = [keys[spelling] in YES_WORDS for spelling in column]
     return targets

@@ -16,7 +16,10 @@ from quora_han.tasks.labels import (
     warn_of_rare,
 )
 from quora_han.tasks.metrics import Predictions, target_rate
+from quora_han.tasks.numbers import numbers_in
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
+
+LONGEST_RATING_SCALE = 11  # From 0 to 10.
 
 
 class Multiclass(ManyOutputs):
@@ -63,6 +66,7 @@ class Multiclass(ManyOutputs):
                 f"{self.outputs} classes wins. Leave it out, or pass --set task=multilabel."
             )
         warn_of_rare(self.classes, targets, folds, source)
+        advise_on_numbers(self.classes)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """The softmax, in float64."""
@@ -85,6 +89,10 @@ class Multiclass(ManyOutputs):
     def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
         """The likeliest class, one-hot."""
         return np.eye(self.outputs, dtype=bool)[probabilities.argmax(axis=1)]
+
+    def thresholds_at(self, probability: float) -> Thresholds:
+        """There are none to set."""
+        raise InputError("--threshold has no meaning where the likeliest class wins. Leave it out.")
 
     def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
         """The class, in the sample's spelling."""
@@ -115,6 +123,23 @@ class Multiclass(ManyOutputs):
         """The rows that were confidently given another class."""
         targets, probabilities, decided = predictions
         return confidently_wrong(targets == 1, decided == 1, probabilities)
+
+
+def advise_on_numbers(classes: tuple[str, ...]) -> None:
+    """Point out classes that are all numbers, whose order a model of classes cannot use."""
+    numbers = numbers_in(classes)
+    if np.isnan(numbers).any():
+        return
+    if len(numbers) <= LONGEST_RATING_SCALE:
+        log.info("the classes are numbers. If they are ratings, pass --metric qwk")
+        return
+    # Classes are usually numbered without gaps, and amounts seldom are.
+    say = log.info if np.ptp(numbers) == len(numbers) - 1 else log.warning
+    say(
+        "each of %d numbers is read as a class. If they are amounts, pass --metric rmse, or for "
+        "ratings --metric qwk",
+        len(numbers),
+    )
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

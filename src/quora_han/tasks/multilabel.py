@@ -1,10 +1,12 @@
 """Any number of labels for a row: each label has its own probability and threshold."""
 
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from quora_han.core.errors import InputError
+from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.tasks.classification import ManyOutputs, SigmoidOutputs
 from quora_han.tasks.label_cells import sample_separator
@@ -16,6 +18,7 @@ from quora_han.tasks.labels import (
     warn_of_rare,
 )
 from quora_han.tasks.metrics import choose_threshold, target_rate
+from quora_han.tasks.numbers import are_soft_labels, checked_numbers
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
 
@@ -37,7 +40,10 @@ class Multilabel(ManyOutputs, SigmoidOutputs):
         return sorted_classes([name for cell in columns[0] for name in split_labels(cell)], locate)
 
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
-        """From one column of labels joined by `|`, or from a column of 0 and 1 for each label."""
+        """From one column of labels joined by `|`, or from a column for each label."""
+        if len(columns) == self.outputs and are_soft_labels(chain(*columns)):
+            named = zip(columns, self.classes, strict=True)
+            return np.column_stack([checked_numbers(cells, name, locate) for cells, name in named])
         if len(columns) > 1:
             return indicator_targets(columns, self.classes, locate)
         rows, names = [], []
@@ -59,6 +65,8 @@ class Multilabel(ManyOutputs, SigmoidOutputs):
         if (targets == targets[0]).all():
             raise InputError(f"{source}: every row has the same labels. Check label_column.")
         warn_of_rare(self.classes, targets, folds, source)
+        if (targets.sum(axis=1) == 1).all():
+            log.info("every row has exactly one label. If all must, pass --set task=multiclass")
 
     def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds:
         """Each label's own threshold, except under pooled F1, where one is best for them all."""

@@ -4,14 +4,17 @@ Targets, logits, probabilities and decisions are all arrays of (rows, outputs). 
 logits, the task turns those into probabilities, and thresholds turn those into decisions.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 
+from quora_han.core.errors import InputError
+from quora_han.core.files import Json
 from quora_han.core.settings import RunSettings
 from quora_han.tasks.metrics import Metric, Predictions, RowScorer
 
@@ -47,11 +50,20 @@ class Task(ABC):
     has_false_positives: ClassVar[bool] = False  # So the bias against groups can be measured.
     samples_every_stratum: ClassVar[bool] = False  # `train_rows` must keep enough rows of each.
     has_label_lists: ClassVar[bool] = False  # A cell lists labels, so an empty one is an answer.
+    has_usual_penalty: ClassVar[bool] = False  # A linear model need not search for its own.
+    quantity: ClassVar[str] = "probability"  # What a reader is told that `probabilities` are.
+    value_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # Of a probability.
+    threshold_name: ClassVar[str] = "threshold"
 
     @property
     def outputs(self) -> int:
         """How many logits a learner gives for each row."""
         return len(self.classes)
+
+    @property
+    def competing_outputs(self) -> int:
+        """Among how many outputs the rows are shared. With few rows each, a model trains longer."""
+        return 1
 
     # Reading the labels
 
@@ -65,6 +77,22 @@ class Task(ABC):
     @abstractmethod
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
         """The rows' targets. A cell that cannot be read raises an InputError naming its row."""
+
+    def review_labels(self, columns: LabelColumns, targets: np.ndarray, are_new: bool) -> None:
+        """Point out the choices made in reading a table's labels, which `are_new` in training."""
+        return
+
+    def scored_targets(self, targets: np.ndarray) -> np.ndarray:
+        """The targets that rows are split and scored by, from those that they train with."""
+        return targets
+
+    def fitted_to(self, targets: np.ndarray) -> Self:
+        """This task, with whatever it takes from the training rows beside their classes."""
+        return self
+
+    def stored(self) -> Json:
+        """The fields that `fitted_to` sets, which a run and an exported model keep."""
+        return {}
 
     @abstractmethod
     def strata(self, targets: np.ndarray) -> np.ndarray:
@@ -102,6 +130,18 @@ class Task(ABC):
     ) -> np.ndarray:
         """The gradient of the summed `loss` with respect to each logit."""
 
+    def spreads(self) -> np.ndarray:
+        """How far each output's probabilities range, by which a difference is large or small."""
+        return np.ones(self.outputs)
+
+    def link_targets(self, targets: np.ndarray) -> np.ndarray:
+        """The targets as a library's own form of `loss` takes them."""
+        return targets
+
+    def inverse_penalty(self, ridge_penalty: float, ridge_error: float) -> float:
+        """The `linear_c` that suits `loss`, from ridge regression's best penalty and its error."""
+        return 1 / ridge_penalty
+
     def initial_logits(self, targets: np.ndarray) -> np.ndarray:
         """Where the bias of a model's last layer starts, (outputs,)."""
         return np.zeros(self.outputs)
@@ -119,6 +159,14 @@ class Task(ABC):
     @abstractmethod
     def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
         """The answers, in the form that targets have."""
+
+    def thresholds_at(self, probability: float) -> Thresholds:
+        """The thresholds that `predict --threshold` asks for."""
+        raise InputError(f"--threshold has no meaning for a {self.name} task. Leave it out.")
+
+    def class_threshold(self, thresholds: Thresholds, number: int) -> float | None:
+        """The probability from which one of `classes` is predicted, if there is such a thing."""
+        return None
 
     def apply(
         self, targets: np.ndarray, probabilities: np.ndarray, thresholds: Thresholds
@@ -183,6 +231,10 @@ class Task(ABC):
         """What a table calls each output's column. `stem` is "target" or "probability"."""
         return [f"{stem}:{name}" for name in self.classes]
 
+    def exact_columns(self) -> list[str]:
+        """The columns of a run's tables that hold floats, which must be read back exactly."""
+        return self.columns("probability")
+
     def squeeze(self, values: np.ndarray) -> np.ndarray:
         """Drop the last axis if there is only one output, as users expect."""
         return values[..., 0] if self.outputs == 1 else values
@@ -191,9 +243,13 @@ class Task(ABC):
         """From a value for each output, on the last axis, to one for each of `classes`."""
         return values
 
+    def result_table(self, probabilities: np.ndarray, decided: np.ndarray) -> dict[str, Cells]:
+        """The last columns of a run's oof.csv and test.csv."""
+        return dict(zip(self.columns("probability"), probabilities.T.tolist(), strict=True))
+
     def output_table(self, probabilities: np.ndarray, decided: np.ndarray) -> dict[str, Cells]:
         """The columns that the `predict` command writes after the id."""
-        table = dict(zip(self.columns("probability"), probabilities.T.tolist(), strict=True))
+        table = self.result_table(probabilities, decided)
         return table | {"prediction": self.predictions(decided).tolist()}
 
     def default_submission(
@@ -201,6 +257,11 @@ class Task(ABC):
     ) -> dict[str, Cells]:
         """The columns of a submission after the id, where no sample shows another form."""
         return {"prediction": self.predictions(decided).tolist()}
+
+    @property
+    def fits_one_column(self) -> bool:
+        """Whether a row's whole answer can be written in one cell."""
+        return True
 
     def answer_cells(
         self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
@@ -232,6 +293,10 @@ class Task(ABC):
         """What an explanation calls an output, or None if it needs no name."""
         return self.classes[output]
 
+    def shown_answer(self, decided: np.ndarray, output: int) -> str | float:
+        """The prediction that an explanation of this output states. `decided` is one row."""
+        return self.answer_names(decided)[0]
+
     def row_losses(self, predictions: Predictions) -> np.ndarray:
         """The unweighted loss of each output of each row."""
         return self.loss(predictions.targets, self.logits(predictions.probabilities), 1)
@@ -243,6 +308,15 @@ class Task(ABC):
         is_wrong = (predictions.decided != predictions.targets) & candidates[:, None]
         order = np.argsort(-self.row_losses(predictions)[is_wrong], kind="stable")
         return [(row, output) for row, output in np.argwhere(is_wrong)[order[:limit]].tolist()]
+
+    def mistake_table(self, wrong: Predictions) -> dict[str, Cells]:
+        """The columns in which the `mistakes` command says what was wrong with these rows."""
+        quoted = wrong.probabilities[np.arange(len(wrong.targets)), self.mistaken_outputs(wrong)]
+        return {
+            "label": self.answer_names(wrong.targets),
+            "prediction": self.answer_names(wrong.decided),
+            "probability": quoted.tolist(),
+        }
 
     def mistaken_outputs(self, predictions: Predictions) -> np.ndarray:
         """For each wrong row, the output to quote: the wrong one furthest from its target."""

@@ -15,6 +15,7 @@ from quora_han.core.files import Json
 from quora_han.core.logs import LISTENERS, StageCosts, log, log_only_to, stage
 from quora_han.core.settings import RUN_WIDE_KEYS, Settings
 from quora_han.data.dataset import Dataset
+from quora_han.data.rows import Rows
 from quora_han.data.submission import SampleSubmission
 from quora_han.data.vector_lookup import are_same_vectors
 from quora_han.tasks.metrics import target_rate
@@ -23,7 +24,13 @@ from quora_han.training.claim import ClaimedFolder
 from quora_han.training.folder import RunFolder, job_file, tensor_file
 from quora_han.training.imported import ImportedRun
 from quora_han.training.plan import PlannedModel
-from quora_han.training.records import MemberMetrics, figure, merged_data_record, new_run_record
+from quora_han.training.records import (
+    MemberMetrics,
+    figure,
+    merged_data_record,
+    mistaken_rows,
+    new_run_record,
+)
 from quora_han.training.results import RunResults
 from quora_han.training.run import COPY_AGAIN, Run
 
@@ -94,10 +101,12 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
 def shared_settings(runs: Sequence[Run]) -> Settings:
     """The first run's settings, with the most demanding threshold rule of any, and no members."""
     rules = [run.settings.threshold for run in runs]
+    side_columns = dict.fromkeys(name for run in runs for name in run.settings.feature_columns)
     usual = "smooth" if "smooth" in rules else "auto"
     return replace(
         runs[0].settings,
         threshold=next(filter(target_rate, rules), usual),
+        feature_columns=tuple(side_columns),
         time_budget=0,
         name="",
         members=(),
@@ -189,8 +198,13 @@ def write_analysis(runs: Sequence[Run], results: RunResults) -> None:
     analyses = [run.analysis() for run in runs]
     with_vectors = next((one for one in analyses if "unknown_words" in one), analyses[0])
     # A run keeps only the texts of its own worst mistakes, so the blend's are chosen among those.
-    texts = {mistake["row"]: mistake["text"] for one in analyses for mistake in one["mistakes"]}
-    own = {"blank_rows": results.dataset.blank, "mistakes": results.mistakes(texts)}
+    known = {mistake["row"]: mistake for one in analyses for mistake in one["mistakes"]}
+    side = {column["name"]: column for one in analyses for column in one.get("side_columns", [])}
+    own = {
+        "blank_rows": results.dataset.blank,
+        "mistakes": results.mistakes(mistaken_rows(list(known.values())), list(known)),
+        "side_columns": list(side.values()),
+    }
     results.write_analysis({**with_vectors, **own})
 
 
@@ -207,12 +221,19 @@ def shared_dataset(runs: Sequence[Run], task: Task) -> Dataset:
                 f"{run.path} and {first.path} differ in their rows or folds, or in test.csv. "
                 "Train both on the same files, with the same folds, fold_seed and train_rows."
             )
+        if len(run.settings.pair_columns) != len(first.settings.pair_columns):
+            raise InputError(
+                f"Only one of {run.path} and {first.path} reads a pair, so no one row would suit "
+                "both. Train both with --pair."
+            )
     for one, other in combinations(runs, 2):
         check_same_texts(one, other)
 
     targets = table[task.columns("target")].to_numpy()
-    dataset = Dataset(task, table["qid"].tolist(), test_ids, [], targets, table["fold"].to_numpy())
-    for run in runs:
+    ids, folds = table["qid"].tolist(), table["fold"].to_numpy()
+    dataset = Dataset(task, ids, test_ids, Rows([]), targets, folds)
+    # With side columns no row is blank, so a run that has some comes first.
+    for run in sorted(runs, key=lambda run: not run.settings.feature_columns):
         if blank := run.analysis().get("blank_rows"):
             dataset.blank = blank
             break

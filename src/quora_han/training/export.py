@@ -15,7 +15,7 @@ from quora_han.core.errors import InputError
 from quora_han.core.files import atomic_path, is_stream
 from quora_han.core.logs import log, log_suited_to_notebook
 from quora_han.core.settings import Member, Settings, Trait, setting_names
-from quora_han.data.questions import sized_chunks
+from quora_han.data.rows import Rows
 from quora_han.data.text_rules import TextRules
 from quora_han.data.vector_lookup import spellings
 from quora_han.data.vector_store import STORE_RESERVED_ROWS
@@ -32,7 +32,7 @@ from quora_han.serving.file import (
 )
 from quora_han.serving.model import load_model
 from quora_han.training.outputs import check_output
-from quora_han.training.run import Run, as_run, texts_of_run
+from quora_han.training.run import Run, as_run, rows_of_run
 
 # The exported model is compared with the run on up to this many texts, and about this much text.
 COMPARED_ROWS = 2000
@@ -82,7 +82,7 @@ def export_run(run: Run, out: Path, source: Path | None, compaction: Compaction)
     Returns lines to print, by their headings: what the file holds, and how its answers differ.
     """
     check_export(run, out, compaction)
-    train, test = texts_of_run(run, source)
+    train, test = rows_of_run(run, source)
     sample = sample_of(test or train)
     with atomic_path(out.resolve()) as unfinished:
         with zipfile.ZipFile(unfinished, "w") as archive:
@@ -94,12 +94,12 @@ def export_run(run: Run, out: Path, source: Path | None, compaction: Compaction)
         exported = load_model(unfinished).probabilities(sample)
         original = run.probabilities(sample)
 
-    changed = run.task.decide(exported, run.decision) != run.task.decide(original, run.decision)
     differences = np.abs(exported - original).max(axis=1)
+    is_off = (np.abs(exported - original) > NOTABLE_DIFFERENCE * run.task.spreads()).any(axis=1)
     # One fold's models are bound to differ from the mean of all folds, so that draws no warning.
-    if differences.max() > NOTABLE_DIFFERENCE and compaction.fold is None:
+    if is_off.any() and compaction.fold is None:
         log.warning(
-            f"{np.mean(differences > NOTABLE_DIFFERENCE):.2%} of rows are {NOTABLE_DIFFERENCE} "
+            f"{is_off.mean():.2%} of rows are {NOTABLE_DIFFERENCE * run.task.spreads().min():.2g} "
             "off. Raise --words or --precision to come closer"
         )
 
@@ -110,7 +110,9 @@ def export_run(run: Run, out: Path, source: Path | None, compaction: Compaction)
     lines["compared on"] = f"{len(sample):,} {compared}"
     lines["largest difference"] = f"{differences.max():.6f}"
     lines["mean difference"] = f"{differences.mean():.6f}"
-    lines["decisions changed"] = f"{changed.any(axis=1).sum():,}"
+    ours, theirs = (run.task.decide(side, run.decision) for side in (exported, original))
+    if not np.array_equal(ours, exported):  # Estimates that are not cut are no decisions.
+        lines["decisions changed"] = f"{(ours != theirs).any(axis=1).sum():,}"
     return lines
 
 
@@ -126,13 +128,13 @@ def check_export(run: Run, out: Path, compaction: Compaction) -> None:
     for learner in run.learners.values():
         learner.check_exportable()
     # One prediction finds out whether the run lacks its vectors, its weights or a library.
-    run.probabilities([""], 0)
+    run.probabilities(Rows.blank(run.settings), 0)
 
 
-def sample_of(texts: list[str]) -> list[str]:
-    """Evenly spaced texts, few enough to compare the two models quickly."""
-    stride = len(texts) // COMPARED_ROWS + 1
-    return next(sized_chunks(texts[::stride], len, COMPARED_CHARACTERS))
+def sample_of(rows: Rows) -> Rows:
+    """Evenly spaced rows, few enough to compare the two models quickly."""
+    stride = len(rows) // COMPARED_ROWS + 1
+    return next(rows.part(slice(None, None, stride)).chunks(COMPARED_CHARACTERS))
 
 
 def write_members(archive: zipfile.ZipFile, run: Run, compaction: Compaction) -> None:
@@ -146,9 +148,7 @@ def write_members(archive: zipfile.ZipFile, run: Run, compaction: Compaction) ->
         write_parts(archive, f"members/{name}/", learner.exported_parts(models, float_type))
 
 
-def write_vectors(
-    archive: zipfile.ZipFile, run: Run, train: list[str], compaction: Compaction
-) -> int:
+def write_vectors(archive: zipfile.ZipFile, run: Run, train: Rows, compaction: Compaction) -> int:
     """Write a folder for each vector set, and return how many words' vectors they hold."""
     needed = training_words(run, train)
     count = 0
@@ -186,6 +186,7 @@ def write_header(archive: zipfile.ZipFile, run: Run) -> None:
         "made_by": f"quora-han {metadata.version('quora-han')}",
         "task": run.metrics["task"],
         "classes": run.metrics["classes"],
+        "units": run.task.stored(),
         "threshold": run.metrics["threshold"],
         "blend": run.metrics["blend"],
         "prior": run.prior,
@@ -214,7 +215,7 @@ def vector_set_names(run: Run) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def training_words(run: Run, train: list[str]) -> list[str]:
+def training_words(run: Run, train: Rows) -> list[str]:
     """The words of the training texts, with the other spellings that a look-up may fall back on."""
     texts = run.texts(train)
     words = []

@@ -18,11 +18,13 @@ from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, Settings
 from quora_han.data.dataset import Dataset, split_rows
 from quora_han.data.preview import LABEL_NAMES
-from quora_han.data.table_files import column_key
+from quora_han.data.rows import Rows
+from quora_han.data.table_files import column_key, spelled_in
 from quora_han.data.tables import column_position, open_table
 from quora_han.models.learner import FitResult
 from quora_han.tasks.catalog import named_task
 from quora_han.tasks.labels import label_key
+from quora_han.tasks.numbers import number_in
 from quora_han.tasks.task import Task
 from quora_han.training.folder import RunFolder
 from quora_han.training.jobs import Cost, JobResult
@@ -32,6 +34,7 @@ from quora_han.training.results import RunResults
 from quora_han.training.run import Run, as_run
 
 UNKNOWN_USAGE = {"seconds": 0.0, "cpu_seconds": 0.0, "peak_memory_gib": 0.0}
+TARGET_TOLERANCE = 1e-3
 SAME_ROWS = "Predict the same rows, under the same ids."
 
 
@@ -65,9 +68,7 @@ class PredictionTable:
 
     def spelled(self, name: str) -> str:
         """A column's name as the table spells it, or "" if there is no such column."""
-        if name in self.names:
-            return name
-        return next((own for own in self.names if column_key(own) == column_key(name)), "")
+        return spelled_in(self.names, name)
 
     def rows_of(self, ids: list[str]) -> np.ndarray:
         """The row of each id. The table must have these ids and no others."""
@@ -83,17 +84,18 @@ class PredictionTable:
             raise self.fault(extra[0], f"{cause}. {SAME_ROWS}")
         return rows
 
-    def numbers(self, names: list[str], ids: list[str]) -> np.ndarray:
-        """These columns, (ids, names). All lie from 0 to 1, so any comma is a decimal one."""
+    def numbers(self, names: list[str], ids: list[str], task: Task) -> np.ndarray:
+        """These columns, (ids, names), in the range that the task allows. A comma is a decimal."""
+        low, high = task.value_range
+        wanted = "a number" if np.isinf(high) else f"a number from {low} to {high}"
         columns = []
         for name in names:
-            cells = pd.Series(self.cells[name]).str.strip().str.lower().str.replace(",", ".")
-            numbers = pd.to_numeric(cells.replace({"true": "1", "false": "0"}), errors="coerce")
-            wrong = np.flatnonzero(~numbers.between(0, 1))
+            numbers = np.array([number_in(label_key(cell), True) for cell in self.cells[name]])
+            wrong = np.flatnonzero(~((low <= numbers) & (numbers <= high)))
             if len(wrong):
                 cause = f"{name} is {brief_repr(self.cells[name][wrong[0]])}"
-                raise self.fault(wrong[0], f"{cause}, not a number from 0 to 1. Correct it.")
-            columns.append(numbers.to_numpy(float))
+                raise self.fault(wrong[0], f"{cause}, not {wanted}. Correct it.")
+            columns.append(numbers)
         return np.stack(columns, axis=1)[self.rows_of(ids)]
 
     def probabilities(self, task: Task, ids: list[str]) -> np.ndarray:
@@ -101,15 +103,17 @@ class PredictionTable:
         others = [name for name in self.names if name not in (self.id_name, self.spelled("fold"))]
         others = [name for name in others if column_key(name) != "target"] or others
         only_other = others if len(others) == 1 else []
+        # A regression's classes are the names of its targets, which the table may hold too.
+        classes = task.classes if set(map(self.spelled, task.classes)) <= set(others) else ()
         if only_other and self.holds_labels(only_other[0]):
             raise InputError(
                 f"{self.table.place}: no column probability, and {only_other[0]!r} holds only 0 "
                 "and 1, as labels do. Add the probabilities, or rename it if it holds predictions."
             )
-        for names in (task.columns("probability"), task.classes, only_other):
+        for names in (task.columns("probability"), classes, only_other):
             found = [self.spelled(name) for name in names]
             if len(found) == task.outputs and all(found):
-                return self.numbers(found, ids)
+                return self.numbers(found, ids, task)
         raise InputError(
             f"{self.table.place}: no column {brief_list(task.columns('probability'), 3)} among "
             f"{brief_list(list(map(brief_repr, self.names)))}. Rename the probabilities' columns."
@@ -134,13 +138,15 @@ class PredictionTable:
                 f"{brief_list(task.columns('target'), 3)}, or name a run on the same rows too."
             )
         names = [self.spelled(name) for name in task.columns("target")]
-        return (self.numbers(names, ids) > 0.5).astype(np.int8)
+        return task.scored_targets(self.numbers(names, ids, task))
 
     def check_targets(self, task: Task, ids: list[str], expected: np.ndarray) -> None:
         """Refuse a table that has labels, unless they are the expected ones."""
         if not self.has_targets(task):
             return
-        is_wrong = (self.targets(task, ids) != expected).any(axis=1)
+        # Someone else's table may hold a target to fewer digits.
+        errors = np.abs(self.targets(task, ids) - expected)
+        is_wrong = (errors > TARGET_TOLERANCE * task.spreads()).any(axis=1)
         if is_wrong.any():
             row = self.rows_of(ids)[is_wrong.argmax()]
             raise self.fault(row, "its target is not the first run's. Check that the ids agree.")
@@ -157,11 +163,23 @@ class PredictionTable:
         """The task that the table's columns and labels show."""
         prefix = "probability:"
         classes = tuple(name.removeprefix(prefix) for name in self.names if name.startswith(prefix))
+        if not classes and (regression := self.regression(settings)):
+            return regression
         if not classes:
             return named_task("binary", ("0", "1"), settings)
         task = named_task("multiclass", classes, settings)
         has_one_class_each = (self.targets(task, self.ids).sum(axis=1) == 1).all()
         return task if has_one_class_each else named_task("multilabel", classes, settings)
+
+    def regression(self, settings: RunSettings) -> Task | None:
+        """The task of a table whose targets are not all 0 or 1."""
+        names = [name for name in self.names if column_key(name).partition(":")[0] == "target"]
+        classes = tuple(name.partition(":")[2] or name for name in names)
+        task = named_task("regression", classes, settings)
+        if not (names and self.has_targets(task)):
+            return None
+        targets = self.targets(task, self.ids)
+        return None if np.isin(targets, (0, 1)).all() else task.fitted_to(targets)
 
 
 class ImportedRun(Run):
@@ -226,7 +244,7 @@ def dataset_of_run(run: Run) -> Dataset:
     table = run.oof()
     targets = table[run.task.columns("target")].to_numpy()
     folds = table["fold"].to_numpy()
-    return Dataset(run.task, table["qid"].tolist(), run.test_ids(), [], targets, folds)
+    return Dataset(run.task, table["qid"].tolist(), run.test_ids(), Rows([]), targets, folds)
 
 
 def dataset_of_table(oof: PredictionTable, settings: Settings) -> Dataset:
@@ -236,7 +254,7 @@ def dataset_of_table(oof: PredictionTable, settings: Settings) -> Dataset:
     folds = oof.folds(oof.ids)
     if folds is None:
         folds = split_rows(task.strata(targets), None, settings)
-    return Dataset(task, oof.ids, [], [], targets, folds)
+    return Dataset(task, oof.ids, [], Rows([]), targets, folds)
 
 
 def fold_remarks(oof: PredictionTable, dataset: Dataset) -> list[str]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,15 @@ class Job:
     may_grow: bool = False  # It may take more than its share, if its time allows.
     probe: bool = False  # It only measures its own cost.
     rows: str = "rows"  # The labels' name in the scratch folder. A student's name holds {fold}.
+
+
+class Labels(NamedTuple):
+    """What the jobs share about a run's rows, beside their features. It is as in `Dataset`."""
+
+    targets: np.ndarray
+    weights: np.ndarray
+    folds: np.ndarray
+    groups: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -113,13 +122,14 @@ def run_job(job: Job, scratch: Path, report: Callable[[float], None] = lambda _:
 def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) -> JobResult:
     """Fit on every labelled row outside the job's fold, and predict all the other rows."""
     learner = job.learner
-    targets, weights, folds = open_shared(scratch / job.rows.format(fold=job.fold))
+    targets, weights, folds, groups = open_shared(scratch / job.rows.format(fold=job.fold))
     labelled_folds = folds[: len(weights)]
     train = np.flatnonzero(~np.isin(labelled_folds, (job.fold, TEST_ROW)))
     parts = {"held_out": job.fold, "test": TEST_ROW, "unlabelled": UNLABELLED_ROW}
     to_predict = np.flatnonzero(np.isin(folds, list(parts.values())))
     held_out = np.flatnonzero(folds == job.fold)
     curve_rows = held_out[:: math.ceil(len(held_out) / CURVE_ROWS)]
+    curve_targets = learner.task.scored_targets(targets[curve_rows])
 
     steps = learner.steps(len(train))
     step_budget = StepBudget(
@@ -136,7 +146,8 @@ def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) ->
         row_weights=weights[train, None] / (weights[train].mean() or 1),
         seed=(job.seed, job.fold),
         step_budget=step_budget,
-        curve_point=partial(curve_point, job, features, curve_rows, targets[curve_rows]),
+        curve_point=partial(curve_point, job, features, curve_rows, curve_targets),
+        groups=None if groups is None else groups[train],
     )
     fitted = learner.fit(features, inputs)
 

@@ -22,7 +22,8 @@ from quora_han.data.columns import with_columns_of_run
 from quora_han.data.dataset import Dataset, InputFile
 from quora_han.data.frames import TableSource, table_path, table_paths
 from quora_han.data.inputs import distinct_files, read_inputs
-from quora_han.data.questions import read_questions, sized_chunks
+from quora_han.data.questions import read_questions
+from quora_han.data.rows import Rows
 from quora_han.data.vector_lookup import are_same_vectors
 from quora_han.data.vector_sets import CachedVectorSets, VectorSets, as_paths, given_sources
 from quora_han.training.claim import STAGING, ClaimedFolder
@@ -138,15 +139,15 @@ def workers_for(choice: WorkerChoice) -> OpenWorkers:
     return partial(local_workers, workers=choice, set_up=set_up)
 
 
-def read_unlabelled(paths: list[Path], settings: Settings, dataset: Dataset) -> list[str]:
-    """The texts of these tables, which are read as the dataset's were and join its sources."""
+def read_unlabelled(paths: list[Path], settings: Settings, dataset: Dataset) -> Rows:
+    """The rows of these tables, which are read as the dataset's were and join its sources."""
     without_ids = settings.with_shared(dataset.chosen | {"id_column": ""})
-    texts = []
+    rows = Rows.blank(without_ids, 0)
     for path in distinct_files(paths):
         questions = read_questions(path, with_columns_of_run(without_ids, path, {}))
-        dataset.sources.append(InputFile("unlabelled", path, len(questions.texts)))
-        texts += questions.texts
-    return texts
+        dataset.sources.append(InputFile("unlabelled", path, len(questions.ids)))
+        rows += questions.rows
+    return rows
 
 
 def as_it_began(folder: ClaimedFolder, settings: Settings) -> Settings:
@@ -159,8 +160,8 @@ def as_it_began(folder: ClaimedFolder, settings: Settings) -> Settings:
     is_version_1 = stored.get("format_version") == 1
     if is_version_1 and load_settings("han", config) == as_version_1(settings):
         return as_version_1(settings)
-    if "prose_version" not in stored:  # That release's `best` had no frozen member.
-        members = tuple(member for member in settings.members if member.model != "frozen")
+    if "prose_version" not in stored:  # That release's presets had neither of these members.
+        members = tuple(one for one in settings.members if one.model not in ("frozen", "bayes"))
         settings = replace(settings, members=members)
     return without_later_settings(settings, stored)
 
@@ -235,6 +236,11 @@ class FinishedTeacher:
         table = run.oof()
         if (run.task.name, run.task.classes) != (dataset.task.name, dataset.task.classes):
             raise InputError(f"{run.path}: its task or classes differ. Name another --teacher.")
+        is_pair_alike = len(run.settings.pair_columns) == len(settings.pair_columns)
+        if not is_pair_alike or set(run.settings.feature_columns) - dataset.rows.side.keys():
+            raise InputError(
+                f"{run.path}: it reads other columns. Pass the same --pair and --features."
+            )
         _, folds = dataset.scored()
         if (
             table["qid"].tolist() != dataset.train_ids
@@ -245,15 +251,14 @@ class FinishedTeacher:
                 f"{run.path}: its rows or folds differ, so it has seen this run's held-out labels. "
                 "Train both on the same file, with the same folds, fold_seed and train_rows."
             )
-        run.probabilities([""], fold=0)  # If it cannot predict, that shows before any work.
+        # If it cannot predict, that shows before any work.
+        run.probabilities(Rows.blank(run.settings), fold=0)
 
-    def soft_labels(self, texts: list[str], fold: int) -> np.ndarray:
+    def soft_labels(self, rows: Rows, fold: int) -> np.ndarray:
         """The probabilities, (texts, outputs), that the models of one fold give."""
         run = self.run
-        log.info("%s fold %d: labelling %d texts", run.path, fold, len(texts))
-        parts = [
-            run.member_probabilities(run.texts(chunk), fold) for chunk in sized_chunks(texts, len)
-        ]
+        log.info("%s fold %d: labelling %d texts", run.path, fold, len(rows))
+        parts = [run.member_probabilities(run.texts(chunk), fold) for chunk in rows.chunks()]
         run.loaded.clear()  # The next fold needs other models, and a transformer's are large.
         weights = [member.teaching_weight for member in run.members.values()]
         return mean_of_teachers(run.task, np.concatenate(parts), weights)

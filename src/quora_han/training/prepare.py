@@ -10,14 +10,23 @@ from typing import Any
 import numpy as np
 
 from quora_han.core.config import DataShape, resolve_member
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, unused_name
 from quora_han.core.files import Json
 from quora_han.core.logs import log
-from quora_han.core.settings import ENCODER_VECTORS, MINILM, MULTILINGUAL, Member, Settings
+from quora_han.core.presets import SIDE
+from quora_han.core.settings import (
+    ENCODER_VECTORS,
+    MINILM,
+    MULTILINGUAL,
+    SIDE_MODEL,
+    Member,
+    Settings,
+)
 from quora_han.data.corpus import shape_of
 from quora_han.data.dataset import EXTRA_ROW, TEST_ROW, Dataset
 from quora_han.data.inputs import is_quora
 from quora_han.data.language import is_foreign
+from quora_han.data.side_columns import review_side_columns
 from quora_han.data.text_rules import UNSPACED_SCRIPT, TextRules
 from quora_han.data.vector_lookup import SAMPLED_WORDS_KEY, used_record
 from quora_han.data.vector_sets import VectorSets
@@ -28,7 +37,7 @@ from quora_han.models.encoder_sources import frozen_files, pinned_encoder
 from quora_han.models.features import Texts, stored_sets
 from quora_han.models.learner import Learner
 from quora_han.models.sentence_encoder import EncoderChoice
-from quora_han.training.jobs import Job, share_with_workers
+from quora_han.training.jobs import Job, Labels, share_with_workers
 from quora_han.training.records import Analysis
 
 LISTED_UNKNOWN_WORDS = 40
@@ -54,15 +63,17 @@ class Preparation:
         self.dataset = dataset
         self.vector_sets = vector_sets
         self.encoding_deadline = encoding_deadline  # On the `time.monotonic` clock.
-        self.is_foreign = is_foreign(dataset.texts[: len(dataset.train_ids)])
+        self.is_foreign = is_foreign(dataset.training_texts())
         self.advise()
         self.learners = make_learners(settings, dataset, vector_sets)
         self.members = [learner.member for learner in self.learners.values()]
         self.encoders: dict[EncoderChoice, TrainingEncoder] = {}
-        self.texts = Texts(dataset.texts, self.members, vector_sets.open, self.open_encoder)
+        self.texts = Texts(dataset.rows, self.members, vector_sets.open, self.open_encoder)
         self.jobs: dict[str, Job] = {}  # Each member's first job, from which the rest are copied.
         self.vector_records: dict[str, Json] = {}
         self.analysis = Analysis(blank_rows=dataset.blank)
+        if dataset.rows.side:
+            self.analysis["side_columns"] = review_side_columns(dataset)
 
     def advise(self) -> None:
         """Name the settings that would suit these texts better than the chosen ones."""
@@ -109,9 +120,10 @@ class Preparation:
         # Each training row's tokens and sentences, (rows, 2), as the first member reads it.
         first = next(iter(corpora.values()))
         lengths = np.diff([first.token_offsets(), first.document_offsets]).T
-        self.lengths = lengths[: len(self.dataset.train_ids)].astype(np.int32)
+        by_row = lengths.reshape(len(self.dataset.rows), -1, 2).sum(axis=1)
+        self.lengths = by_row[: len(self.dataset.train_ids)].astype(np.int32)
 
-        is_blank = self.texts.wordless()
+        is_blank = self.texts.blank_rows()
         folds = self.dataset.folds
         self.dataset.blank["train"] = np.flatnonzero(is_blank[folds >= 0]).tolist()
         self.dataset.blank["test"] = np.flatnonzero(is_blank[folds == TEST_ROW]).tolist()
@@ -119,7 +131,8 @@ class Preparation:
     def make_jobs(self, scratch: Path) -> None:
         """Save the labels and each member's features in `scratch`, and make its first job."""
         dataset = self.dataset
-        share_with_workers((dataset.targets, dataset.weights, dataset.folds), scratch / "rows")
+        labels = Labels(dataset.targets, dataset.weights, dataset.folds, dataset.groups)
+        share_with_workers(labels, scratch / "rows")
         features = self.make_features()
         for name, learner in self.learners.items():
             # Members that read the texts alike get the same object, which is saved only once.
@@ -231,17 +244,34 @@ def with_vectors_at_hand(settings: Settings, vector_sets: VectorSets) -> Setting
     return replace(with_encoder(settings), members=tuple(map(with_encoder, settings.members)))
 
 
+def with_side_member(settings: Settings) -> Settings:
+    """The settings, with a member that reads the side columns if there are any, and only then."""
+    members = settings.named_members()
+    of_text = [member for member in members.values() if member.model != SIDE_MODEL]
+    has_side_member = len(of_text) < len(members)
+    if has_side_member == bool(settings.feature_columns):
+        return settings
+    if not of_text:
+        raise InputError(f"model={SIDE_MODEL} reads side columns. Name them with --features.")
+    if has_side_member:
+        return replace(settings, members=tuple(of_text))
+    first, *others = of_text
+    side = replace(first, name=unused_name("side", set(members)), **SIDE)
+    # It takes seconds, so it comes early: a time budget cuts from the end.
+    return replace(settings, members=(first, side, *others))
+
+
 def make_learners(
     settings: Settings, dataset: Dataset, vector_sets: VectorSets
 ) -> dict[str, Learner[Any]]:
     """Each member's learner, with every `auto` filled in to suit the data."""
     # The rows that fold 0 trains on. The other folds have about as many.
     fold_rows = int(np.count_nonzero((dataset.folds > 0) | (dataset.folds == EXTRA_ROW)))
-    training_texts = dataset.texts[: len(dataset.train_ids)]
+    training_texts = dataset.training_texts()
 
     @cache
     def shape_under(rules: TextRules) -> DataShape:
-        return shape_of(training_texts, rules, fold_rows, dataset.task.outputs)
+        return shape_of(training_texts, rules, fold_rows, dataset.task.competing_outputs)
 
     learners = {}
     for name, asked in settings.named_members().items():
@@ -252,5 +282,5 @@ def make_learners(
             member = replace(
                 member, encoder_revision=pinned_encoder(EncoderChoice.of(member)).revision
             )
-        learners[name] = kind(member, dataset.task).resolved(asked)
+        learners[name] = kind(member, dataset.task, dataset.rows.texts_per_row).resolved(asked)
     return learners

@@ -16,6 +16,8 @@ from quora_han.core.files import Json
 from quora_han.core.logs import StageCosts
 from quora_han.core.settings import RunSettings
 from quora_han.data.dataset import TEST_ROW, BlankRows, Dataset
+from quora_han.data.rows import Rows
+from quora_han.data.side_columns import SideColumnRecord
 from quora_han.data.table_files import table_digest
 
 # A number; a list with one for each label; or None for a task without thresholds.
@@ -57,7 +59,7 @@ class BlendRecord(TypedDict):
     """The blend's weight for each member, and its bias."""
 
     weights: list[float]
-    bias: float
+    bias: float | list[float]
 
 
 class RowCounts(TypedDict):
@@ -73,7 +75,9 @@ class Metrics(TypedDict):
     task: str
     metric: str
     classes: list[str]
+    units: NotRequired[Json]  # As `Task.stored` gives them. Only a regression has any.
     score: float
+    score_without_side_columns: NotRequired[float]
     threshold: StoredThreshold
     rows: RowCounts
     blend: BlendRecord
@@ -95,9 +99,16 @@ class MistakeRecord(TypedDict):
     qid: str
     fold: int
     text: str
+    second_text: NotRequired[str]  # Of a pair.
     output: NotRequired[int]  # Version 1 knew only one.
-    target: int
+    target: float
     probability: float
+
+
+def mistaken_rows(records: list[MistakeRecord]) -> Rows:
+    """The texts of these mistakes, without their side columns."""
+    second_texts = [record["second_text"] for record in records if "second_text" in record]
+    return Rows([record["text"] for record in records], second_texts or None)
 
 
 class Analysis(TypedDict, total=False):
@@ -106,6 +117,7 @@ class Analysis(TypedDict, total=False):
     mistakes: list[MistakeRecord]
     blank_rows: BlankRows
     submission_order: list[int]  # As `Dataset` has it.
+    side_columns: list[SideColumnRecord]
     unknown_share: float
     cut_share: float
     unknown_words: list[tuple[str, int]]

@@ -16,7 +16,8 @@ from quora_han.core.files import atomic_path
 from quora_han.core.logs import StageCosts
 from quora_han.core.settings import Settings
 from quora_han.data.dataset import Dataset
-from quora_han.tasks.blend import cross_fit, fit_blend, stated_shares
+from quora_han.data.rows import Rows
+from quora_han.tasks.blend import BlendPrior, cross_fit, fit_blend
 from quora_han.tasks.catalog import TASKS
 from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Thresholds
@@ -54,8 +55,8 @@ class RunResults:
         self.members = by_member(models)
         self.oof, test_by_member, self.jobs = self.read_jobs()
 
-        self.shares = stated_shares([settings.named_members()[name] for name in self.members])
-        self.blend = fit_blend(self.task, self.targets, self.oof, self.shares)
+        self.blend_prior = BlendPrior.of([settings.named_members()[name] for name in self.members])
+        self.blend = fit_blend(self.task, self.targets, self.oof, self.blend_prior)
         self.prior = self.targets.mean(axis=0).tolist()
         self.test = self.blend(test_by_member)
         self.test[dataset.blank["test"]] = self.prior
@@ -83,7 +84,7 @@ class RunResults:
     def cross_fitted(self) -> tuple[Predictions, list[Thresholds]]:
         """Each fold's predictions by what the other folds chose, and each fold's thresholds."""
         blank = self.dataset.blank["train"]
-        return cross_fit(self.task, self.targets, self.oof, self.folds, blank, self.shares)
+        return cross_fit(self.task, self.targets, self.oof, self.folds, blank, self.blend_prior)
 
     @cached_property
     def thresholds(self) -> Thresholds:
@@ -111,7 +112,9 @@ class RunResults:
             "task": task.name,
             "metric": task.metric,
             "classes": list(task.classes),
+            **({"units": task.stored()} if task.stored() else {}),
             "score": task.score(honest),
+            **self.without_side_columns(),
             "threshold": stored_threshold(self.thresholds),
             **figures,
             "rows": {"train": len(self.targets), "test": len(self.test)},
@@ -122,6 +125,15 @@ class RunResults:
             "jobs": self.jobs,
         }
         return cast(Metrics, metrics)
+
+    def without_side_columns(self) -> dict[str, float]:
+        """The score of the members that read the text, if the blend has others too."""
+        shares, side_members = self.blend_prior
+        if not side_members:
+            return {}
+        of_text = np.delete(self.oof, side_members, axis=-1)
+        honest, _ = cross_fit(self.task, self.targets, of_text, self.folds, [], BlendPrior(shares))
+        return {"score_without_side_columns": self.task.score(honest)}
 
     def reported_scores(
         self, predictions: Predictions, prefix: str = ""
@@ -156,41 +168,43 @@ class RunResults:
             entries.append(cast(MemberMetrics, entry))
         return entries
 
-    def mistakes(self, texts: Mapping[int, str] | list[str]) -> list[MistakeRecord]:
-        """The worst mistakes among the rows that `texts` holds."""
-        has_text = np.ones(len(self.targets), bool)
-        if isinstance(texts, Mapping):
-            has_text = np.isin(np.arange(len(self.targets)), list(texts))
-        return [
-            MistakeRecord(
+    def mistakes(self, rows: Rows, numbers: Sequence[int] | None = None) -> list[MistakeRecord]:
+        """The worst mistakes. `rows` are the run's, or else only those with these `numbers`."""
+        places = np.arange(len(self.targets))  # Of each training row in `rows`.
+        if numbers is not None:
+            places[:] = -1
+            places[list(numbers)] = np.arange(len(numbers))
+        records = []
+        for row, output in self.task.worst_mistakes(self.tuned, places >= 0, LISTED_MISTAKES):
+            record = MistakeRecord(
                 row=row,
                 qid=self.dataset.train_ids[row],
                 fold=int(self.folds[row]),
-                text=texts[row],
+                text=rows.texts[places[row]],
                 output=output,
                 target=self.targets[row, output].item(),
                 probability=self.tuned.probabilities[row, output],
             )
-            for row, output in self.task.worst_mistakes(self.tuned, has_text, LISTED_MISTAKES)
-        ]
+            if rows.second_texts is not None:
+                record["second_text"] = rows.second_texts[places[row]]
+            records.append(record)
+        return records
 
     def write_tables(self) -> None:
         """Write oof.csv, and test.csv and submission.csv if there are test rows."""
-        dataset = self.dataset
-        probability_names = self.task.columns("probability")
-        write_columns(
-            self.folder.path / "oof.csv",
-            ["qid", "fold", *self.task.columns("target"), *probability_names],
-            [
-                dataset.train_ids,
-                self.folds.tolist(),
-                *self.targets.T.tolist(),
-                *self.tuned.probabilities.T.tolist(),
-            ],
-        )
+        dataset, task = self.dataset, self.task
+        honest, _ = self.cross_fitted
+        oof = {
+            "qid": dataset.train_ids,
+            "fold": self.folds.tolist(),
+            **dict(zip(task.columns("target"), self.targets.T.tolist(), strict=True)),
+            **task.result_table(honest.probabilities, honest.decided),
+        }
+        write_columns(self.folder.path / "oof.csv", list(oof), oof.values())
         if dataset.test_ids:
-            columns = [dataset.test_ids, *self.test.T.tolist()]
-            write_columns(self.folder.path / "test.csv", ["qid", *probability_names], columns)
+            answers = task.result_table(self.test, task.decide(self.test, self.thresholds))
+            test = {"qid": dataset.test_ids, **answers}
+            write_columns(self.folder.path / "test.csv", list(test), test.values())
         self.write_submission(self.thresholds)
 
     def write_analysis(self, analysis: Mapping[str, object]) -> None:
@@ -247,13 +261,15 @@ def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
         return key, f"{figure(metrics, key):.4f}{remark}"
 
     lines = [score_line(key) for key in metrics if key.startswith("cross_fold_")]
+    if "score_without_side_columns" in metrics:
+        lines.append(("without side columns", f"{metrics['score_without_side_columns']:.4f}"))
     if threshold is not None and not kind.metrics[metrics["metric"]].is_graded:
         is_tuned = isinstance(settings.threshold, str)
-        remark = "  (threshold tuned on these rows)" if is_tuned else ""
+        remark = f"  ({kind.threshold_name} tuned on these rows)" if is_tuned else ""
         lines.append(score_line(f"oof_{metrics['metric']}", remark))
     lines.append(score_line(f"oof_{kind.ranking_name}"))
     if threshold is not None:
-        lines.append(("threshold", value_range(threshold)))
+        lines.append((kind.threshold_name, value_range(threshold)))
     lines += [("cut for time", cut) for cut in metrics["cuts"]]
     lines += [("dropped", failure) for failure in metrics["failures"]]
     lines += [("warning", warning) for warning in metrics.get("warnings", [])]

@@ -3,7 +3,8 @@
 import hashlib
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,9 +22,11 @@ from quora_han.core.plugins import warn_of_edited_parts
 from quora_han.core.process import core_count
 from quora_han.core.settings import Member, Settings
 from quora_han.data.dataset import Questions
+from quora_han.data.input_files import find_sample
 from quora_han.data.inputs import InputTables
 from quora_han.data.questions import read_questions
-from quora_han.data.table_files import find_sample, table_digest
+from quora_han.data.rows import GivenRows, Rows
+from quora_han.data.table_files import table_digest
 from quora_han.data.vector_files import VectorFile
 from quora_han.data.vector_lookup import SAMPLED_WORDS_KEY, WordVectors, holds_used
 from quora_han.data.vector_sets import as_paths, as_store, given_sources
@@ -54,6 +57,7 @@ from quora_han.training.records import (
     Provenance,
     RunRecord,
     figure,
+    mistaken_rows,
 )
 from quora_han.training.results import run_summary
 
@@ -168,7 +172,9 @@ class SavedModel(Scorer):
         """Set the task, the blend and the threshold as training left them."""
         metrics = self.metrics
         self.classes = list(metrics["classes"])
-        self.task = named_task(metrics["task"], tuple(self.classes), self.settings)
+        self.task = named_task(
+            metrics["task"], tuple(self.classes), self.settings, metrics.get("units")
+        )
         self.threshold = metrics["threshold"]
         self.prior = metrics.get("prior")
         self.blend = Blend(metrics["blend"]["weights"], metrics["blend"]["bias"], self.task)
@@ -178,11 +184,12 @@ class SavedModel(Scorer):
         self.members: dict[str, Settings] = {}
         self.learners: dict[str, Learner[Any]] = {}
         self.models: dict[str, list[PlannedModel]] = {}
+        texts_per_row = Rows.blank(self.settings).texts_per_row
         for entry in self.metrics["members"]:
             name = entry["name"]
             self.members[name] = Settings.from_flat(VERSION_2_VALUES | self.record["members"][name])
             member = Member.from_flat(self.members[name].flat() | {"name": name})
-            self.learners[name] = learner_class(member)(member, self.task)
+            self.learners[name] = learner_class(member)(member, self.task, texts_per_row)
             self.models[name] = [PlannedModel(name, int(seed)) for seed in entry["seeds"]]
         self.job_seconds = {
             (job["member"], job["seed"], job["fold"]): job["seconds"]
@@ -218,25 +225,25 @@ class SavedModel(Scorer):
         """The content of one of the run's JSON files."""
         return read_versioned_json(self.origin / name, RUN_VERSION, self.files[name])
 
-    def predict_proba(self, texts: Iterable[str], *, fold: int | None = None) -> np.ndarray:
+    def predict_proba(self, texts: GivenRows, *, fold: int | None = None) -> np.ndarray:
         """Each text's probability of being positive, or a column for each of `classes`.
 
         It comes from the models of every fold, or only from those of `fold`.
         """
         return self.task.squeeze(self.probabilities(texts, fold))
 
-    def probabilities(self, texts: Iterable[str], fold: int | None = None) -> np.ndarray:
+    def probabilities(self, texts: GivenRows, fold: int | None = None) -> np.ndarray:
         """The same as `predict_proba`, but always (texts, outputs)."""
         return self.blended(texts, partial(self.member_probabilities, fold=fold))
 
-    def texts(self, strings: list[str]) -> Texts:
-        """The strings, ready for the members to make their features of."""
+    def texts(self, rows: Rows) -> Texts:
+        """The rows, ready for the members to make their features of."""
         members = [learner.member for learner in self.learners.values()]
-        return Texts(strings, members, self.vectors.source, self.encoder)
+        return Texts(rows, members, self.vectors.source, self.encoder)
 
     def member_probabilities(self, texts: Texts, fold: int | None = None) -> np.ndarray:
         """Each member's mean over its seeds and folds, (texts, outputs, members)."""
-        rows = np.arange(len(texts.strings))
+        rows = np.arange(len(texts.rows))
         means = []
         for name, learner in self.learners.items():
             features = learner.prepare(texts)
@@ -350,7 +357,7 @@ class Run(SavedModel):
 
         content = io.BytesIO(self.files[name])
         # Python's own `float` reads back exactly what was written; older pandas does not.
-        exact = dict.fromkeys(self.task.columns("probability"), float)
+        exact = dict.fromkeys(self.task.exact_columns(), float)
         try:
             return pd.read_csv(content, dtype={"qid": str}, na_filter=False, converters=exact)
         except ValueError as error:
@@ -428,24 +435,26 @@ class TrainingRows(NamedTuple):
 def read_training_rows(run: Run, ids: list[str], source: Path | None) -> TrainingRows:
     """The rows with oof.csv's `ids`, from `source` or else from where the run found them."""
     with log_only_to():  # Training has said all that there is to say about these files.
-        tables = InputTables(source or recorded_input(run), run.settings)
+        tables = InputTables(source, run.settings) if source else recorded_tables(run)
         train = read_questions(tables.train.path, tables.settings_for(tables.train))
     row_of_id = {qid: row for row, qid in enumerate(train.ids)}
     wrong = [qid for qid in ids if qid not in row_of_id]
     if not wrong:  # The texts of the worst mistakes are the only ones that the run can compare.
         kept = run.analysis()["mistakes"]
-        wrong = [one["qid"] for one in kept if train.texts[row_of_id[one["qid"]]] != one["text"]]
+        found = train.rows.take([row_of_id[one["qid"]] for one in kept]).whole_texts()
+        texts = zip(kept, found, mistaken_rows(kept).whole_texts(), strict=True)
+        wrong = [one["qid"] for one, text, recorded in texts if text != recorded]
     if wrong:
         raise InputError(
             f"{tables.train.path}: the row {brief_repr(wrong[0])} of {run.path} is missing, or "
             f"has another text. {NAME_THE_INPUT}"
         )
     rows = [row_of_id[qid] for qid in ids]
-    return TrainingRows(tables, Questions(ids, [train.texts[row] for row in rows]), np.array(rows))
+    return TrainingRows(tables, Questions(ids, train.rows.take(rows)), np.array(rows))
 
 
-def recorded_input(run: Run) -> Path:
-    """The table or the folder that the run was trained on, if it is still there unchanged."""
+def recorded_tables(run: Run) -> InputTables:
+    """The table that the run was trained on, which must be unchanged, and any test table."""
     inputs = run.record.get("inputs", [])
     train = next((one for one in inputs if one["role"] == "train"), None)
     if train is None:
@@ -454,13 +463,18 @@ def recorded_input(run: Run) -> Path:
     if not path.exists() or table_digest(path) != train["sha256"]:
         cause = f"{path} has moved or changed since training"
         raise InputError(f"{run.path}: {cause}. {NAME_THE_INPUT}")
-    return path.parent if any(one["role"] == "test" for one in inputs) else path
+    tests = (one["path"] for one in inputs if one["role"] == "test")
+    test = next(filter(os.path.exists, tests), "")
+    settings = replace(run.settings, train_file="", test_file=test, sample_file="")
+    if path.is_dir() and test:  # A folder of texts would be taken for the input folder.
+        return InputTables(path.parent, settings)
+    return InputTables(path, settings)
 
 
-def texts_of_run(run: Run, source: Path | None) -> tuple[list[str], list[str]]:
-    """The texts of the rows in oof.csv, and those of any test file beside them."""
+def rows_of_run(run: Run, source: Path | None) -> tuple[Rows, Rows | None]:
+    """The rows in oof.csv, and those of any test file beside them."""
     tables, train, _ = read_training_rows(run, run.oof()["qid"].tolist(), source)
     if not tables.test:
-        return train.texts, []
+        return train.rows, None
     with log_only_to():
-        return train.texts, tables.unlabelled(tables.test).texts
+        return train.rows, tables.unlabelled(tables.test).rows

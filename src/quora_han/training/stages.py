@@ -26,11 +26,12 @@ from quora_han.core.plugins import part_digests
 from quora_han.core.process import MAX_WORKERS
 from quora_han.core.settings import RUN_WIDE_KEYS, Settings
 from quora_han.data.dataset import Dataset
+from quora_han.data.rows import Rows
 from quora_han.data.vector_sets import VectorSets
 from quora_han.models.learner import Learner
 from quora_han.training.folder import RunFolder
 from quora_han.training.plan import Budget, PlannedModel, models_in_rounds
-from quora_han.training.prepare import Preparation, with_vectors_at_hand
+from quora_han.training.prepare import Preparation, with_side_member, with_vectors_at_hand
 from quora_han.training.records import Metrics, RunRecord, data_record, new_run_record
 from quora_han.training.results import RunResults, library_versions
 from quora_han.training.scheduler import Scheduler
@@ -59,7 +60,8 @@ class Training:
     read: Callable[[], tuple[Dataset, VectorSets]]
     open_workers: OpenWorkers
     started: float  # When the time budget began, on the `time.monotonic` clock.
-    read_unlabelled: Callable[[Dataset], list[str]] = lambda dataset: []  # For teachers to label.
+    # Gives the rows for teachers to label.
+    read_unlabelled: Callable[[Dataset], Rows] = lambda dataset: dataset.rows.take([])
     outside_teacher: OutsideTeacher | None = None
     resume: Resume | None = None
 
@@ -110,7 +112,7 @@ class Training:
         versions = (f"{name} {version}" for name, version in library_versions().items())
         log.info("versions: %s", ", ".join(versions))
         dataset, vector_sets = self.read()
-        self.settings = self.settings.with_shared(dataset.chosen)
+        self.settings = with_side_member(self.settings.with_shared(dataset.chosen))
         unlabelled = self.read_unlabelled(dataset)
         dataset = self.teaching.with_unlabelled(dataset, unlabelled, self.settings)
         self.settings = with_vectors_at_hand(self.settings, vector_sets)
@@ -211,7 +213,7 @@ class Training:
         """Write the tables, the submission, and what the report needs."""
         results.write_tables()
         self.folder.save_lengths(prepared.lengths)
-        mistakes = results.mistakes(prepared.dataset.texts)
+        mistakes = results.mistakes(prepared.dataset.rows)
         results.write_analysis({**prepared.analysis, "mistakes": mistakes})
 
 

@@ -14,10 +14,11 @@ from quora_han.core.errors import InputError
 from quora_han.core.logs import log
 from quora_han.core.settings import Settings
 from quora_han.data.dataset import EXTRA_ROW, TEST_ROW, UNLABELLED_ROW, Dataset
+from quora_han.data.rows import Rows
 from quora_han.models.catalog import learner_class
 from quora_han.tasks.task import Task
 from quora_han.training.folder import RunFolder, job_file, opened_job
-from quora_han.training.jobs import share_with_workers
+from quora_han.training.jobs import Labels, share_with_workers
 from quora_han.training.plan import PlannedModel, by_member
 from quora_han.training.prepare import Preparation
 
@@ -30,7 +31,7 @@ class OutsideTeacher(Protocol):
     def check(self, dataset: Dataset, settings: Settings) -> None:
         """Refuse a student whose task, rows or folds are not the teacher's."""
 
-    def soft_labels(self, texts: list[str], fold: int) -> np.ndarray:
+    def soft_labels(self, rows: Rows, fold: int) -> np.ndarray:
         """The probabilities, (texts, outputs), that the models of one fold give."""
 
 
@@ -42,7 +43,7 @@ class Teaching:
         self.teachers_of = teachers_by_student(settings)
         self.waves = teaching_waves(self.teachers_of)
         self.students = set(self.teachers_of)
-        self.texts: list[str] = []  # Those that the teachers label.
+        self.rows = Rows([])  # Those that the teachers label.
         if outside:
             members = settings.named_members()
             self.students = {
@@ -51,19 +52,18 @@ class Teaching:
             if not self.students:
                 raise InputError("--teacher teaches networks, and this run has none. Add one.")
 
-    def with_unlabelled(self, dataset: Dataset, texts: list[str], settings: Settings) -> Dataset:
-        """The dataset with a row at its end for each text that the teachers are to label."""
+    def with_unlabelled(self, dataset: Dataset, rows: Rows, settings: Settings) -> Dataset:
+        """The dataset with the rows that the teachers are to label at its end."""
         if settings.teach_on_test:
-            test_rows = np.flatnonzero(dataset.folds == TEST_ROW)
-            texts = texts + [dataset.texts[row] for row in test_rows]
-        if not (texts or self.students):
+            rows += dataset.rows.take(np.flatnonzero(dataset.folds == TEST_ROW))
+        if not (rows or self.students):
             return dataset
         if not self.students:
             raise InputError(
                 "No member has a teacher, so nothing would learn from the unlabelled texts. Pass "
                 "--teacher RUN or --preset distilled, or leave out --unlabelled and teach_on_test."
             )
-        if not texts:
+        if not rows:
             raise InputError(
                 f"The teachers of {min(self.students)} have no texts to label. Pass --unlabelled "
                 "FILE, or --set teach_on_test=true to use those of test.csv."
@@ -71,13 +71,13 @@ class Teaching:
         if self.outside:
             self.outside.check(dataset, settings)
 
-        log.info("teaching: %s, on %d texts", ", ".join(sorted(self.students)), len(texts))
-        self.texts = texts
+        log.info("teaching: %s, on %d texts", ", ".join(sorted(self.students)), len(rows))
+        self.rows = rows
         return replace(
             dataset,
-            texts=dataset.texts + texts,
-            targets=np.pad(dataset.targets, [(0, len(texts)), (0, 0)]),
-            folds=np.pad(dataset.folds, (0, len(texts)), constant_values=UNLABELLED_ROW),
+            rows=dataset.rows + rows,
+            targets=np.pad(dataset.targets, [(0, len(rows)), (0, 0)]),
+            folds=np.pad(dataset.folds, (0, len(rows)), constant_values=UNLABELLED_ROW),
         )
 
     def give_soft_labels(
@@ -118,7 +118,7 @@ class Teaching:
     ) -> np.ndarray:
         """What one fold of the teachers says about the unlabelled texts, (texts, outputs)."""
         if self.outside:
-            return self.outside.soft_labels(self.texts, fold)
+            return self.outside.soft_labels(self.rows, fold)
         task = prepared.dataset.task
         means, weights = [], []
         for name, seeds in by_member(teachers).items():
@@ -173,12 +173,10 @@ def mean_of_teachers(task: Task, probabilities: np.ndarray, weights: list[float]
     return task.probabilities(np.average(task.logits(probabilities), axis=-1, weights=weights))
 
 
-def student_rows(
-    dataset: Dataset, soft_labels: np.ndarray, fold: int, teaches_too: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The targets, weights and folds that one fold of a student trains with."""
+def student_rows(dataset: Dataset, soft_labels: np.ndarray, fold: int, teaches_too: bool) -> Labels:
+    """The labels that one fold of a student trains with."""
     is_taught = dataset.folds == UNLABELLED_ROW
-    targets = dataset.targets.astype(np.float32)
+    targets = dataset.targets.astype(np.result_type(dataset.targets, np.float32))
     targets[is_taught] = soft_labels
 
     # A taught row weighs what the fold's own training rows do on average.
@@ -188,4 +186,7 @@ def student_rows(
 
     # A job predicts the unlabelled rows, which is wasted unless the student teaches in its turn.
     folds = dataset.folds if teaches_too else np.where(is_taught, EXTRA_ROW, dataset.folds)
-    return targets, weights, folds
+    groups = dataset.groups
+    if groups is not None:  # Each further row is a group by itself.
+        groups = np.append(groups, np.arange(labelled, len(targets)))
+    return Labels(targets, weights, folds, groups)

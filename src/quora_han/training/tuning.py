@@ -38,7 +38,7 @@ from quora_han.core.files import (
     write_text,
 )
 from quora_han.core.logs import log, progress_bar
-from quora_han.core.settings import Member, Settings, Trait, rule_of
+from quora_han.core.settings import SIDE_MODEL, Member, Settings, Trait, rule_of
 from quora_han.data.dataset import Dataset
 from quora_han.data.inputs import read_inputs
 from quora_han.data.vector_sets import CachedVectorSets, given_sources
@@ -138,6 +138,8 @@ def only_member(settings: Settings) -> Settings:
         raise InputError("tune searches a model without teachers. Leave out teacher settings.")
     if member.time_budget or member.seeds != 1:
         log.warning("tune ignores time_budget and seeds: each trial trains one seed in full")
+    if member.feature_columns and member.model != SIDE_MODEL:
+        log.warning("tune scores the model of the text alone. `train` adds the side columns to it")
     return member
 
 
@@ -159,11 +161,11 @@ def prepare_trials(
 
 def without_test_rows(dataset: Dataset) -> Dataset:
     """The dataset without its test rows, which come last. A trial has no use for them."""
-    kept = len(dataset.texts) - len(dataset.test_ids)
+    kept = len(dataset.rows) - len(dataset.test_ids)
     return replace(
         dataset,
         test_ids=[],
-        texts=dataset.texts[:kept],
+        rows=dataset.rows.part(slice(kept)),
         targets=dataset.targets[:kept],
         folds=dataset.folds[:kept],
     )
@@ -324,9 +326,8 @@ class TrialRunner:
             return
         self.unstarted -= 1
         trial = self.study.ask(dict(self.space))
-        learner = self.first_job.learner
-        member = Member.from_flat(learner.member.flat() | trial.params)
-        job = replace(self.first_job, learner=replace(learner, member=member), seed=member.seed)
+        learner = self.first_job.learner.with_values(trial.params)
+        job = replace(self.first_job, learner=learner, seed=learner.member.seed)
         self.queue(job, RunningTrial(trial, np.zeros(self.targets.shape)))
 
     def queue(self, job: Job, running: RunningTrial) -> None:

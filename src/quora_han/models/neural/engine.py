@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from quora_han.core.plugins import AddedPart
 from quora_han.core.settings import ADDED_PARTS, Member, Trait, setting_names
-from quora_han.models.features import COUNT_FEATURES, Batch
+from quora_han.models.features import COUNT_FEATURES, Batch, EmbeddedCorpus
 from quora_han.models.neural.backend import BUILD_LOCK, Tensor, execution_for, keras, tf
 from quora_han.models.neural.networks import BatchArrays, BatchTensors, Network
 from quora_han.tasks.task import Task
@@ -131,18 +131,26 @@ class GraphSpec:
     `dim` is the width of a word vector, and `path` is a compute path.
     """
 
-    def __init__(self, member: Member, task: Task, dim: int, path: str) -> None:
+    def __init__(
+        self, member: Member, task: Task, dim: int, path: str, texts_per_row: int = 1
+    ) -> None:
         self.member = member
         self.task = task
         self.dim = dim
         self.path = path
+        self.texts_per_row = texts_per_row
         self.plugin_loss = chosen_plugin("loss", member.loss, member)
         # A plug-in can be loaded again with other code, so its name alone does not identify it.
         plugins = (chosen_plugin("model", member.model, member), self.plugin_loss)
         settings = [
             (key, value) for key, value in member.flat().items() if key not in UNTRACED_SETTINGS
         ]
-        self.key = (*settings, *plugins, task.outputs, task.link, dim, path)
+        self.key = (*settings, *plugins, task.outputs, task.link, dim, path, texts_per_row)
+
+    @classmethod
+    def of(cls, member: Member, task: Task, features: EmbeddedCorpus, path: str) -> Self:
+        """The spec of a network that reads these features."""
+        return cls(member, task, features.vectors.shape[1], path, features.texts_per_row)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -152,7 +160,7 @@ class GraphSpec:
 
     def build_network(self) -> Network:
         """A new network, whose weights are yet to be drawn or loaded."""
-        return Network(self.member, self.dim, self.task.outputs, self.path)
+        return Network(self.member, self.dim, self.task.outputs, self.path, self.texts_per_row)
 
     def example_batch(self) -> Batch:
         """A batch of one word, from which `InputLayout` learns the arrays' types and ranks."""
@@ -226,9 +234,14 @@ def softmax_loss(targets: Tensor, logits: Tensor, member: Member) -> Tensor:
     return -targets * tf.nn.log_softmax(logits)
 
 
+def squared_loss(targets: Tensor, logits: Tensor, member: Member) -> Tensor:
+    """Half the squared error of each output."""
+    return tf.square(logits - targets) / 2
+
+
 # By `Task.link`. Each takes targets and logits (rows, outputs), and returns terms of that shape,
 # which add up to a row's loss.
-LINK_LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss}
+LINK_LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss, "identity": squared_loss}
 
 
 class Trainer:

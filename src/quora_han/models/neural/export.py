@@ -45,7 +45,9 @@ Recurrence = Callable[[Graph, RnnWeights, Table, Segments], Value]
 Encode = Callable[["Stages", Table], Value]
 
 
-def network_parts(encode: Encode, member: Member, models: list[Weights]) -> Parts:
+def network_parts(
+    encode: Encode, member: Member, models: list[Weights], texts_per_row: int
+) -> Parts:
     """The files of an exported member, whose graphs give logits (models, rows, outputs).
 
     With a few models there are two graphs that give the same results: networks.onnx is the quicker
@@ -61,7 +63,10 @@ def network_parts(encode: Encode, member: Member, models: list[Weights]) -> Part
         for start in range(0, len(models), side_by_side):
             stages = Stages(op, member, models[start : start + side_by_side], recurrence)
             words = stages.word_vectors(tuned_words)
-            logits.append(stages.logits(words, encode(stages, words)))
+            features = stages.features(words, encode(stages, words))
+            if texts_per_row > 1:
+                features = stages.compared(features)
+            logits.append(stages.dense("classification", features))
         return op.serialise(op("Concat", *logits, axis=0), len(models), "rows", outputs)
 
     parts: Parts = {"tuned_words.json": tuned_words}
@@ -205,8 +210,8 @@ class Stages:
         bias = self.weight(f"{name}.bias")[:, None]
         return op("Relu", op("Add", op("Concat", *pooled, axis=2), bias))
 
-    def logits(self, words: Table, encoded: Value) -> Value:
-        """The logits (networks, rows, outputs), from `encoded`, any CNN branch and any counts."""
+    def features(self, words: Table, encoded: Value) -> Value:
+        """Each text's features (networks, texts, width): `encoded`, any CNN's, and any counts."""
         op = self.op
         features = [encoded]
         if self.member.cnn == "document":
@@ -215,9 +220,17 @@ class Stages:
             sentences = Table(self.cnn("word_cnn", "sentences", words))
             features.append(self.cnn("sentence_cnn", "documents", sentences))
         if self.member.count_features:
-            counts = op.input("counts", np.float32, "rows", COUNT_FEATURES)
+            counts = op.input("counts", np.float32, "counted", COUNT_FEATURES)
             features.append(op("Expand", counts, [len(self.models), 1, 1]))
-        return self.dense("classification", op("Concat", *features, axis=2))
+        return op("Concat", *features, axis=2)
+
+    def compared(self, features: Value) -> Value:
+        """The features (networks, pairs, 4 * width) of each two texts that follow each other."""
+        op = self.op
+        end = np.iinfo(np.int64).max
+        first, second = (op("Slice", features, [start], [end], [1], [2]) for start in (0, 1))
+        difference = op("Abs", op("Sub", first, second))
+        return op("Concat", first, second, difference, op("Mul", first, second), axis=2)
 
     def dense(self, name: str, values: Value) -> Value:
         """A layer without activation: (networks, rows, inputs) -> (networks, rows, width)."""

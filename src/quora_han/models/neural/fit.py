@@ -59,15 +59,17 @@ def fit_network(
 
     tuned_words: list[str] = []
     if member.tuned_words:
-        tuned_words = commonest_words(features.corpus, fitting.rows, member.tuned_words)
+        documents = features.documents_of(fitting.rows)
+        tuned_words = commonest_words(features.corpus, documents, member.tuned_words)
     stored_words = np.array(json.dumps(tuned_words).encode())  # Weights can hold only arrays.
     make_batch = BatchMaker(features, tuned_words)
     epoch_steps = math.ceil(len(fitting.rows) / member.batch_size)
     part_tokens = max(PART_TOKENS, PART_TOKENS_PER_ROW * member.batch_size)
     lengths = text_lengths(features, fitting.rows)
+    link_targets = task.link_targets(fitting.targets)
 
     result = FitResult({}, device="CPU" if path == "packed" else f"GPU ({path})")
-    with borrowed_trainer(GraphSpec(member, task, features.vectors.shape[1], path)) as trainer:
+    with borrowed_trainer(GraphSpec.of(member, task, features, path)) as trainer:
         trainer.start(random)
         trainer.network.classification.bias.assign(np.float32(task.initial_logits(fitting.targets)))
         dropout_key = int(random.integers(2**40))
@@ -75,7 +77,7 @@ def fit_network(
         def pack(numbered_part: tuple[int, BatchPart]) -> tuple[StepInputs, bool]:
             number, part = numbered_part
             batch = make_batch(fitting.rows[part.places])
-            targets = fitting.targets[part.places]
+            targets = link_targets[part.places]
             row_weights = fitting.row_weights[part.places] * part.share
             return trainer.pack(batch, targets, (dropout_key, number), row_weights), part.ends_batch
 
@@ -134,7 +136,7 @@ def learning_rate_at(member: Member, progress: float) -> float:
 
 def text_lengths(features: EmbeddedCorpus, rows: np.ndarray) -> np.ndarray:
     """The number of tokens in each of these rows."""
-    return np.diff(features.corpus.token_offsets())[rows]
+    return features.by_row(np.diff(features.corpus.token_offsets()))[rows].sum(axis=1)
 
 
 class NetworkPredictor(Predictor[EmbeddedCorpus]):
@@ -173,7 +175,7 @@ class NetworkPredictor(Predictor[EmbeddedCorpus]):
         self, features: EmbeddedCorpus, batches: list[np.ndarray], threads: int, path: str
     ) -> list[list[np.ndarray]]:
         """For each batch of rows, the logits followed by any attention."""
-        spec = GraphSpec(self.member, self.task, features.vectors.shape[1], path)
+        spec = GraphSpec.of(self.member, self.task, features, path)
         forward_pass = forward_pass_for(spec)
         shapes = {name: tuple(weight.shape) for name, weight in self.weights.items()}
         if shapes != forward_pass.shapes:
@@ -199,7 +201,7 @@ def tensorboard_events(
     """The content of a TensorBoard file with a network's graph and a fit's learning curves."""
 
     def graph_on(path: str) -> tf.Graph:
-        spec = GraphSpec(member, task, features.vectors.shape[1], path)
+        spec = GraphSpec.of(member, task, features, path)
         return forward_pass_for(spec).traced_forward.graph
 
     graph = on_best_path(mixed_precision=False, work=graph_on)

@@ -100,7 +100,7 @@ class HanLearner(NetworkLearner):
         """ONNX graphs that hold all the models. Their weights stay in float32."""
         from quora_han.models.neural.export import encode_han, network_parts
 
-        return network_parts(encode_han, self.member, models)
+        return network_parts(encode_han, self.member, models, self.texts_per_row)
 
 
 class FlatLearner(NetworkLearner):
@@ -112,7 +112,7 @@ class FlatLearner(NetworkLearner):
         """ONNX graphs that hold all the models. Their weights stay in float32."""
         from quora_han.models.neural.export import encode_flat, network_parts
 
-        return network_parts(encode_flat, self.member, models)
+        return network_parts(encode_flat, self.member, models, self.texts_per_row)
 
 
 class PluginNetworkLearner(NetworkLearner):

@@ -38,6 +38,8 @@ from quora_han.models.neural.recurrent import BiRnn
 # Each is added to a step's seed, so that the two kinds of dropout draw different random numbers.
 SPATIAL_DROPOUT_SALT = 3
 FEATURE_DROPOUT_SALT = 4
+# A pair's features are u, v, |u - v| and u * v, as in InferSent (Conneau et al. 2017).
+PAIR_PARTS = 4
 
 # What a network needs of a batch besides its word vectors, by the name of the layer that reads it.
 BatchArrays = dict[str, list[np.ndarray]]
@@ -182,15 +184,19 @@ class Network(keras.layers.Layer):
     """A member's whole network: fine-tuned vectors, its branches, dropout, and the last layer.
 
     `dim` is the width of a word vector, `outputs` the number of logits, and `path` a compute path.
+    Both texts of a pair pass through the same branches, and the last layer compares the results.
     A batch takes two steps: `batch_arrays` works out its indices in numpy, and `call` takes those
     as tensors.
     """
 
-    def __init__(self, member: Member, dim: int, outputs: int, path: str) -> None:
+    def __init__(
+        self, member: Member, dim: int, outputs: int, path: str, texts_per_row: int = 1
+    ) -> None:
         super().__init__(name=member.model, dtype="float32")
         self.member = member
         self.dim = dim
         self.compute_path = path
+        self.reads_pairs = texts_per_row > 1
 
         indexed_layers: list[IndexedLayer] = []
         if member.tuned_words:
@@ -205,6 +211,9 @@ class Network(keras.layers.Layer):
         width = sum(branch.width for branch in self.branches)
         if member.count_features:
             width += COUNT_FEATURES
+        self.text_width = width
+        if self.reads_pairs:
+            width *= PAIR_PARTS
         self.classification = Dense("classification", width, outputs)
         self.built = True
         self.values_as_built = self.weight_values()
@@ -224,7 +233,7 @@ class Network(keras.layers.Layer):
     def call(
         self, vectors: Tensor, tensors: BatchTensors, seed: Tensor | None = None
     ) -> list[Tensor]:
-        """Shapes: vectors (distinct words, dim) -> the logits (documents, outputs), then attention.
+        """Shapes: vectors (distinct words, dim) -> the logits (rows, outputs), then attention.
 
         `tensors` holds the result of `batch_arrays`. A `seed` means training, and so dropout.
         """
@@ -255,6 +264,9 @@ class Network(keras.layers.Layer):
             features *= dropout_mask(member.dropout, tf.shape(features), seed, FEATURE_DROPOUT_SALT)
         if member.count_features:
             features = tf.concat([features, counts], 1)
+        if self.reads_pairs:
+            first, second = tf.split(tf.reshape(features, [-1, 2 * self.text_width]), 2, axis=1)
+            features = tf.concat([first, second, tf.abs(first - second), first * second], 1)
         return [self.classification(features), *attention]
 
     def seeded_layers(self) -> list[SeededLayer]:
