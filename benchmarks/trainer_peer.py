@@ -17,6 +17,7 @@ from quora_han import load_settings
 from quora_han.core.config import DataShape, resolve_member
 from quora_han.core.process import configure_process
 from quora_han.core.settings import Member
+from quora_han.data.rows import Rows
 from quora_han.models.features import Texts
 from quora_han.models.learner import FitInputs, StepBudget
 from quora_han.models.transformer import TransformerLearner
@@ -35,7 +36,7 @@ Side = Callable[[Member, pd.DataFrame, pd.DataFrame], np.ndarray]
 def ours(member: Member, train: pd.DataFrame, held_out: pd.DataFrame) -> np.ndarray:
     """One fold through `TransformerLearner`."""
     learner = TransformerLearner(member, Binary())
-    texts = Texts([*train.question_text, *held_out.question_text], [member], None, None)
+    texts = Texts(Rows([*train.question_text, *held_out.question_text]), [member], None, None)
     features = learner.prepare(texts)
     fitting = FitInputs(
         rows=np.arange(len(train)),

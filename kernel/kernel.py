@@ -75,90 +75,101 @@ def main():
 # The files, word for word =========================================================================
 #
 #  Line  File
-#   163  quora_han/__init__.py
-#   250  quora_han/core/__init__.py
-#   254  quora_han/core/cache.py
-#   283  quora_han/core/code_digest.py
-#   361  quora_han/core/config.py
-#   673  quora_han/core/errors.py
-#   737  quora_han/core/files.py
-#   900  quora_han/core/logs.py
-#  1074  quora_han/core/plugins.py
-#  1321  quora_han/core/presets.py
-#  1449  quora_han/core/process.py
-#  1578  quora_han/core/ragged.py
-#  1627  quora_han/core/settings.py
-#  2466  quora_han/core/watchdog.py
-#  2518  quora_han/data/__init__.py
-#  2522  quora_han/data/columns.py
-#  2868  quora_han/data/corpus.py
-#  3195  quora_han/data/dataset.py
-#  3488  quora_han/data/delimited.py
-#  3851  quora_han/data/identities.py
-#  3913  quora_han/data/inputs.py
-#  4193  quora_han/data/language.py
-#  4238  quora_han/data/preview.py
-#  4430  quora_han/data/prose.py
-#  4770  quora_han/data/questions.py
-#  5053  quora_han/data/record_tables.py
-#  5349  quora_han/data/streams.py
-#  5478  quora_han/data/submission.py
-#  5827  quora_han/data/table_files.py
-#  6131  quora_han/data/tables.py
-#  6264  quora_han/data/targets.py
-#  6426  quora_han/data/text_rules.py
-#  6835  quora_han/data/vector_files.py
-#  7043  quora_han/data/vector_formats.py
-#  7514  quora_han/data/vector_lookup.py
-#  7754  quora_han/data/vector_sets.py
-#  7997  quora_han/data/vector_store.py
-#  8339  quora_han/data/workbook.py
-#  8417  quora_han/kaggle/__init__.py
-#  8421  quora_han/kaggle/kernel.py
-#  8683  quora_han/models/__init__.py
-#  8687  quora_han/models/catalog.py
-#  8737  quora_han/models/encoder_cache.py
-#  8862  quora_han/models/encoder_sources.py
-#  9006  quora_han/models/encoder_torch.py
-#  9074  quora_han/models/encoders.py
-#  9223  quora_han/models/features.py
-#  9533  quora_han/models/frozen.py
-#  9698  quora_han/models/learner.py
-#  9939  quora_han/models/linear.py
-# 10205  quora_han/models/linear_fit.py
-# 10404  quora_han/models/neural/__init__.py
-# 10420  quora_han/models/neural/backend.py
-# 10576  quora_han/models/neural/engine.py
-# 10952  quora_han/models/neural/fit.py
-# 11177  quora_han/models/neural/layers.py
-# 11523  quora_han/models/neural/learner.py
-# 11650  quora_han/models/neural/networks.py
-# 12036  quora_han/models/neural/recurrent.py
-# 12557  quora_han/models/sentence_encoder.py
-# 12745  quora_han/models/transformer.py
-# 12844  quora_han/models/transformer_torch.py
-# 13307  quora_han/tasks/__init__.py
-# 13311  quora_han/tasks/binary.py
-# 13523  quora_han/tasks/blend.py
-# 13636  quora_han/tasks/catalog.py
-# 13755  quora_han/tasks/classification.py
-# 14076  quora_han/tasks/label_cells.py
-# 14375  quora_han/tasks/labels.py
-# 14546  quora_han/tasks/metrics.py
-# 14740  quora_han/tasks/multiclass.py
-# 14866  quora_han/tasks/multilabel.py
-# 14948  quora_han/tasks/task.py
-# 15205  quora_han/training/__init__.py
-# 15209  quora_han/training/folder.py
-# 15422  quora_han/training/jobs.py
-# 15618  quora_han/training/plan.py
-# 15804  quora_han/training/prepare.py
-# 16063  quora_han/training/records.py
-# 16301  quora_han/training/results.py
-# 16574  quora_han/training/scheduler.py
-# 16876  quora_han/training/stages.py
-# 17131  quora_han/training/teaching.py
-# 17325  quora_han/training/workers.py
+#   174  quora_han/__init__.py
+#   264  quora_han/core/__init__.py
+#   268  quora_han/core/cache.py
+#   297  quora_han/core/code_digest.py
+#   375  quora_han/core/config.py
+#   690  quora_han/core/errors.py
+#   754  quora_han/core/files.py
+#   917  quora_han/core/logs.py
+#  1091  quora_han/core/plugins.py
+#  1338  quora_han/core/presets.py
+#  1494  quora_han/core/process.py
+#  1623  quora_han/core/ragged.py
+#  1672  quora_han/core/settings.py
+#  2566  quora_han/core/watchdog.py
+#  2618  quora_han/data/__init__.py
+#  2622  quora_han/data/columns.py
+#  2998  quora_han/data/corpus.py
+#  3325  quora_han/data/dataset.py
+#  3641  quora_han/data/delimited.py
+#  4005  quora_han/data/identities.py
+#  4067  quora_han/data/input_files.py
+#  4311  quora_han/data/inputs.py
+#  4524  quora_han/data/language.py
+#  4569  quora_han/data/preview.py
+#  4772  quora_han/data/prose.py
+#  5112  quora_han/data/questions.py
+#  5372  quora_han/data/record_tables.py
+#  5668  quora_han/data/rows.py
+#  5908  quora_han/data/side_columns.py
+#  6085  quora_han/data/streams.py
+#  6214  quora_han/data/submission.py
+#  6569  quora_han/data/table_files.py
+#  6839  quora_han/data/tables.py
+#  6971  quora_han/data/targets.py
+#  7134  quora_han/data/text_rules.py
+#  7543  quora_han/data/vector_files.py
+#  7751  quora_han/data/vector_formats.py
+#  8222  quora_han/data/vector_lookup.py
+#  8462  quora_han/data/vector_sets.py
+#  8705  quora_han/data/vector_store.py
+#  9047  quora_han/data/workbook.py
+#  9125  quora_han/kaggle/__init__.py
+#  9129  quora_han/kaggle/kernel.py
+#  9398  quora_han/models/__init__.py
+#  9402  quora_han/models/bayes.py
+#  9458  quora_han/models/catalog.py
+#  9512  quora_han/models/dense_layer.py
+#  9629  quora_han/models/encoder_cache.py
+#  9754  quora_han/models/encoder_sources.py
+#  9898  quora_han/models/encoder_torch.py
+#  9966  quora_han/models/encoders.py
+# 10115  quora_han/models/features.py
+# 10454  quora_han/models/frozen.py
+# 10519  quora_han/models/learner.py
+# 10767  quora_han/models/linear.py
+# 11046  quora_han/models/linear_fit.py
+# 11245  quora_han/models/neural/__init__.py
+# 11261  quora_han/models/neural/backend.py
+# 11417  quora_han/models/neural/engine.py
+# 11806  quora_han/models/neural/fit.py
+# 12033  quora_han/models/neural/layers.py
+# 12379  quora_han/models/neural/learner.py
+# 12506  quora_han/models/neural/networks.py
+# 12904  quora_han/models/neural/recurrent.py
+# 13425  quora_han/models/penalty.py
+# 13503  quora_han/models/row_features.py
+# 13647  quora_han/models/sentence_encoder.py
+# 13836  quora_han/models/table.py
+# 14021  quora_han/models/transformer.py
+# 14120  quora_han/models/transformer_torch.py
+# 14611  quora_han/tasks/__init__.py
+# 14615  quora_han/tasks/binary.py
+# 14829  quora_han/tasks/blend.py
+# 14973  quora_han/tasks/catalog.py
+# 15131  quora_han/tasks/classification.py
+# 15502  quora_han/tasks/label_cells.py
+# 15822  quora_han/tasks/labels.py
+# 15993  quora_han/tasks/metrics.py
+# 16187  quora_han/tasks/multiclass.py
+# 16338  quora_han/tasks/multilabel.py
+# 16428  quora_han/tasks/numbers.py
+# 16519  quora_han/tasks/regression.py
+# 16824  quora_han/tasks/regression_metrics.py
+# 16945  quora_han/tasks/task.py
+# 17277  quora_han/training/__init__.py
+# 17281  quora_han/training/folder.py
+# 17494  quora_han/training/jobs.py
+# 17701  quora_han/training/plan.py
+# 17887  quora_han/training/prepare.py
+# 18176  quora_han/training/records.py
+# 18426  quora_han/training/results.py
+# 18715  quora_han/training/scheduler.py
+# 19017  quora_han/training/stages.py
+# 19274  quora_han/training/teaching.py
+# 19469  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -181,6 +192,7 @@ if TYPE_CHECKING:
     from quora_han.core.errors import InputError, RunError
     from quora_han.core.plugins import add_loss, add_network, add_text_rule, load_plugin
     from quora_han.core.settings import Settings
+    from quora_han.regressor import HANRegressor
     from quora_han.serving.model import load_model
     from quora_han.training.export import export_model
     from quora_han.training.local import train
@@ -189,6 +201,7 @@ if TYPE_CHECKING:
 # The module that defines each public name.
 HOMES = {
     "HANClassifier": "classifier",
+    "HANRegressor": "regressor",
     "InputError": "core.errors",
     "Run": "training.run",
     "RunError": "core.errors",
@@ -212,6 +225,7 @@ HOMES = {
 }
 __all__ = [
     "HANClassifier",
+    "HANRegressor",
     "InputError",
     "Run",
     "RunError",
@@ -370,6 +384,7 @@ import json
 import math
 import re
 import tomllib
+from collections import ChainMap
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from itertools import groupby
@@ -378,7 +393,7 @@ from typing import IO, Any, NamedTuple
 
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json, check_version
-from quora_han.core.presets import PRESETS
+from quora_han.core.presets import PRESETS, preset_layer
 from quora_han.core.settings import (
     ADDED_PARTS,
     RUN_WIDE_KEYS,
@@ -428,7 +443,9 @@ def combine_settings(preset: str, *layers: Json) -> Settings:
         raise InputError(f"Unknown preset {preset!r}. Choose one of {', '.join(PRESETS)}.")
     flat: Json = {}
     tables: list[Json] = []
-    for layer in (PRESETS[preset], *map(checked_layer, layers)):
+    checked = list(map(checked_layer, layers))
+    metric = ChainMap(*reversed(checked)).get("metric", "auto")
+    for layer in (preset_layer(preset, metric), *checked):
         values = {key: value for key, value in layer.items() if key != "members"}
         flat |= values
         tables = [table | values for table in tables]
@@ -542,11 +559,11 @@ def without_later_settings(settings: Settings, stored: Container[str]) -> Settin
 
     A setting that came later, and is at its default, takes the value that keeps the work as it was.
     """
-    later = {
-        key: value
-        for key, value in VERSION_2_VALUES.items()
-        if key not in stored and getattr(settings, key) == SETTING_RULES[key].default != value
-    }
+    later = {}
+    for key, value in VERSION_2_VALUES.items():
+        default = SETTING_RULES[key].default
+        if key not in stored and value != default and getattr(settings, key) == default:
+            later[key] = value
     return settings.with_shared(later)
 
 
@@ -615,7 +632,7 @@ class DataShape(NamedTuple):
     """The measures of the data that `auto` follows."""
 
     rows: int  # That a fold trains on.
-    outputs: int = 1
+    outputs: int = 1  # As `Task.competing_outputs` counts them.
     tokens: float = 15  # In a text, on average.
     max_words: int = 40
     max_sentences: int = 12
@@ -1326,6 +1343,7 @@ encoder, which the Quora contest bars. `docs/scores.md` has the evidence for the
 """
 
 from quora_han.core.files import Json
+from quora_han.core.settings import SIDE_MODEL
 
 # What every preset but `han` has.
 BETTER_BASICS: Json = {
@@ -1376,6 +1394,19 @@ TFIDF = BETTER_BASICS | {"model": "linear", "linear_c": "auto", "positive_weight
 
 # A linear layer on a sentence encoder that is not trained.
 FROZEN = TFIDF | {"model": "frozen"}
+
+# Naive Bayes on the same features. It errs in other ways than `TFIDF`, and believes rare words.
+BAYES = TFIDF | {"model": "bayes", "name": "bayes", "blend_weight": 0.2}
+
+# The model of the side columns, which joins any run that has some.
+SIDE: Json = {
+    "model": SIDE_MODEL,
+    "linear_c": "auto",
+    "positive_weight": 1.0,
+    "seeds": 1,
+    "teacher": (),
+    "in_blend": True,
+}
 
 # A good model in the first minute: it needs no word vectors, and trains no network.
 # Where rows are too few to tell which member is better, it is nearly always the encoder.
@@ -1444,6 +1475,20 @@ PRESETS: dict[str, Json] = {
     "best": BEST,
     "distilled": DISTILLED,
 }
+
+
+def preset_layer(name: str, metric: str) -> Json:
+    """A preset's values. Under log loss, naive Bayes joins a blend that has `TFIDF`.
+
+    That metric pays for every further opinion. The others gain too little for its size.
+    """
+    preset = PRESETS[name]
+    if metric != "log_loss" or "members" not in preset:
+        return preset
+    members = []
+    for member in preset["members"]:
+        members += [member, BAYES] if member.get("model") == "linear" else [member]
+    return preset | {"members": members}
 '''
 
 FILES["quora_han/core/process.py"] = r'''
@@ -1647,9 +1692,11 @@ from quora_han.core.files import Json
 MAX_MEMBERS = 200
 MAX_SEED = 2**32 - 1  # scikit-learn takes none larger.
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 # How spreadsheets, pandas, R and databases write a missing value.
 MISSING_LABELS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
-MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MAX_SIDE_COLUMNS = 500
+SIDE_MODEL = "table"  # In the setting `model`, the learner that reads side columns.
 ENCODER_VECTORS = "encoder"  # In the setting `vectors`, the name for words that `encoder` encodes.
 # What `--set` is often given, though it is an option of its own.
 COMMAND_OPTIONS = ("workers", "preset", "config", "input", "out", "plugin", "scheduler")
@@ -1856,8 +1903,8 @@ class RunSettings:
     label_column: str | tuple[str, ...] = setting(
         RUN,
         UnchosenName("target"),
-        "The column of labels. Several are labels of 0 and 1, or with `task=multiclass` one-hot "
-        "classes. The default follows from the tables.",
+        "The column of labels. Several are labels of 0 and 1, or a regression's targets, or with "
+        "`task=multiclass` one-hot classes. The default follows from the tables.",
         see="your-data.md#what-is-chosen-for-you",
         traits=Trait.LABELS | Trait.EXPORTED_FOR_RUN,
         kind=str,
@@ -1883,7 +1930,7 @@ class RunSettings:
         "auto",
         "What the labels are. `auto` follows from the tables.",
         see="your-data.md#what-is-chosen-for-you",
-        one_of=("auto", "binary", "multiclass", "multilabel"),
+        one_of=("auto", "binary", "multiclass", "multilabel", "regression"),
         kw_only=True,
         absent_in_v1="binary",
         v1_stand_in=("auto", "binary"),
@@ -1894,7 +1941,10 @@ class RunSettings:
         "What the run is scored by. `auto` follows from the tables.",
         see="your-data.md#what-is-chosen-for-you",
         traits=Trait.EXPORTED_FOR_RUN,
-        one_of=("auto", "f1", "macro_f1", "accuracy", "auc", "log_loss"),
+        one_of=(
+            *("auto", "f1", "macro_f1", "accuracy", "auc", "log_loss"),
+            *("rmse", "mae", "pearson", "spearman", "qwk"),
+        ),
         kw_only=True,
         absent_in_v1="f1",
         v1_stand_in=("auto", "f1"),
@@ -1963,6 +2013,41 @@ class RunSettings:
         kw_only=True,
         absent_in_v2=MISSING_LABELS,
     )
+    pair_columns: tuple[str, ...] = setting(
+        RUN,
+        (),
+        "Two columns of texts that are compared with each other, in place of `text_column`.",
+        see="contests.md#pairs",
+        traits=Trait.READING | Trait.EXPORTED_FOR_RUN,
+        kind=str,
+        each=(0, 2),
+        kw_only=True,
+        absent_in_v2=(),
+    )
+    feature_columns: tuple[str, ...] = setting(
+        RUN,
+        (),
+        "Side columns of numbers, dates or categories. `auto` takes those that the test file has "
+        "too, without ids and free text.",
+        see="contests.md#side-columns",
+        traits=Trait.EXPORTED_FOR_RUN,
+        kind=str,
+        each=(0, MAX_SIDE_COLUMNS),
+        kw_only=True,
+        absent_in_v2=(),
+    )
+    train_file: str = setting(
+        RUN,
+        "",
+        "The training table's name inside the input folder. Empty finds it by its name.",
+        see="contests.md#files",
+        kw_only=True,
+        absent_in_v2="",
+    )
+    test_file: str = setting(RUN, "", "The same for the test table.", kw_only=True, absent_in_v2="")
+    sample_file: str = setting(
+        RUN, "", "The same for the sample submission.", kw_only=True, absent_in_v2=""
+    )
     teach_on_test: bool = setting(
         RUN,
         False,
@@ -1990,9 +2075,10 @@ class MemberSettings:
         "han",
         "The kind of model, built in or your own. `flat` is one RNN over the whole text, a "
         "width-1 convolution and a maximum. `frozen` is a linear layer on an encoder that is not "
-        "trained. `outside` marks imported predictions in a blend.",
+        "trained. `bayes` is naive Bayes on the features of `linear`. `table` reads the side "
+        "columns, and joins the run by itself. `outside` marks imported predictions in a blend.",
         see="extending.md",
-        one_of=("han", "flat", "linear", "frozen", "transformer", "outside"),
+        one_of=("han", "flat", "linear", "bayes", "frozen", "transformer", SIDE_MODEL, "outside"),
     )
     seed: int = setting(
         TEXT,
@@ -2292,7 +2378,8 @@ class MemberSettings:
     loss: str = setting(
         TRAINING,
         "cross_entropy",
-        "The loss of a network, built in or your own.",
+        "The loss of a network, built in or your own. For a regression the built-in one is the "
+        "squared error.",
         see="extending.md",
         traits=Trait.SEARCHABLE,
         one_of=("cross_entropy",),
@@ -2302,14 +2389,15 @@ class MemberSettings:
     positive_weight: float = setting(
         TRAINING,
         2.0,
-        "The weight of a positive label in the built-in loss. `multiclass` does not use it.",
+        "The weight of a positive label in the built-in loss. `multiclass` and `regression` do "
+        "not use it.",
         traits=Trait.SEARCHABLE,
         within=(0.001, 1000),
     )
     linear_c: float | str = setting(
         TRAINING,
         4.0,
-        "The inverse L2 penalty of `linear` and `frozen`.",
+        "The inverse L2 penalty of `linear`, `frozen` and `table`.",
         traits=Trait.SEARCHABLE,
         within=(1e-6, 1e6),
         words=("auto",),
@@ -2355,6 +2443,8 @@ class Settings(MemberSettings, RunSettings):
                 f"vector_weights has {len(self.vector_weights)} numbers, but vectors has "
                 f"{len(self.vectors)} names. Give one weight for each name, or none."
             )
+        if self.pair_columns and len(set(self.pair_columns)) != 2:
+            raise InputError("A pair takes two different columns, as in --pair first,second.")
         if len(self.members) > MAX_MEMBERS:
             raise InputError(f"A run takes at most {MAX_MEMBERS} members. Remove some.")
         # Each member has a folder, and some file systems ignore case.
@@ -2416,12 +2506,12 @@ def with_choices(rule: Rule, *names: str) -> Rule:
 
 def rule_of(key: str) -> Rule:
     """A setting's rule, with the names of plug-ins' parts among its choices."""
-    if key in COMMAND_OPTIONS and key not in SETTING_RULES:
-        raise InputError(
-            f"{key} is not a setting, but an option of its own. Pass --{key}, or in Python "
-            "give it to the function that takes it."
-        )
     if key not in SETTING_RULES:
+        if key in COMMAND_OPTIONS:
+            raise InputError(
+                f"{key} is not a setting, but an option of its own. Pass --{key}, or in Python "
+                "give it to the function that takes it."
+            )
         nearest = difflib.get_close_matches(key.lower(), SETTING_RULES, n=1, cutoff=0)[0]
         raise InputError(f"Unknown setting {key!r}. Did you mean {nearest!r}? {PLUGIN_HINT}")
     if ADDED_PARTS.get(key):
@@ -2461,6 +2551,16 @@ def checked_item(key: str, rule: Rule, value: Any) -> Any:
 def column_names(value: str | tuple[str, ...]) -> tuple[str, ...]:
     """The value of a setting that names one column or several, always as a tuple."""
     return (value,) if isinstance(value, str) else value
+
+
+def text_columns(settings: RunSettings) -> tuple[str, ...]:
+    """The columns that hold a row's text: its pair, or those that are joined."""
+    return settings.pair_columns or column_names(settings.text_column)
+
+
+def has_quora_text(settings: RunSettings) -> bool:
+    """Whether the text is read from the column that Quora's contest has."""
+    return text_columns(settings) == (RunSettings.text_column,)
 '''
 
 FILES["quora_han/core/watchdog.py"] = r'''
@@ -2537,10 +2637,18 @@ from typing import Any
 from quora_han.core.errors import InputError, brief_list
 from quora_han.core.files import Json
 from quora_han.core.logs import log
-from quora_han.core.settings import RunSettings, UnchosenName, column_names
+from quora_han.core.settings import (
+    RunSettings,
+    UnchosenName,
+    column_names,
+    has_quora_text,
+    text_columns,
+)
 from quora_han.data.preview import FEW_VALUES, LABEL_NAMES, TEXT_WORDS, TablePreview
 from quora_han.data.table_files import column_key, is_folder
+from quora_han.tasks.catalog import asked_task_name
 from quora_han.tasks.labels import label_key
+from quora_han.tasks.regression import Regression
 
 COLUMN_KEYS = ("id_column", "text_column", "label_column")  # The settings that can be inferred.
 OFFERED_COLUMNS = 4  # The most columns for which an error offers an option.
@@ -2564,11 +2672,15 @@ def with_columns(
 ) -> RunSettings:
     """The settings, with an inferred column in place of each default one that does not suit."""
     settings = with_lists_split(settings, train)
+    if settings.pair_columns and settings.text_column != RunSettings.text_column:
+        raise InputError(
+            "Pass --text or --pair, not both: the one joins texts, the other compares."
+        )
     if lacks_default(train, settings, "id_column"):
         settings = replace(settings, id_column=likely_id(test or train, settings, sample))
-    if lacks_default(train, settings, "text_column"):
+    if lacks_default(train, settings, "text_column") and not settings.pair_columns:
         settings = replace(settings, text_column=likely_text(train, settings, test))
-    lacks_target = lacks_default(train, settings, "label_column")
+    lacks_target = lacks_default(train, settings, "label_column") or is_target_an_input(settings)
     if lacks_target or is_target_doubtful(train, settings, test, sample):
         settings = replace(settings, label_column=likely_labels(train, settings, test, sample))
     return settings
@@ -2588,15 +2700,17 @@ def with_columns_of_run(settings: RunSettings, path: Path, given: Json) -> RunSe
     settings = with_lists_split(settings, table)
     if "id_column" not in given and settings.id_column and settings.id_column not in table:
         settings = replace(settings, id_column=likely_id(table, settings, None))
-    if "text_column" not in given and lacks_default(table, settings, "text_column"):
+    is_text_named = "text_column" in given or settings.pair_columns
+    if not is_text_named and lacks_default(table, settings, "text_column"):
         settings = replace(settings, text_column=likely_text(table, settings, None))
     return settings
 
 
 def named_columns(settings: RunSettings) -> list[str]:
     """Every name that the settings may mean as a column. `a,b` may mean `a,b`, `a` or `b`."""
-    keys = (*COLUMN_KEYS, "group_column", "weight_column")
+    keys = ("id_column", "label_column", "feature_columns", "group_column", "weight_column")
     names = [name for key in keys for name in column_names(getattr(settings, key))]
+    names += text_columns(settings)
     parts = [part for name in names for part in name.split(",")]
     return [name for name in names + parts if name]
 
@@ -2605,6 +2719,8 @@ def log_columns(settings: RunSettings, keys: Iterable[str]) -> None:
     """Log the columns that the settings `keys` name."""
     choices = []
     for key in keys:
+        if key == "text_column" and settings.pair_columns:
+            key = "pair_columns"
         names = brief_list(column_names(getattr(settings, key)))
         choices.append(f"{key}={names or '(row numbers)'}")
     log.info("columns: %s", "; ".join(choices))
@@ -2681,7 +2797,7 @@ def likely_id(table: TablePreview, settings: RunSettings, sample: TablePreview |
 
 def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview | None) -> str:
     """The text column: the one called `text`, or whose `text_score` is twice that of any other."""
-    names = unclaimed_columns(table, settings)
+    names = unclaimed_columns(table, replace(settings, group_column=""))
     if test:
         names = preferring(names, lambda name: name in test)
     scores = {name: table.text_score(name) for name in names if not ID_NAME.fullmatch(name)}
@@ -2704,9 +2820,16 @@ def likely_text(table: TablePreview, settings: RunSettings, test: TablePreview |
         )
     elif len(notable) > 1:
         log.info(
-            "other columns hold text too. %s reads them all", set_option("text_column", notable)
+            "other columns hold text too. %s joins them all, and --pair A,B compares two",
+            set_option("text_column", notable),
         )
     return chosen
+
+
+def is_target_an_input(settings: RunSettings) -> bool:
+    """Whether the label is at its default, `target`, and the user has the model read that."""
+    inputs = map(column_key, (*text_columns(settings), *settings.feature_columns))
+    return isinstance(settings.label_column, UnchosenName) and TARGET in inputs
 
 
 def is_target_doubtful(
@@ -2720,8 +2843,7 @@ def is_target_doubtful(
     It may be what a text is about. That shows if the test file has it and lacks other columns, or
     if another column is called `label` and says something else.
     """
-    is_quora = settings.text_column == RunSettings.text_column
-    if is_quora or not isinstance(settings.label_column, UnchosenName):
+    if has_quora_text(settings) or not isinstance(settings.label_column, UnchosenName):
         return False
     target = train.spelled(TARGET)
     others = unclaimed_columns(train, settings)
@@ -2757,7 +2879,7 @@ def likely_labels(
     test: TablePreview | None,
     sample: TablePreview | None,
 ) -> str | tuple[str, ...]:
-    """The label column, or the yes-or-no columns of a task with several labels.
+    """The label column, or the columns of several labels or of several numeric targets.
 
     It is among the columns that `train` has and `test` lacks. The sample submission decides between
     them, or failing that their names and values.
@@ -2770,12 +2892,16 @@ def likely_labels(
     if len(in_sample) == 1:
         return in_sample[0]
     if in_sample:
-        if all(map(train.is_yes_or_no, in_sample)):
+        if all(train.is_yes_or_no(name) or train.is_numeric(name) for name in in_sample):
             return tuple(in_sample)
         raise unclear_column(train, "label_column", in_sample, offer_all=False)
 
     candidates = preferring(names, lambda name: not train.is_split(name))
-    candidates = preferring(candidates, lambda name: not train.is_unique(name))
+    if asked_task_name(settings) == Regression.name:
+        candidates = preferring(candidates, train.is_numeric)
+        candidates = preferring(candidates, lambda name: not ID_NAME.fullmatch(name))
+    else:
+        candidates = preferring(candidates, lambda name: not train.could_be_ids(name))
     usual = [name for name in candidates if column_key(name) in LABEL_NAMES]
     candidates = preferring(candidates, train.could_be_labels)
     plain = [name for name in every if column_key(name) in PLAIN_LABEL_NAMES]
@@ -2794,7 +2920,7 @@ def likely_labels(
     chosen = label_by_values(train, candidates, sample, are_withheld=bool(withheld))
     if chosen not in usual:
         warn_of_sparse_rivals(train, [name for name in names if name not in candidates])
-    if target := train.spelled(TARGET):
+    if (target := train.spelled(TARGET)) in every:
         log.warning(
             f"{target!r} is in the test file too, so it is not taken for the label. If it is the "
             f"label, pass {set_option('label_column', [target])}"
@@ -2826,9 +2952,10 @@ def label_by_values(
         return usual[0]
     # Two yes-or-no columns could be a label and a feature, unless the test file lacks both.
     all_yes_or_no = all(map(train.is_yes_or_no, candidates))
+    all_numeric = all(map(train.is_numeric, candidates))
     if candidates and all_yes_or_no and (are_withheld or len(candidates) > 2):
         return tuple(candidates)
-    raise unclear_column(train, "label_column", candidates, offer_all=all_yes_or_no)
+    raise unclear_column(train, "label_column", candidates, offer_all=all_yes_or_no or all_numeric)
 
 
 def classes_shown_in(sample: TablePreview, train: TablePreview, names: list[str]) -> list[str]:
@@ -2856,6 +2983,9 @@ def unclear_column(
         options.append(f"--set {key}=NAME")
     elif offer_all and len(candidates) > 1:
         options.append(f"for them all, {set_option(key, candidates)}")
+    if key == "text_column" and len(candidates) == 2:
+        both = shlex.quote(",".join(candidates))
+        options[-1] = f"--text {both} to join the two, or --pair {both} to compare them"
     how_many = "several" if len(candidates) > 1 else "none"
     default = getattr(RunSettings, key)
     found = "its columns are" if default in table else f"no column {default!r} among"
@@ -3212,6 +3342,7 @@ from quora_han.core.errors import InputError
 from quora_han.core.files import Json
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
+from quora_han.data.rows import Rows
 from quora_han.tasks.task import Task
 
 # A row that no fold scores has one of these in place of its fold.
@@ -3233,19 +3364,28 @@ class Questions:
     """The rows of one table."""
 
     ids: list[str]
-    texts: list[str]
+    rows: Rows
     targets: np.ndarray = field(default_factory=lambda: np.empty(0))  # (rows, outputs)
     weights: np.ndarray | None = None  # (rows,)
     groups: np.ndarray | None = None  # (rows,). Rows with the same value share a fold.
     # Where each row is in its table, if `read_labelled` gave them. It leaves out unlabelled rows.
     table_rows: np.ndarray = field(default_factory=lambda: np.empty(0, int))
 
+    @classmethod
+    def none(cls, settings: RunSettings) -> "Questions":
+        """A table without rows, as where there is no test file."""
+        return cls([], Rows.blank(settings, 0))
+
+    @property
+    def texts(self) -> list[str]:
+        """Each row's text, for a reader."""
+        return self.rows.whole_texts()
+
     def take(self, rows: np.ndarray) -> "Questions":
         """The labelled rows with these numbers, in that order."""
-        numbers = rows.tolist()
         return Questions(
-            ids=[self.ids[row] for row in numbers],
-            texts=[self.texts[row] for row in numbers],
+            ids=[self.ids[row] for row in rows.tolist()],
+            rows=self.rows.take(rows),
             targets=self.targets[rows],
             weights=None if self.weights is None else self.weights[rows],
             groups=None if self.groups is None else self.groups[rows],
@@ -3255,7 +3395,7 @@ class Questions:
 class InputFile(NamedTuple):
     """A table that a run read."""
 
-    role: str  # "train", "extra", "test" or "unlabelled".
+    role: str  # "train", "extra", "test", "unlabelled", or a "sample" that a setting names.
     path: Path
     rows: int
 
@@ -3282,10 +3422,11 @@ class Dataset:
     task: Task
     train_ids: list[str]
     test_ids: list[str]
-    texts: list[str]
-    targets: np.ndarray  # (rows, outputs), with zeros where there is no label.
+    rows: Rows
+    targets: np.ndarray  # (rows, outputs), as they train, with zeros where there is no label.
     folds: np.ndarray  # (rows,): the fold that scores each row, or its kind, such as TEST_ROW.
     weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Of the labelled rows only.
+    groups: np.ndarray | None = None  # A number for each labelled row's group, if there are any.
     chosen: Json = field(default_factory=dict)  # The column settings that were inferred.
     sources: list[InputFile] = field(default_factory=list)
     blank: BlankRows = field(default_factory=lambda: BlankRows(train=[], test=[]))
@@ -3293,19 +3434,28 @@ class Dataset:
     # The test row for each row of the submission, if the submission has no ids that tell.
     submission_order: list[int] = field(default_factory=list)
 
+    @property
+    def texts(self) -> list[str]:
+        """Each row's text, for a reader."""
+        return self.rows.whole_texts()
+
+    def training_texts(self) -> list[str]:
+        """Every text of the training rows."""
+        return self.rows.part(slice(len(self.train_ids))).every_text()
+
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
-        """The targets and the folds of the training rows."""
+        """The targets that the training rows are scored by, and their folds."""
         rows = len(self.train_ids)
-        return self.targets[:rows], self.folds[:rows]
+        return self.task.scored_targets(self.targets[:rows]), self.folds[:rows]
 
     def size(self) -> int:
         """What it costs to score and write the results, counted in rows of one output."""
-        return len(self.texts) * (self.task.outputs + 7) // 8
+        return len(self.rows) * (self.task.outputs + 7) // 8
 
     def digest(self) -> str:
         """A hash of all that training reads, by which a resumed run knows its data again."""
         digest = hashlib.sha256(self.targets.tobytes() + self.folds.tobytes())
-        for strings in (self.train_ids, self.test_ids, self.texts):
+        for strings in (self.train_ids, self.test_ids, *self.rows.columns()):
             digest.update("\0".join(strings).encode(errors="replace"))
         if (self.weights != 1).any():  # Version 1 had no weights, and its digests must still hold.
             digest.update(self.weights.tobytes())
@@ -3314,11 +3464,12 @@ class Dataset:
 
 def training_part(rows: Questions, task: Task, settings: RunSettings, source: Path) -> Questions:
     """The rows that `train_rows` keeps, after a check that their labels suit the folds."""
-    task.check(rows.targets, settings.folds, source)
+    targets = task.scored_targets(rows.targets)
+    task.check(targets, settings.folds, source)
     if not 0 < settings.train_rows < len(rows.ids):
         return rows
     sample = sample_with_every_stratum if task.samples_every_stratum else sample_evenly
-    return rows.take(np.sort(sample(task.strata(rows.targets), settings)))
+    return rows.take(np.sort(sample(task.strata(targets), settings)))
 
 
 def sample_evenly(strata: np.ndarray, settings: RunSettings) -> np.ndarray:
@@ -3354,26 +3505,31 @@ def dataset_of(
 ) -> Dataset:
     """Put the tables' rows in one order, and give each training row its fold."""
     labelled = (train, *extras)
-    texts = [text for part in (*labelled, test) for text in part.texts]
+    rows = sum((part.rows for part in (*extras, test)), train.rows)
     no_targets = np.zeros((len(test.ids), task.outputs), np.int8)
     targets = np.concatenate([*(part.targets for part in labelled), no_targets])
     weights = np.concatenate(
         [np.ones(len(part.ids)) if part.weights is None else part.weights for part in labelled]
     )
 
-    firsts = first_copies(train.texts, train.targets)
+    scored = task.scored_targets(train.targets)
+    task = task.fitted_to(scored)
+    firsts = first_copies(train.rows, scored)
     extra_rows = sum(len(part.ids) for part in extras)
     folds = np.concatenate(
         [
-            folds_of(task.strata(train.targets), firsts, train.groups, settings),
+            folds_of(task.strata(scored), firsts, train.groups, settings),
             np.full(extra_rows, EXTRA_ROW),
             np.full(len(test.ids), TEST_ROW),
         ]
     ).astype(np.int16)
-    training_rows = task.describe_rows(train.targets)
+    training_rows = task.describe_rows(scored)
     log.info("rows: %s, %d extra, %d test", training_rows, extra_rows, len(test.ids))
 
-    dataset = Dataset(task, train.ids, test.ids, texts, targets, folds, weights)
+    dataset = Dataset(task, train.ids, test.ids, rows, targets, folds, weights)
+    if train.groups is not None:
+        names = np.concatenate([part.groups for part in labelled if part.groups is not None])
+        dataset.groups = np.unique(names, return_inverse=True)[1]
     if settings.identity_weight != 1:
         weigh_identity_rows(dataset, settings.identity_weight)
     return dataset
@@ -3383,27 +3539,24 @@ def weigh_identity_rows(dataset: Dataset, weight: float) -> None:
     """A remedy for bias: harmless texts that name a group of people count for more in training."""
     from quora_han.data.identities import IDENTITY_TERMS, naming_rows
 
+    if not dataset.task.has_false_positives:
+        raise InputError(f"identity_weight has no meaning in a {dataset.task.name}. Leave it out.")
     labelled_texts = dataset.texts[: len(dataset.weights)]
     named = naming_rows(labelled_texts, {"any": list(chain(*IDENTITY_TERMS.values()))})["any"]
-    negative = named[~dataset.targets[named].any(axis=1)]
+    negative = named[~dataset.task.scored_targets(dataset.targets[named]).any(axis=1)]
     dataset.weights[negative] *= weight
     say = log.info if len(negative) else log.warning
     say("identity_weight: %d negative rows name a group, and weigh %g", len(negative), weight)
 
 
-def text_key(text: str) -> str:
-    """One key for all copies of a text, whatever their letter case and spacing."""
-    return "".join(text.casefold().split())
-
-
-def first_copies(texts: list[str], targets: np.ndarray) -> np.ndarray:
+def first_copies(rows: Rows, targets: np.ndarray) -> np.ndarray:
     """For each row, the number of the first row that has the same text."""
     first_with: dict[str | int, int] = {}
     # An empty text gives nothing away, so its row's number stands in for its key.
     firsts = np.array(
-        [first_with.setdefault(text_key(text) or row, row) for row, text in enumerate(texts)]
+        [first_with.setdefault(key or row, row) for row, key in enumerate(rows.copy_keys())]
     )
-    if copies := len(texts) - len(first_with):
+    if copies := len(rows) - len(first_with):
         conflicts = np.count_nonzero((targets != targets[firsts]).any(axis=1))
         log.info("copies: %d rows repeat a text, %d with a conflicting label", copies, conflicts)
     return firsts
@@ -3693,7 +3846,8 @@ class DelimitedTable:
             raise
         if not last_line:
             raise no_rows(self.place, "no rows below the header")
-        if set(keys) == {"text_column"}:  # Without ids, only its place ties an answer to a row.
+        # Without ids, only its place ties an answer to a row.
+        if keys and {"id_column", "label_column"}.isdisjoint(keys):
             self.warn_of_shift([line for line in skipped if line < last_line])
 
     def warn_of_shift(self, skipped: list[int]) -> None:
@@ -3910,178 +4064,77 @@ def holds_any(texts: pa.Array, terms: Iterable[str]) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(texts, pattern, ignore_case=True), bool)
 '''
 
-FILES["quora_han/data/inputs.py"] = r'''
-"""Reads an input folder or one table, and checks all that can be checked before training."""
+FILES["quora_han/data/input_files.py"] = r'''
+"""Finds a competition's training table, test table and sample submission, by their names."""
 
 import re
-import shlex
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from quora_han.core.errors import InputError, brief_list
 from quora_han.core.files import visible_files
 from quora_han.core.logs import log
-from quora_han.core.settings import RunSettings, column_names
-from quora_han.data.columns import (
-    COLUMN_KEYS,
-    log_columns,
-    named_columns,
-    refuse_verdicts,
-    review_unused_columns,
-    with_columns,
+from quora_han.core.settings import RunSettings
+from quora_han.data.table_files import class_folders, text_files
+
+# What `find_table` looks for, in order of preference.
+TABLE_SUFFIXES = [
+    ".csv",
+    ".csv.zip",
+    ".csv.gz",
+    ".zip",
+    ".tsv",
+    ".tsv.zip",
+    ".tsv.gz",
+    ".jsonl",
+    ".jsonl.zip",
+    ".jsonl.gz",
+    ".ndjson",
+    ".parquet",
+]
+# These are as often something else, such as settings or notes, so they come second.
+DOUBTFUL_SUFFIXES = [".json", ".json.zip", ".json.gz", ".xlsx"]
+# A name such as sample_submission, sampleSubmission or sample_submission_null.
+SAMPLE_NAME = re.compile(
+    r"(?i)(sample|example)[_ -]?(sub|solution)|submission[_ -]?(sample|example|format|template)"
 )
-from quora_han.data.dataset import (
-    Dataset,
-    InputFile,
-    Questions,
-    dataset_of,
-    text_key,
-    training_part,
-)
-from quora_han.data.preview import HELD_OUT_WORDS, TablePreview
-from quora_han.data.questions import read_labelled, read_questions
-from quora_han.data.submission import Sample, SampleSubmission
-from quora_han.data.table_files import (
-    DOUBTFUL_SUFFIXES,
-    SAMPLE_NAME,
-    TABLE_SUFFIXES,
-    class_folders,
-    find_sample,
-    find_table,
-    text_files,
-)
-from quora_han.data.tables import read_columns
-from quora_han.tasks.task import Task
-
-# The name of a file or folder with rows that were set apart for validation.
-HELD_OUT_NAME = re.compile(rf"(?i)(.*[_.-])?({HELD_OUT_WORDS})([_.-].*)?")
+# A word of a name such as `labeledTrainData`, `train_essays` or `TEST2`.
+NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+ROLE_WORDS = {
+    "train": re.compile(r"train(ing)?(set|data)?"),
+    "test": re.compile(r"test(ing)?(set|data)?"),
+}
+# A table with one of these in its name has no labels to train on, or has the test rows' answers.
+PASSED_OVER_WORDS = {
+    "train": {"unlabeled", "unlabelled", "unsup"},
+    "test": {"label", "labels", "solution", "solutions", "answers", "key", "gold", "submission"},
+}
 
 
-def read_inputs(
-    source: Path, asked: RunSettings, extra_train: Sequence[Path] = (), require_test: bool = False
-) -> Dataset:
-    """The dataset of a folder or of one table, with any extra training tables."""
-    tables = InputTables(source, asked, require_test)
-    settings = tables.settings
+class InputFiles(NamedTuple):
+    """Where a run's tables are."""
 
-    train, task = tables.labelled(tables.train)
-    log_columns(settings, COLUMN_KEYS)
-    review_unused_columns(tables.train, settings)
-    warn_of_held_out_files(source, [tables.train.path, *extra_train])
-    log.info("task: %s, scored by %s; %s", task.name, task.metric, task.describe_classes())
-    sources = [InputFile("train", tables.train.path, len(train.ids))]
-    train = training_part(train, task, settings, tables.train.path)
-
-    extras = []
-    for path in distinct_files(extra_train):
-        table = TablePreview(path, named_columns(settings), settings, whole=True)
-        extra, _ = tables.labelled(table, task)
-        sources.append(InputFile("extra", path, len(extra.ids)))
-        extras.append(without_leaks(extra, train))
-
-    test = Questions([], [])
-    if tables.test:
-        test = tables.unlabelled(tables.test)
-        sources.append(InputFile("test", tables.test.path, len(test.ids)))
-        if settings.id_column and settings.id_column in tables.train:
-            warn_of_shared_ids(train, test)
-
-    dataset = dataset_of(task, settings, train, test, *extras)
-    dataset.chosen = {key: getattr(settings, key) for key in COLUMN_KEYS}
-    dataset.sources = sources
-    if tables.sample and tables.test:
-        sample = SampleSubmission(tables.sample.path, whole_table(tables.sample), task, settings)
-        read_test = partial(whole_table, tables.test)
-        form = sample.form(test.ids, tables.train.names, tables.test.names, read_test)
-        if form:
-            dataset.submission = form
-            dataset.submission_order = [] if form.is_by_id else form.rows.tolist()
-    elif tables.test and not is_quora(settings):
-        log.warning(
-            f"{source}: no sample submission was found, so submission.csv has a header of our own. "
-            "If the competition has one, put it there as sample_submission.csv"
-        )
-    return dataset
+    train: Path
+    test: Path | None = None
+    sample: Path | None = None
 
 
-def whole_table(table: TablePreview) -> Sample:
-    """A table's header, and all of its cells."""
-    return table.table.names, read_columns(table.table)
-
-
-def is_quora(settings: RunSettings) -> bool:
-    """Whether the columns are those of Quora's contest, whose submission is our default."""
-    return all(getattr(settings, key) == getattr(RunSettings, key) for key in COLUMN_KEYS)
-
-
-class InputTables:
-    """The training, test and sample tables at a path.
-
-    `settings` are those that were `asked` for, with the columns that had to be inferred filled in.
-    """
-
-    def __init__(self, source: Path, asked: RunSettings, require_test: bool = False) -> None:
-        train, test, sample = find_input_files(source, require_test)
-        self.train = TablePreview(train, named_columns(asked), asked, whole=True)
-        likely_names = [*self.train.names, *named_columns(asked)]
-        self.test = TablePreview(test, likely_names, asked, whole=True) if test else None
-        self.sample = None
-        if sample and test:  # A sample has a header, whatever the other tables have.
-            with_header = replace(asked, header=True, quoting="auto")
-            self.sample = TablePreview(sample, likely_names, with_header)
-
-        self.asked = asked
-        if asked.header:
-            self.settings = with_columns(asked, self.train, self.test, self.sample)
-        else:  # A column's number in one file says nothing about another file.
-            self.settings = with_columns(asked, self.train)
-
-    def paths(self) -> list[Path]:
-        """Where the tables are."""
-        return [table.path for table in (self.train, self.test, self.sample) if table]
-
-    def labelled(self, table: TablePreview, task: Task | None = None) -> tuple[Questions, Task]:
-        """The rows of a training table. Without a `task`, its labels decide on one."""
-        refuse_verdicts(table, self.settings)
-        return read_labelled(table.path, self.settings_for(table), task)
-
-    def settings_for(self, table: TablePreview) -> RunSettings:
-        """How to read a training table. It need not have an id that came from the test file."""
-        settings = self.settings
-        if settings.id_column != self.asked.id_column and settings.id_column not in table:
-            return replace(settings, id_column="")
-        return settings
-
-    def unlabelled(self, table: TablePreview) -> Questions:
-        """The rows of a test table."""
-        settings = self.settings
-        labels = column_names(settings.label_column)
-        unlabelled_names = [name for name in self.train.names if name not in labels]
-        if not settings.header and len(table.names) == len(unlabelled_names):
-            # Columns are known by number, and those that stood after the labels have moved up.
-            moved = dict(zip(unlabelled_names, table.names, strict=True))
-            texts = tuple(moved.get(name, name) for name in column_names(settings.text_column))
-            id_column = moved.get(settings.id_column, "")
-            settings = replace(settings, text_column=texts, id_column=id_column)
-        return read_questions(table.path, settings)
-
-
-def find_input_files(source: Path, require_test: bool) -> tuple[Path, Path | None, Path | None]:
-    """The training table, the test table and the sample submission at `source`."""
-    train = find_table(source, "train")
-    test = find_table(source, "test")
-    sample = find_sample(source)
-    if source.is_file():
-        train = source
-    elif train is None and (texts := find_texts(source)):
-        train, test = texts
-    elif not (train or test or sample) and len(others := other_tables(source)) == 1:
-        train = others[0]
-        log.info("training on %s, the folder's only table", train)
+def find_input_files(source: Path, settings: RunSettings, require_test: bool = False) -> InputFiles:
+    """The tables of the folder `source`, or the table itself, with any that the settings name."""
+    folder = source.parent if source.is_file() else source
+    test = named_file(folder, settings, "test_file")
+    sample = named_file(folder, settings, "sample_file")
+    train = source if source.is_file() else named_file(folder, settings, "train_file")
+    if not source.is_file():
+        train = train or find_table(folder, "train")
+        test = test or find_table(folder, "test")
+        sample = sample or find_sample(folder)
+        if train is None and (texts := find_texts(folder)):
+            return InputFiles(texts.train, test or texts.test, sample)
+        if not (train or test or sample) and len(others := other_tables(folder)) == 1:
+            train = others[0]
+            log.info("training on %s, the folder's only table", train)
+        train, test = tables_by_role(folder, train, test, require_test)
 
     missing = []
     if train is None:
@@ -4090,19 +4143,126 @@ def find_input_files(source: Path, require_test: bool) -> tuple[Path, Path | Non
         missing.append("test.csv")
     if train is None or missing:
         raise missing_input(source, missing)
-    return train, test, sample
+    return InputFiles(train, test, sample)
 
 
-def find_texts(folder: Path) -> tuple[Path, Path | None] | None:
+def named_file(folder: Path, settings: RunSettings, key: str) -> Path | None:
+    """The file that the setting `key` names, if it names one."""
+    name = getattr(settings, key)
+    if not name:
+        return None
+    if path := stored_as(folder, name):
+        return path
+    held = brief_list([path.name for path in visible_files(folder)], 12) or "nothing"
+    raise InputError(f"{folder / name}: no such file. {folder} holds {held}. Correct {key}.")
+
+
+def stored_as(folder: Path, name: str) -> Path | None:
+    """The file of this name. Kaggle may offer it zipped in one place, and unpacked in another."""
+    names = (name, f"{name}.zip", name.removesuffix(".zip"))
+    return next((folder / one for one in names if (folder / one).exists()), None)
+
+
+def find_table(folder: Path, stem: str) -> Path | None:
+    """The folder's table called `stem`, plain or compressed, in any letter case."""
+    files = sorted(path for path in folder.glob("*") if path.is_file() or path.is_symlink())
+    by_name = {path.name.lower(): path for path in files}
+    for suffix in TABLE_SUFFIXES + DOUBTFUL_SUFFIXES:
+        name = stem.lower() + suffix
+        if name in by_name:
+            return by_name[name]
+    return None
+
+
+def find_sample(folder: Path) -> Path | None:
+    """The folder's sample submission, under its usual name or else the shortest like it."""
+    stems = {path.name.partition(".")[0] for path in folder.glob("*")}
+    likely = sorted(filter(SAMPLE_NAME.search, stems), key=lambda stem: (len(stem), stem))
+    tables = (find_table(folder, stem) for stem in ("sample_submission", *likely))
+    return next(filter(None, tables), None)
+
+
+def table_stem(path: Path) -> str:
+    """A table's name without its format's suffixes, or "" if it is no table's."""
+    suffixes = [
+        one for one in TABLE_SUFFIXES + DOUBTFUL_SUFFIXES if path.name.lower().endswith(one)
+    ]
+    return path.name[: -max(map(len, suffixes))] if suffixes else ""
+
+
+def name_words(path: Path) -> list[str]:
+    """The words of a table's name, in lower case."""
+    return [word.lower() for word in NAME_WORD.findall(table_stem(path))]
+
+
+def tables_for(folder: Path, role: str) -> list[Path]:
+    """The tables whose names say that they are for this role, "train" or "test"."""
+
+    def has_role(path: Path) -> bool:
+        words = name_words(path)
+        is_passed_over = PASSED_OVER_WORDS[role].intersection(words) or SAMPLE_NAME.search(
+            path.name
+        )
+        return any(map(ROLE_WORDS[role].fullmatch, words)) and not is_passed_over
+
+    stems = dict.fromkeys(map(table_stem, filter(has_role, visible_files(folder))))
+    return list(filter(None, (find_table(folder, stem) for stem in stems)))
+
+
+def tables_by_role(
+    folder: Path, train: Path | None, test: Path | None, require_test: bool
+) -> tuple[Path | None, Path | None]:
+    """The training and the test table. One that is not yet known is told by the words of its name.
+
+    Of several, two that are named alike win, as `train_essays` and `test_essays` are.
+    """
+
+    def subject(path: Path) -> list[str]:
+        roles = ROLE_WORDS.values()
+        return [word for word in name_words(path) if not any(one.fullmatch(word) for one in roles)]
+
+    trains = [train] if train else [path for path in tables_for(folder, "train") if path != test]
+    tests = [test] if test else [path for path in tables_for(folder, "test") if path not in trains]
+    alike = [(one, other) for one in trains for other in tests if subject(one) == subject(other)]
+    if len(alike) == 1:
+        [(train, test)] = alike
+    elif len(trains) > 1:
+        raise InputError(unclear_files(folder, {"train": trains, "test": tests}))
+    elif len(tests) > 1:
+        if require_test:
+            raise InputError(unclear_files(folder, {"test": tests}))
+        log.warning(f"no test file is read. {unclear_files(folder, {'test': tests})}")
+        train = next(iter(trains), None)
+    else:
+        train, test = next(iter(trains), None), next(iter(tests), None)
+
+    found = {role: path for role, path in (("train", train), ("test", test)) if path}
+    if any(table_stem(path).lower() != role for role, path in found.items()):
+        log.info("files: %s", "; ".join(f"{role}_file={path.name}" for role, path in found.items()))
+    return train, test
+
+
+def unclear_files(folder: Path, candidates: dict[str, list[Path]]) -> str:
+    """The message for a folder in which several tables could have a role."""
+    unclear = {role: paths for role, paths in candidates.items() if len(paths) > 1}
+    causes = (
+        f"the {role} file could be {brief_list([path.name for path in paths])}"
+        for role, paths in unclear.items()
+    )
+    options = " ".join(f"--set {role}_file=NAME" for role in unclear)
+    return f"{folder}: {'; and '.join(causes)}. Choose with {options}."
+
+
+def find_texts(folder: Path) -> InputFiles | None:
     """The training texts and the test texts, if they are fastText's files or folders of files."""
     by_name = {path.name.lower(): path for path in folder.glob("*")}
     if "train.txt" in by_name:
-        return by_name["train.txt"], by_name.get("test.txt")
+        return InputFiles(by_name["train.txt"], by_name.get("test.txt"))
     if "train" in by_name and has_classes(by_name["train"]):
         test = by_name.get("test")
-        return by_name["train"], test if test and text_files(test) else None
+        return InputFiles(by_name["train"], test if test and text_files(test) else None)
     if has_classes(folder) and not other_tables(folder):
-        return folder, None
+        return InputFiles(folder)
     return None
 
 
@@ -4127,6 +4287,196 @@ def other_tables(folder: Path) -> list[Path]:
     return []
 
 
+def missing_input(folder: Path, names: list[str]) -> InputError:
+    """The error for an input that lacks these files, with the remedy that suits what is there."""
+    others = [path.name for path in other_tables(folder)]
+    if others:
+        hint = (
+            f"It holds {brief_list(others)}: name them with --set train_file=NAME and test_file. "
+        )
+    elif folder.name == "input" and not find_table(folder, "train"):
+        hint = "For a competition, `quora-han kaggle download` fetches its files. "
+    elif folder.exists():
+        hint = ""
+    elif folder.suffix:
+        return InputError(f"{folder}: no such file. Name a table or a folder in --input.")
+    else:
+        hint = "There is no such folder. "
+    return InputError(
+        f"{folder}: missing {', '.join(names)}. {hint}"
+        "To train on one table, pass it to `quora-han train --input`."
+    )
+'''
+
+FILES["quora_han/data/inputs.py"] = r'''
+"""Reads an input folder or one table, and checks all that can be checked before training."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quora_han.core.logs import log
+from quora_han.core.settings import RunSettings, column_names
+from quora_han.data.columns import (
+    COLUMN_KEYS,
+    likely_id,
+    log_columns,
+    named_columns,
+    refuse_verdicts,
+    review_unused_columns,
+    with_columns,
+)
+from quora_han.data.dataset import (
+    Dataset,
+    InputFile,
+    Questions,
+    dataset_of,
+    training_part,
+)
+from quora_han.data.input_files import DOUBTFUL_SUFFIXES, TABLE_SUFFIXES, find_input_files
+from quora_han.data.preview import HELD_OUT_WORDS, TablePreview
+from quora_han.data.questions import read_labelled, read_questions
+from quora_han.data.side_columns import with_side_columns
+from quora_han.data.submission import Sample, SampleSubmission
+from quora_han.data.table_files import class_folders
+from quora_han.data.tables import read_columns
+from quora_han.tasks.task import Task
+
+# The name of a file or folder with rows that were set apart for validation.
+HELD_OUT_NAME = re.compile(rf"(?i)(.*[_.-])?({HELD_OUT_WORDS})([_.-].*)?")
+
+
+def read_inputs(
+    source: Path, asked: RunSettings, extra_train: Sequence[Path] = (), require_test: bool = False
+) -> Dataset:
+    """The dataset of a folder or of one table, with any extra training tables."""
+    tables = InputTables(source, asked, require_test)
+    settings = tables.settings
+
+    train, task = tables.labelled(tables.train)
+    log_columns(settings, (*COLUMN_KEYS, "feature_columns") if train.rows.side else COLUMN_KEYS)
+    review_unused_columns(tables.train, settings)
+    warn_of_held_out_files(source, [*tables.paths(), *extra_train])
+    log.info("task: %s, scored by %s; %s", task.name, task.metric, task.describe_classes())
+    sources = [InputFile("train", tables.train.path, len(train.ids))]
+    train = training_part(train, task, settings, tables.train.path)
+
+    extras = []
+    for path in distinct_files(extra_train):
+        table = TablePreview(path, named_columns(settings), settings, whole=True)
+        extra, _ = tables.labelled(table, task)
+        sources.append(InputFile("extra", path, len(extra.ids)))
+        extras.append(without_leaks(extra, train))
+
+    test = Questions.none(settings)
+    if tables.test:
+        test = tables.unlabelled(tables.test)
+        sources.append(InputFile("test", tables.test.path, len(test.ids)))
+        if settings.id_column in tables.train and settings.id_column in tables.test:
+            warn_of_shared_ids(train, test)
+
+    dataset = dataset_of(task, settings, train, test, *extras)
+    dataset.chosen = {key: getattr(settings, key) for key in (*COLUMN_KEYS, "feature_columns")}
+    dataset.sources = sources
+    if tables.sample and tables.test:
+        whole = whole_table(tables.sample)
+        if settings.sample_file:  # One of the usual names would be found again.
+            sources.append(InputFile("sample", tables.sample.path, len(test.ids)))
+        as_test = tables.settings_for(tables.test)
+        sample = SampleSubmission(tables.sample.path, whole, task, as_test)
+        read_test = partial(whole_table, tables.test)
+        form = sample.form(test.ids, tables.train.names, tables.test.names, read_test)
+        if form:
+            dataset.submission = form
+            dataset.submission_order = [] if form.is_by_id else form.rows.tolist()
+    elif tables.test and not is_quora(settings):
+        log.warning(
+            f"{source}: no sample submission was found, so submission.csv has a header of our own. "
+            "If the competition has one, put it there, or name it in the setting sample_file"
+        )
+    return dataset
+
+
+def whole_table(table: TablePreview) -> Sample:
+    """A table's header, and all of its cells."""
+    return table.table.names, read_columns(table.table)
+
+
+def is_quora(settings: RunSettings) -> bool:
+    """Whether the columns are those of Quora's contest, whose submission is our default."""
+    keys = (*COLUMN_KEYS, "pair_columns")
+    return all(getattr(settings, key) == getattr(RunSettings, key) for key in keys)
+
+
+class InputTables:
+    """The training, test and sample tables at a path.
+
+    `settings` are those that were `asked` for, with the columns that had to be inferred filled in.
+    """
+
+    def __init__(self, source: Path, asked: RunSettings, require_test: bool = False) -> None:
+        train, test, sample = find_input_files(source, asked, require_test)
+        self.train = TablePreview(train, named_columns(asked), asked, whole=True)
+        likely_names = [*self.train.names, *named_columns(asked)]
+        self.test = TablePreview(test, likely_names, asked, whole=True) if test else None
+        self.sample = None
+        if sample and test:  # A sample has a header, whatever the other tables have.
+            with_header = replace(asked, header=True, quoting="auto")
+            self.sample = TablePreview(sample, likely_names, with_header)
+
+        self.asked = asked
+        if asked.header:
+            settings = with_columns(asked, self.train, self.test, self.sample)
+            self.settings = with_side_columns(settings, self.train, self.test)
+        else:  # A column's number in one file says nothing about another file.
+            self.settings = with_side_columns(with_columns(asked, self.train), self.train, None)
+
+    def paths(self) -> list[Path]:
+        """Where the tables are."""
+        return [table.path for table in (self.train, self.test, self.sample) if table]
+
+    def labelled(self, table: TablePreview, task: Task | None = None) -> tuple[Questions, Task]:
+        """The rows of a training table. Without a `task`, its labels decide on one."""
+        refuse_verdicts(table, self.settings)
+        return read_labelled(table.path, self.settings_for(table), task)
+
+    def settings_for(self, table: TablePreview) -> RunSettings:
+        """How to read one of the tables. The id need only be in the training or the test table."""
+        settings = self.settings
+        name = settings.id_column
+        if not name or name in table:
+            return settings
+        was_inferred = name != self.asked.id_column
+        if table is self.test:  # There it may have another name, but it must not be lost.
+            own = likely_id(table, settings, self.sample) if name in self.train else ""
+            return replace(settings, id_column=own or name)
+        is_only_in_test = self.test and name in self.test and name not in self.train
+        return replace(settings, id_column="") if was_inferred or is_only_in_test else settings
+
+    def unlabelled(self, table: TablePreview) -> Questions:
+        """The rows of a test table."""
+        settings = self.settings
+        labels = column_names(settings.label_column)
+        unlabelled_names = [name for name in self.train.names if name not in labels]
+        if settings.header or len(table.names) != len(unlabelled_names):
+            return read_questions(table.path, self.settings_for(table))
+
+        # Columns are known by number, and those that stood after the labels have moved up.
+        moved = dict(zip(unlabelled_names, table.names, strict=True))
+        renumbered: dict[str, Any] = {
+            key: tuple(moved.get(name, name) for name in column_names(getattr(settings, key)))
+            for key in ("text_column", "pair_columns", "feature_columns")
+        }
+        id_column = moved.get(settings.id_column, "")
+        return read_questions(table.path, replace(settings, id_column=id_column, **renumbered))
+
+
 def warn_of_held_out_files(folder: Path, used: Sequence[Path]) -> None:
     """Point out a validation file in the input folder, which training does not read."""
     read = {path.resolve() for path in used}
@@ -4140,25 +4490,6 @@ def warn_of_held_out_files(folder: Path, used: Sequence[Path]) -> None:
                 f"{path} is not used, since the training rows are cross-validated. To score it, "
                 f"run `quora-han evaluate RUN {shlex.quote(str(path))}` after training"
             )
-
-
-def missing_input(folder: Path, names: list[str]) -> InputError:
-    """The error for an input that lacks these files, with the remedy that suits what is there."""
-    others = [path.name for path in other_tables(folder)]
-    if others:
-        hint = f"It holds {brief_list(others)}. "
-    elif folder.name == "input" and not find_table(folder, "train"):
-        hint = "For a competition, `quora-han kaggle download` fetches its files. "
-    elif folder.exists():
-        hint = ""
-    elif folder.suffix:
-        return InputError(f"{folder}: no such file. Name a table or a folder in --input.")
-    else:
-        hint = "There is no such folder. "
-    return InputError(
-        f"{folder}: missing {', '.join(names)}. {hint}"
-        "To train on one table, pass it to `quora-han train --input`."
-    )
 
 
 def distinct_files(paths: Sequence[Path]) -> list[Path]:
@@ -4177,8 +4508,8 @@ def without_leaks(extra: Questions, train: Questions) -> Questions:
 
     Every fold trains on the extra rows, so these would give held-out labels away.
     """
-    training_texts = set(map(text_key, train.texts))
-    kept = np.array([text_key(text) not in training_texts for text in extra.texts])
+    training_keys = set(train.rows.copy_keys())
+    kept = np.array([key not in training_keys for key in extra.rows.copy_keys()])
     if dropped := np.count_nonzero(~kept):
         log.warning("dropped %d extra rows that repeat a training question", dropped)
     if extra.groups is not None and train.groups is not None:
@@ -4199,8 +4530,8 @@ from unicodedata import name as character_name
 
 SAMPLED_TEXTS = 1000
 SAMPLED_CHARACTERS = 500  # Of each text.
-# Common words of each language, which English texts seldom hold.
 ENGLISH = "the and of to is it you that for with this are was have not what how my be on"
+# Common words of each language, which English texts seldom hold.
 OTHER_LANGUAGES = (
     "der das und ist nicht ich ein eine zu mit den auf für sie sich auch "  # German
     "le les et est une des pas que qui pour dans je ce du sur avec "  # French
@@ -4244,14 +4575,17 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
 from quora_han.data.delimited import DelimitedTable
-from quora_han.data.table_files import column_key
+from quora_han.data.table_files import column_key, spelled_in
 from quora_han.data.tables import LISTED_COLUMNS, open_table
 from quora_han.tasks.label_cells import MAP_START
 from quora_han.tasks.labels import NO_WORDS, YES_WORDS, label_key
+from quora_han.tasks.numbers import holds_fractions, numbers_in
 
 PREVIEW_ROWS = 2000  # A preview has this many first rows, and up to as many of the later ones.
 FEW_VALUES = 30  # If a column has no more values than this, a preview shows every one.
@@ -4327,8 +4661,7 @@ class TablePreview:
 
     def spelled(self, name: str) -> str:
         """A column's name as the table spells it, or "" if there is no such column."""
-        alike = (own for own in self.names if column_key(own) == column_key(name))
-        return name if name in self.names else next(alike, "")
+        return spelled_in(self.names, name)
 
     def keys(self, name: str) -> set[str]:
         """The `label_key` of each of the column's values, but for the empty one."""
@@ -4342,6 +4675,15 @@ class TablePreview:
         """Whether the column's cells are all filled and all different, as ids are."""
         cells = self.values[name]
         return len({cell.strip() for cell in cells} - {""}) == len(cells)
+
+    def could_be_ids(self, name: str) -> bool:
+        """Whether the column's cells all differ, and are not measurements with fractions."""
+        return self.is_unique(name) and not holds_fractions(self.values[name])
+
+    def is_numeric(self, name: str) -> bool:
+        """Whether most of the column's filled cells are numbers. A few may say `NA`."""
+        filled = [cell for cell in self.values[name] if cell.strip()]
+        return 2 * int(np.isfinite(numbers_in(filled)).sum()) > len(filled)
 
     def is_yes_or_no(self, name: str) -> bool:
         """Whether the column's values are all spellings of yes or no, such as 1 or `false`."""
@@ -4777,7 +5119,7 @@ chunks, so that its memory depends on neither the number of rows nor their lengt
 import math
 import threading
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -4787,6 +5129,14 @@ from quora_han.core.errors import InputError, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.dataset import Questions
+from quora_han.data.rows import (
+    CELL_CHARS,
+    CHUNK_CHARS,
+    MAX_TEXT_CHARS,
+    Rows,
+    joined_text,
+    other_cells,
+)
 from quora_han.data.table_files import TableFile
 from quora_han.data.tables import line_word, read_table, table_member
 from quora_han.data.targets import read_targets
@@ -4795,9 +5145,6 @@ from quora_han.tasks.task import RowLocator, Task
 Row = TypeVar("Row")
 TextRow = tuple[int, str, str, Sequence[str]]  # The line, the id, the text and other values.
 
-MAX_QUESTION_CHARS = 1_000_000  # A longer text is refused.
-CHUNK_CHARS = 8_000_000  # The size at which a chunk of rows is full.
-ROW_CHARS = 20  # Added to each row's size, so that empty texts fill a chunk too.
 # The comma of `1,5` or `0,125`, but not one that could separate thousands, as in `1,500`.
 DECIMAL_COMMA = r"(?<=^0),|,(?!\d{3}\b)"
 
@@ -4838,13 +5185,25 @@ def identified_rows(
 
 
 def text_rows(path: Path, settings: RunSettings, *keys: str) -> Iterator[TextRow]:
-    """`identified_rows` with each row's text. Several text columns are joined by a blank line."""
-    text_columns = len(column_names(settings.text_column))
-    for line, question_id, values in identified_rows(path, settings, "text_column", *keys):
-        text = values[0] if text_columns == 1 else "\n\n".join(filter(None, values[:text_columns]))
-        if len(text) > MAX_QUESTION_CHARS:
-            raise overlong_question(f"{path}, {line_word(path, settings)} {line}", text)
-        yield line, question_id, text, values[text_columns:]
+    """`identified_rows` with each row's text, for which several text columns are joined.
+
+    The values start with the row's `other_cells`: any second text, and any side columns.
+    """
+    text_key = "pair_columns" if settings.pair_columns else "text_column"
+    joined = 1 if settings.pair_columns else len(column_names(settings.text_column))
+    rows = identified_rows(path, settings, text_key, "feature_columns", *keys)
+    for line, question_id, values in rows:
+        text = values[0] if joined == 1 else joined_text(values[:joined])
+        longest = max(text, values[1], key=len) if settings.pair_columns else text
+        if len(longest) > MAX_TEXT_CHARS:
+            raise overlong_question(f"{path}, {line_word(path, settings)} {line}", longest)
+        yield line, question_id, text, values[joined:]
+
+
+def rows_of_chunk(chunk: list[TextRow], settings: RunSettings) -> Rows:
+    """What a model reads of some `text_rows`."""
+    columns = [[values[at] for *_, values in chunk] for at in range(other_cells(settings))]
+    return Rows.of(settings, [text for _, _, text, _ in chunk], columns)
 
 
 def line_rows(path: Path, settings: RunSettings, *_: str) -> Iterator[TextRow]:
@@ -4855,16 +5214,16 @@ def line_rows(path: Path, settings: RunSettings, *_: str) -> Iterator[TextRow]:
     file = TableFile(path, table_member(path), settings.encoding, line_end="\n")
     for number, line in enumerate(file.lines(), 1):
         text = line.removesuffix("\n").removesuffix("\r")
-        if len(text) > MAX_QUESTION_CHARS:
+        if len(text) > MAX_TEXT_CHARS:
             raise overlong_question(f"{path}, line {number}", text)
         yield number, str(number - 1), text, ()
 
 
 def overlong_question(place: str, text: str) -> InputError:
-    """The error for a text that passes MAX_QUESTION_CHARS."""
+    """The error for a text that passes MAX_TEXT_CHARS."""
     return InputError(
         f"{place}: the question has {len(text):,} characters, "
-        f"past the limit of {MAX_QUESTION_CHARS:,}. Shorten it, or remove the row."
+        f"past the limit of {MAX_TEXT_CHARS:,}. Shorten it, or remove the row."
     )
 
 
@@ -4897,7 +5256,8 @@ def read_labelled(
     def labelled(cells: list[str]) -> list[str]:
         return cells if len(rows) == len(cells) else [cells[row] for row in rows.tolist()]
 
-    questions = Questions(labelled(every.ids), labelled(every.texts), targets, table_rows=rows)
+    inputs = every.rows.with_columns(list(map(labelled, every.rows.columns())))
+    questions = Questions(labelled(every.ids), inputs, targets, table_rows=rows)
     cells_of = dict(zip(optional, map(labelled, columns[label_columns:]), strict=True))
     if settings.weight_column:
         questions.weights = checked_weights(cells_of["weight_column"], lambda at: place(rows[at]))
@@ -4927,8 +5287,10 @@ def read_with_columns(
     width = len(cells) // len(lines)
     wanted_columns = width - 1 if settings.id_column else width  # The id's column comes last.
     columns = [cells[position::width] for position in range(wanted_columns)]
+    own = other_cells(settings)
+    questions = Questions(ids, Rows.of(settings, texts, columns[:own]))
     label = f"{path}, {line_word(path, settings)}"
-    return Questions(ids, texts), columns, lambda row: f"{label} {lines[row]}"
+    return questions, columns[own:], lambda row: f"{label} {lines[row]}"
 
 
 # Values from a file, or from a user's program.
@@ -4952,50 +5314,7 @@ def checked_weights(values: Sequence[Any] | np.ndarray, place: RowLocator) -> np
     return weights
 
 
-def checked_texts(texts: Iterable[str]) -> list[str]:
-    """The texts as a list, after checking that each is a string and is not too long."""
-    # A string, a dict or a DataFrame would iterate without complaint, over letters or names.
-    if isinstance(texts, str | bytes) or hasattr(texts, "columns"):
-        raise InputError("Pass a list or a column of strings, not one string or a whole table.")
-    if isinstance(texts, Mapping) or not np.iterable(texts):
-        raise InputError(
-            f"Pass a list or a column of strings, not {texts!r:.40}. Of a dict, pass its values."
-        )
-    texts = list(texts)
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise InputError(
-                f"Text {index} is {text!r:.40}, not a string. Use '' for a missing one."
-            )
-        if len(text) > MAX_QUESTION_CHARS:
-            raise InputError(
-                f"Text {index} has over {MAX_QUESTION_CHARS:,} characters. Shorten it."
-            )
-    return texts
-
-
-# Rows in chunks.
-
-
-def sized_chunks(
-    rows: Iterable[Row], chars: Callable[[Row], int], max_chars: int | None = None
-) -> Iterator[list[Row]]:
-    """The rows in order, in chunks. `chars` gives a row's size.
-
-    A chunk ends with the row that takes it to `max_chars`, which is CHUNK_CHARS by default.
-    """
-    max_chars = max_chars or CHUNK_CHARS
-    chunk: list[Row] = []
-    size = 0
-    for row in rows:
-        chunk.append(row)
-        size += chars(row) + ROW_CHARS
-        if size >= max_chars:
-            yield chunk
-            chunk = []
-            size = 0
-    if chunk:
-        yield chunk
+# Rows from a pipe.
 
 
 def chunks_as_they_come(rows: Iterable[Row], chars: Callable[[Row], int]) -> Iterator[list[Row]]:
@@ -5031,7 +5350,7 @@ class RowBuffer(Generic[Row]):
                     while self.size >= CHUNK_CHARS:
                         self.changed.wait()
                     self.rows.append(row)
-                    self.size += self.chars(row) + ROW_CHARS
+                    self.size += self.chars(row) + CELL_CHARS
                     self.changed.notify()
         except Exception as error:
             self.error = error
@@ -5344,6 +5663,423 @@ class TextFolder(RecordTable):
                     raise overlong_row(str(path), 1)
                 record["text"] = TableFile(path, None, self.file.encoding).text().strip()
             yield number, record
+'''
+
+FILES["quora_han/data/rows.py"] = r'''
+"""What a model is given about each row: a text, perhaps a second one, and perhaps side columns."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Self, TypeAlias, TypeVar
+
+import numpy as np
+
+from quora_han.core.errors import InputError, brief_list
+from quora_han.core.settings import RunSettings, text_columns
+from quora_han.data.table_files import column_key
+
+Item = TypeVar("Item")
+# What a program may pass: strings, pairs as tuples, dicts of cells by column, or a DataFrame.
+GivenRows: TypeAlias = "Rows | Iterable[Any]"
+
+MAX_TEXT_CHARS = 1_000_000  # A longer text is refused.
+CHUNK_CHARS = 8_000_000  # The size at which a chunk of rows is full.
+CELL_CHARS = 20  # Added to each cell's size, so that empty ones fill a chunk too.
+TEXT_JOINER = "\n\n"  # Between the texts of several columns.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows, by column. A side column's cells are text, as a file spells them."""
+
+    texts: list[str]
+    second_texts: list[str] | None = None  # Each is compared with its row's first.
+    side: dict[str, list[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, settings: RunSettings, texts: list[str], columns: Sequence[list[str]]) -> Self:
+        """From the first texts, and then the columns of any second texts and any side cells."""
+        second_texts = columns[0] if settings.pair_columns else None
+        side = columns[1:] if settings.pair_columns else columns
+        return cls(texts, second_texts, dict(zip(settings.feature_columns, side, strict=True)))
+
+    @classmethod
+    def blank(cls, settings: RunSettings, count: int = 1, text: str = "") -> Self:
+        """So many rows of the form that the settings describe, with `text` in every cell."""
+        return cls.of(settings, [text] * count, [[text] * count] * other_cells(settings))
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __add__(self, other: "Rows") -> "Rows":
+        """These rows, and then the others, which have the same columns."""
+        pairs = zip(self.columns(), other.columns(), strict=True)
+        return self.with_columns([ours + theirs for ours, theirs in pairs])
+
+    def columns(self) -> list[list[str]]:
+        """The first texts, any second texts, and any side columns."""
+        return [*self.text_columns(), *self.side.values()]
+
+    def with_columns(self, columns: list[list[str]]) -> "Rows":
+        """Rows of the same form, with these in place of `columns()`."""
+        second_texts = None if self.second_texts is None else columns[1]
+        side = dict(zip(self.side, columns[self.texts_per_row :], strict=True))
+        return Rows(columns[0], second_texts, side)
+
+    def take(self, rows: np.ndarray | Sequence[int]) -> "Rows":
+        """The rows with these numbers, in that order."""
+        numbers = np.asarray(rows).tolist()
+        return self.with_columns([[cells[row] for row in numbers] for cells in self.columns()])
+
+    def part(self, rows: slice) -> "Rows":
+        """A slice of the rows."""
+        return self.with_columns([cells[rows] for cells in self.columns()])
+
+    def text_columns(self) -> list[list[str]]:
+        """The first texts, and any second ones."""
+        return [self.texts] if self.second_texts is None else [self.texts, self.second_texts]
+
+    @property
+    def texts_per_row(self) -> int:
+        """1, or 2 for pairs."""
+        return len(self.text_columns())
+
+    def every_text(self) -> list[str]:
+        """All the texts, row by row. `text_numbers` finds a row's among them."""
+        if self.second_texts is None:
+            return self.texts
+        return list(chain.from_iterable(zip(self.texts, self.second_texts, strict=True)))
+
+    def whole_texts(self) -> list[str]:
+        """Each row's text for a reader. A pair's two are joined."""
+        if self.second_texts is None:
+            return self.texts
+        return list(map(TEXT_JOINER.join, zip(self.texts, self.second_texts, strict=True)))
+
+    def copy_keys(self) -> list[str]:
+        """One key for all copies of a row's text, whatever their letter case, spacing and order."""
+        keys = [["".join(text.casefold().split()) for text in own] for own in self.text_columns()]
+        if self.second_texts is None:
+            return keys[0]
+        return [" ".join(sorted(pair)).strip() for pair in zip(*keys, strict=True)]
+
+    def chunks(self, max_chars: int | None = None) -> Iterator["Rows"]:
+        """The rows in order, in parts that `sized_chunks` cuts."""
+        start = 0
+        for chunk in sized_chunks(zip(*self.columns(), strict=True), cells_size, max_chars):
+            yield self.part(slice(start, start + len(chunk)))
+            start += len(chunk)
+
+
+def text_numbers(rows: np.ndarray, texts_per_row: int) -> np.ndarray:
+    """Where these rows' texts are in `Rows.every_text`, as (len(rows) * texts_per_row,)."""
+    return (texts_per_row * rows[:, None] + np.arange(texts_per_row)).ravel()
+
+
+def other_cells(settings: RunSettings) -> int:
+    """How many cells a row has beside its first text."""
+    return len(settings.pair_columns[1:]) + len(settings.feature_columns)
+
+
+def cells_size(cells: Sequence[str]) -> int:
+    """The size of a row's cells, for `sized_chunks`."""
+    return sum(map(len, cells)) + CELL_CHARS * (len(cells) - 1)
+
+
+def sized_chunks(
+    items: Iterable[Item], chars: Callable[[Item], int], max_chars: int | None = None
+) -> Iterator[list[Item]]:
+    """The items in order, in chunks. `chars` gives an item's size.
+
+    A chunk ends with the item that takes it to `max_chars`, which is CHUNK_CHARS by default.
+    """
+    max_chars = max_chars or CHUNK_CHARS
+    chunk: list[Item] = []
+    size = 0
+    for item in items:
+        chunk.append(item)
+        size += chars(item) + CELL_CHARS
+        if size >= max_chars:
+            yield chunk
+            chunk = []
+            size = 0
+    if chunk:
+        yield chunk
+
+
+# Rows from a user's program
+
+
+def checked_rows(given: GivenRows, settings: RunSettings) -> Rows:
+    """What a program passed, as the rows of a model with these settings."""
+    if isinstance(given, Rows):
+        return given
+    if not other_cells(settings):
+        return Rows(checked_texts(given))
+
+    text_names = text_columns(settings)
+    names = [*text_names, *settings.feature_columns]
+    columns = frame_columns(given, names) if hasattr(given, "columns") else None
+    cells = [list(map(as_cell, column)) for column in columns or record_columns(given, settings)]
+    texts, side = cells[: len(text_names)], cells[len(text_names) :]
+    if not settings.pair_columns:
+        texts = [[joined_text(parts) for parts in zip(*texts, strict=True)]]
+    first, *second = map(checked_texts, texts)
+    return Rows.of(settings, first, [*second, *side])
+
+
+def frame_columns(frame: Any, names: list[str]) -> list[list[Any]]:
+    """These columns of a DataFrame."""
+    own_names = matched_names(frame.columns, names, "The DataFrame")
+    if len(frame[list(set(own_names))].columns) > len(set(own_names)):
+        raise InputError("The DataFrame has two columns of the same name. Rename one.")
+    return [list(frame[name]) for name in own_names]
+
+
+def record_columns(records: Any, settings: RunSettings) -> list[list[Any]]:
+    """The model's columns, from a dict for each row, or for a lone pair a tuple."""
+    names = [*text_columns(settings), *settings.feature_columns]
+    takes_tuples = not settings.feature_columns
+    forms = "a DataFrame, or a list of dicts" + (" or of tuples" if takes_tuples else "")
+    advice = f"This model reads the columns {brief_list(names)}. Pass {forms}"
+    if isinstance(records, str | bytes | Mapping) or not np.iterable(records):
+        raise InputError(f"{advice}, not {records!r:.40}.")
+    columns: list[list[Any]] = [[] for _ in names]
+    for number, record in enumerate(records):
+        if isinstance(record, Mapping):
+            cells = [record[name] for name in matched_names(record, names, f"Row {number}")]
+        elif takes_tuples and isinstance(record, tuple | list | np.ndarray) and len(record) == 2:
+            cells = list(record)
+        else:
+            raise InputError(f"Row {number} is {record!r:.40}. {advice}.")
+        for column, cell in zip(columns, cells, strict=True):
+            column.append(cell)
+    return columns
+
+
+def matched_names(present: Iterable[Any], names: list[str], owner: str) -> list[Any]:
+    """Each of `names` as it is spelled among those `present`, which must have them all."""
+    exact = {str(name): name for name in present}
+    alike = {column_key(spelling): name for spelling, name in exact.items()}
+    if missing := [repr(name) for name in names if column_key(name) not in alike]:
+        raise InputError(
+            f"{owner} lacks {brief_list(missing)}, which the model's settings name. Add it, with "
+            "None for a missing value."
+        )
+    return [exact.get(name, alike[column_key(name)]) for name in names]
+
+
+def as_cell(value: Any) -> str:
+    """A value as a file would spell it. A missing one is empty."""
+    if isinstance(value, str):
+        return value
+    if np.iterable(value):
+        raise InputError(f"A cell holds {value!r:.40}, where one text or number is needed.")
+    spelling = str(value)
+    return "" if spelling in ("None", "nan", "<NA>", "NaT") else spelling
+
+
+def joined_text(parts: Iterable[str]) -> str:
+    """One text from the cells of several columns."""
+    return TEXT_JOINER.join(filter(None, parts))
+
+
+def checked_texts(texts: Any) -> list[str]:
+    """The texts as a list, after checking that each is a string and is not too long."""
+    # A string, a dict or a DataFrame would iterate without complaint, over letters or names.
+    if isinstance(texts, str | bytes) or hasattr(texts, "columns"):
+        raise InputError("Pass a list or a column of strings, not one string or a whole table.")
+    if isinstance(texts, Mapping) or not np.iterable(texts):
+        raise InputError(
+            f"Pass a list or a column of strings, not {texts!r:.40}. Of a dict, pass its values."
+        )
+    texts = list(texts)
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise InputError(
+                f"Text {index} is {text!r:.40}, not a string. Use '' for a missing one."
+            )
+        if len(text) > MAX_TEXT_CHARS:
+            raise InputError(f"Text {index} has over {MAX_TEXT_CHARS:,} characters. Shorten it.")
+    return texts
+'''
+
+FILES["quora_han/data/side_columns.py"] = r'''
+"""Chooses a run's side columns, and measures how much each one alone says about the label."""
+
+import math
+import re
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TypedDict
+
+import numpy as np
+
+from quora_han.core.errors import InputError, brief_list
+from quora_han.core.logs import log
+from quora_han.core.settings import MAX_SIDE_COLUMNS, MISSING_LABELS, RunSettings, column_names
+from quora_han.data.columns import ID_NAME, unclaimed_columns
+from quora_han.data.dataset import Dataset
+from quora_han.data.preview import TablePreview
+from quora_han.data.table_files import column_key
+from quora_han.tasks.labels import label_key
+from quora_han.tasks.numbers import has_decimal_commas, number_in
+
+MISSING_KEYS = {label_key(spelling) for spelling in (*MISSING_LABELS, "None")}
+ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ].*)?")
+LONGEST_CATEGORY = 60  # A column whose cells have more characters, on average, is free text.
+MEASURED_ROWS = 20_000  # The most rows on which a column is measured by itself.
+TREE_LEAVES = 64
+# A column that alone explains this share of the label's variance was probably written after it.
+GIVEAWAY_SHARE = 0.8
+# A column teaches little if no more than this share of its cells are numbers or recur.
+LEAST_USABLE_SHARE = 0.2
+
+
+class SideColumnRecord(TypedDict):
+    """What the report says of one side column."""
+
+    name: str
+    kind: str  # "numbers" or "categories".
+    missing: float  # The share of the rows.
+    explained: float  # The share of the targets' variance that it alone explains, out of fold.
+    gives_away: bool
+
+
+def category_key(cell: str) -> str:
+    """One key for all spellings of a value. It is "" for a missing one."""
+    key = label_key(cell)
+    return "" if key in MISSING_KEYS else key
+
+
+def side_number(cell: str, decimal_comma: bool = False) -> float:
+    """A cell's number, or its ISO date in seconds, or NaN."""
+    if not ISO_DATE.fullmatch(cell.strip()):
+        return number_in(cell, decimal_comma)
+    try:
+        moment = datetime.fromisoformat(cell.strip())
+    except ValueError:
+        return math.nan
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def with_side_columns(
+    settings: RunSettings, train: TablePreview, test: TablePreview | None
+) -> RunSettings:
+    """The settings with `feature_columns` checked, or chosen if it is `auto`."""
+    if settings.feature_columns == ("auto",):
+        names = [name for name in unclaimed_columns(train, settings) if is_feature(train, name)]
+        names = [name for name in names if not test or is_filled_in(test, name)]
+        if not names:
+            log.warning("feature_columns=auto finds no column of numbers, dates or categories")
+        return replace(settings, feature_columns=tuple(names[:MAX_SIDE_COLUMNS]))
+
+    labels = set(map(column_key, column_names(settings.label_column)))
+    for name in settings.feature_columns:
+        if column_key(name) in labels:
+            raise InputError(f"{name!r} is the label, so it cannot be a feature. Leave it out.")
+        if test and name in train and not is_filled_in(test, name):
+            raise InputError(
+                f"{test.path}: it has no values in the column {name!r}, so a model that learned "
+                "from it could not answer. Leave it out of --features, or pass --features auto."
+            )
+    return replace(settings, feature_columns=tuple(dict.fromkeys(settings.feature_columns)))
+
+
+def is_filled_in(table: TablePreview, name: str) -> bool:
+    """Whether the table has this column, with a value in some row."""
+    return name in table and any(map(category_key, set(table.values[table.spelled(name)])))
+
+
+def is_feature(table: TablePreview, name: str) -> bool:
+    """Whether a column varies, and is not an id, a row number, a split, a list or free text."""
+    cells = table.values[name]
+    filled = [cell.strip() for cell in cells if category_key(cell)]
+    distinct = len(set(filled))
+    if len(set(map(category_key, cells))) < 2 or table.is_split(name):
+        return False
+    if any(cell.startswith(("[", "{")) for cell in filled):
+        return False
+    recurs = 2 * distinct <= len(filled)
+    if ID_NAME.fullmatch(name) or name.startswith("Unnamed: "):
+        return recurs
+    numbers = np.array([side_number(cell) for cell in filled])
+    if np.isfinite(numbers).mean() > 0.5:
+        counts_rows = table.could_be_ids(name) and np.median(np.diff(np.sort(numbers))) == 1
+        return not counts_rows
+    return recurs and sum(map(len, filled)) <= LONGEST_CATEGORY * len(filled)
+
+
+def review_side_columns(dataset: Dataset) -> list[SideColumnRecord]:
+    """Measure each side column alone, and warn of one that gives the label away or is useless."""
+    targets, folds = dataset.scored()
+    kept = np.sort(np.random.default_rng(0).permutation(len(folds))[:MEASURED_ROWS])
+    targets = dataset.task.link_targets(targets[kept])
+    records = []
+    for name, column in dataset.rows.side.items():
+        cells = [column[row] for row in kept.tolist()]
+        decimal_comma = has_decimal_commas(cells)
+        numbers = np.array([side_number(cell, decimal_comma) for cell in cells])
+        keys = np.array(list(map(category_key, cells)), object)
+        _, codes, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        filled = np.count_nonzero(keys != "")
+        is_numeric = 2 * np.isfinite(numbers).sum() > filled
+        explained = explained_share(numbers if is_numeric else None, codes, targets, folds[kept])
+        record = SideColumnRecord(
+            name=name,
+            kind="numbers" if is_numeric else "categories",
+            missing=1 - filled / len(cells),
+            explained=explained,
+            gives_away=explained >= GIVEAWAY_SHARE,
+        )
+        records.append(record)
+
+        is_unusable = (keys != "") & np.isnan(numbers) & (counts[codes] == 1)
+        if is_unusable.sum() > (1 - LEAST_USABLE_SHARE) * filled:
+            log.warning(
+                f"the side column {name!r} teaches little: its cells, such as "
+                f"{cells[is_unusable.argmax()]!r:.40}, are not plain numbers, and seldom recur"
+            )
+    if giveaways := [repr(record["name"]) for record in records if record["gives_away"]]:
+        log.warning(
+            f"the side column {brief_list(giveaways)} alone almost gives the label away. If it is "
+            "known only after the label is, the score is false: leave it out of --features"
+        )
+    return records
+
+
+def explained_share(
+    numbers: np.ndarray | None, codes: np.ndarray, targets: np.ndarray, folds: np.ndarray
+) -> float:
+    """The share of the targets' variance that one column explains, out of fold.
+
+    A row is given the mean target of its like in the other folds: the rows with its category's
+    code, or those in its leaf of a small tree on the `numbers`.
+    """
+    errors = 0.0
+    for fold in np.unique(folds):
+        fitted, scored = folds != fold, folds == fold
+        kinds = codes if numbers is None else tree_leaves(numbers, targets, fitted)
+        sums = np.zeros((kinds.max() + 1, targets.shape[1]))
+        np.add.at(sums, kinds[fitted], targets[fitted])
+        rows = np.bincount(kinds[fitted], minlength=len(sums))[:, None]
+        means = np.where(rows, sums / np.maximum(rows, 1), targets[fitted].mean(axis=0))
+        errors += ((targets[scored] - means[kinds[scored]]) ** 2).sum()
+    total = targets.var(axis=0).sum() * len(targets)
+    return max(0.0, float(1 - errors / total)) if total else 0.0
+
+
+def tree_leaves(numbers: np.ndarray, targets: np.ndarray, fitted: np.ndarray) -> np.ndarray:
+    """Each row's leaf in a tree that is grown on the masked rows. Missing numbers rank last."""
+    from sklearn.tree import DecisionTreeRegressor  # An exported model runs without scikit-learn.
+
+    ranks = np.unique(numbers, return_inverse=True)[1][:, None]
+    leaf_rows = max(2, min(len(numbers) // TREE_LEAVES, TREE_LEAVES) // 2)
+    tree = DecisionTreeRegressor(
+        max_leaf_nodes=TREE_LEAVES, min_samples_leaf=leaf_rows, random_state=0
+    )
+    return tree.fit(ranks[fitted], targets[fitted]).apply(ranks)
 '''
 
 FILES["quora_han/data/streams.py"] = r'''
@@ -5669,8 +6405,10 @@ class SampleSubmission:
 
         It is one that is named so, or else the first, unless that holds a placeholder.
         """
+        if len(self.header) == 1:
+            return []
         named = [place for place, name in enumerate(self.header) if ID_NAME.fullmatch(name)]
-        for place in (*named, 0) if len(self.header) > 1 else ():
+        for place in (*named, 0):
             cells = self.columns[place]
             if not self.names_answer(place) and (len(set(cells)) > 1 or len(cells) == 1):
                 return [place]
@@ -5694,8 +6432,8 @@ class SampleSubmission:
         if unmatched := row_of_id.keys() ^ ids:
             raise InputError(
                 f"{self.path} and the test file differ in {len(unmatched)} ids, such as "
-                f"{min(unmatched)!r}. Their first are {ids[0]!r} and {test_ids[0]!r}. Spell them "
-                f"alike, download both again, or remove {self.path.name}."
+                f"{min(unmatched)!r}. Their first ids are {ids[0]!r} and {test_ids[0]!r}. Spell "
+                f"them alike, download both again, or remove {self.path.name}."
             )
         self.check_length(len(test_ids))
         return np.array([row_of_id[sample_id] for sample_id in ids])
@@ -5720,9 +6458,13 @@ class SampleSubmission:
             if found := [key for key in map(class_key, endings) if key in numbers]:
                 answers[place] = numbers[found[0]]
         if len(candidates) == 1:
-            return answers if self.asks_for_one_class(answers) else {candidates[0]: None}
+            if self.asks_for_one_class(answers) or not self.task.fits_one_column:
+                return answers
+            return {candidates[0]: None}
         if len(answers) > 1 and len(set(answers.values())) == len(answers):
             return answers
+        if not self.task.fits_one_column:
+            return {}
         label = column_key(str(self.settings.label_column))
         return {self.keys.index(label): None} if label in self.keys else {}
 
@@ -5743,13 +6485,13 @@ class SampleSubmission:
         placeholders = [
             place
             for place in unanswered
-            if self.keys[place] in in_training or all(map(is_number, set(columns[place])))
+            if self.keys[place] in in_training or all(map(is_placeholder, set(columns[place])))
         ]
         if copied := [place for place in unanswered if place not in placeholders]:
             log.warning(f"{self.path}: the submission repeats its cells in {self.listed(copied)}")
 
         unseen_classes = []
-        if len(answers) > 1:
+        if len(answers) > 1 or not self.task.fits_one_column:
             unseen_classes = [at for at in placeholders if self.keys[at] not in in_training]
             self.check_classes(answers, unseen_classes)
         for place in unseen_classes:
@@ -5795,7 +6537,7 @@ def class_key(name: str) -> str:
     return column_key(label_key(name))
 
 
-def is_number(cell: str) -> bool:
+def is_placeholder(cell: str) -> bool:
     """Whether a cell is a number or empty, as a placeholder for an answer is."""
     return not cell.strip() or bool(NUMBER.fullmatch(cell.strip()) or is_fraction(cell))
 
@@ -5825,7 +6567,7 @@ def matching_rows(ours: Sequence[object], theirs: Sequence[object]) -> np.ndarra
 '''
 
 FILES["quora_han/data/table_files.py"] = r'''
-"""Table files below the level of their format: finding one, its lines, and reading from a pipe.
+"""Table files below the level of their format: their lines, folders of texts, and pipes.
 
 `OpenTable` is what the reader of each format offers. `delimited.py` has the one for CSV and TSV,
 and `record_tables.py` has the others.
@@ -5855,31 +6597,10 @@ from quora_han.data.streams import (
 
 NumberedRows = Iterator[tuple[int, Sequence[str]]]  # The line where each row starts; its values.
 
-# What `find_table` looks for, in order of preference.
-TABLE_SUFFIXES = [
-    ".csv",
-    ".csv.zip",
-    ".csv.gz",
-    ".zip",
-    ".tsv",
-    ".tsv.zip",
-    ".tsv.gz",
-    ".jsonl",
-    ".jsonl.zip",
-    ".jsonl.gz",
-    ".ndjson",
-    ".parquet",
-]
-# These are as often something else, such as settings or notes, so they come second.
-DOUBTFUL_SUFFIXES = [".json", ".json.zip", ".json.gz", ".xlsx"]
 # The name of a file with one text in a folder of such. Newsgroup posts have only a number.
 TEXT_FILE_NAME = re.compile(r"(?i).*\.(txt|text|md|eml)|[^.]+|[\d.]+|\d+\.[0-9a-f]{32}")
-# A name such as sample_submission, sampleSubmission or sample_submission_null.
-SAMPLE_NAME = re.compile(
-    r"(?i)(sample|example)[_ -]?(sub|solution)|submission[_ -]?(sample|example|format|template)"
-)
 MAX_ROW_CHARS = 4_000_000  # So that an unclosed quote cannot pull a whole file into memory.
-START_CHARS = 100
+START_CHARS = 100  # Enough of a file's start to tell its format.
 BYTE_ORDER_MARK = "\ufeff"
 # A byte that does not decode is read as a lone surrogate, so that its line can be named.
 UNDECODED_BYTE = re.compile(r"[\ud800-\udfff]")
@@ -5979,25 +6700,6 @@ class TableFile:
             ) from None
 
 
-def find_table(folder: Path, stem: str) -> Path | None:
-    """The folder's table called `stem`, plain or compressed, in any letter case."""
-    files = sorted(path for path in folder.glob("*") if path.is_file() or path.is_symlink())
-    by_name = {path.name.lower(): path for path in files}
-    for suffix in TABLE_SUFFIXES + DOUBTFUL_SUFFIXES:
-        name = stem.lower() + suffix
-        if name in by_name:
-            return by_name[name]
-    return None
-
-
-def find_sample(folder: Path) -> Path | None:
-    """The folder's sample submission, under its usual name or else the shortest like it."""
-    stems = {path.name.partition(".")[0] for path in folder.glob("*")}
-    likely = sorted(filter(SAMPLE_NAME.search, stems), key=lambda stem: (len(stem), stem))
-    tables = (find_table(folder, stem) for stem in ("sample_submission", *likely))
-    return next(filter(None, tables), None)
-
-
 def is_text_file(path: Path) -> bool:
     """Whether a file's name suits a single text."""
     return bool(TEXT_FILE_NAME.fullmatch(path.name))
@@ -6031,6 +6733,12 @@ def holds_texts(folder: Path) -> bool:
 def column_key(name: str) -> str:
     """The form in which column names are compared: `question_text` for ` Question Text`."""
     return "_".join(name.casefold().split())
+
+
+def spelled_in(names: Sequence[str], name: str) -> str:
+    """A column's name as it is spelled among a table's `names`, or "" if it is not there."""
+    alike = (own for own in names if column_key(own) == column_key(name))
+    return name if name in names else next(alike, "")
 
 
 def wrong_encoding(place: str, encoding: str) -> InputError:
@@ -6133,7 +6841,6 @@ FILES["quora_han/data/tables.py"] = r'''
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from quora_han.core.errors import InputError, brief_repr
@@ -6198,10 +6905,10 @@ def record_format(file: TableFile) -> type[RecordTable] | None:
     return FastTextLines if is_fasttext else None
 
 
-def read_columns(table: OpenTable, max_rows: int | None = None) -> list[tuple[str, ...]]:
-    """The values of every column, in the order of `table.names`, for the first rows or for all."""
+def read_columns(table: OpenTable) -> list[tuple[str, ...]]:
+    """The values of every column, in the order of `table.names`."""
     every_column = list(range(len(table.names)))
-    rows = [values for _, values in islice(table.rows(every_column), max_rows)]
+    rows = [values for _, values in table.rows(every_column)]
     return list(zip(*rows, strict=True))
 
 
@@ -6274,9 +6981,9 @@ from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.table_files import column_key
-from quora_han.tasks.catalog import TASKS, task_of_labels
+from quora_han.tasks.catalog import TASKS, asked_task_name, task_of_fractions, task_of_labels
 from quora_han.tasks.label_cells import read_label_cells
-from quora_han.tasks.labels import JOINER, NO_WORDS, label_key, log_merged_spellings, split_labels
+from quora_han.tasks.labels import JOINER, NO_WORDS, label_key
 from quora_han.tasks.multilabel import Multilabel
 from quora_han.tasks.task import LabelColumns, RowLocator, Task
 
@@ -6299,13 +7006,15 @@ def read_targets(
     is_missing = rows_marked_missing(columns, settings.missing_labels, known)
     cells = blanked(columns, is_missing)
 
-    implied = ""
+    task_name = (
+        task.name if task else asked_task_name(settings) or task_of_fractions(cells, settings)
+    )
     if len(cells) == 1:
-        separator = separator_for(cells[0], settings, task)
+        separator = separator_for(cells[0], settings, TASKS.get(task_name))
         lone, are_lists = read_label_cells(cells[0], locate, separator, known)
         cells = [lone]
         if are_lists and settings.positive_label == RunSettings.positive_label:
-            implied = Multilabel.name
+            task_name = task_name or Multilabel.name
     is_empty = empty_rows(cells)
     if (is_missing if task and task.has_label_lists else is_empty).all():
         raise InputError(
@@ -6313,8 +7022,7 @@ def read_targets(
             "and missing_labels."
         )
     if task is None:
-        task = task_of_labels(cells, locate, settings, implied)
-        review_classes(task, cells)
+        task = task_of_labels(cells, locate, settings, task_name)
 
     if not (task.has_label_lists and empty_is_an_answer(cells)):
         is_missing |= is_empty
@@ -6322,12 +7030,27 @@ def read_targets(
     if is_missing.any():
         warn_of_unlabelled(columns, np.flatnonzero(is_missing), locate)
         cells = [[column[row] for row in rows.tolist()] for column in cells]
-    return Targets(task, rows, task.encode(cells, lambda at: locate(rows[at])))
+    values = task.encode(cells, lambda at: locate(rows[at]))
+    if settings.task == settings.metric == "auto":
+        refuse_soft_labels(
+            cells, values != task.scored_targets(values), lambda at: locate(rows[at])
+        )
+    task.review_labels(cells, values, are_new=not known)
+    return Targets(task, rows, values)
 
 
-def separator_for(column: list[str], settings: RunSettings, task: Task | None) -> str:
+def refuse_soft_labels(columns: LabelColumns, is_soft: np.ndarray, locate: RowLocator) -> None:
+    """Where no metric or task asks for soft labels, a fraction among classes is a slip."""
+    if is_soft.any():
+        row, column = np.argwhere(is_soft)[0]
+        raise InputError(
+            f"{locate(row)}: {brief_repr(columns[column][row])} is not a class. Correct it. To "
+            "train on soft labels, name a metric for classes, such as --metric auc."
+        )
+
+
+def separator_for(column: list[str], settings: RunSettings, kind: type[Task] | None) -> str:
     """The setting `label_separator`, or what the task implies in place of `auto`: "" or `|`."""
-    kind = type(task) if task else TASKS.get(settings.task)
     if settings.label_separator != "auto":
         return settings.label_separator
     if kind is None:
@@ -6406,21 +7129,6 @@ def warn_of_unlabelled(columns: LabelColumns, rows: np.ndarray, locate: RowLocat
         f"{locate(rows[0])}: {len(rows):,} rows have no label, and are set aside "
         f"({brief_list(found, 4)}). {remedy}"
     )
-
-
-def review_classes(task: Task, columns: LabelColumns) -> None:
-    """Point out the choices that were made in turning a training table's labels into classes."""
-    if len(columns) > 1:
-        return
-    spellings = list(dict.fromkeys(columns[0]))
-    if task.has_label_lists:
-        spellings = [name for cell in spellings for name in split_labels(cell)]
-    log_merged_spellings(spellings)
-    if "-1" in map(label_key, task.classes):
-        log.warning(
-            "-1 is read as a class. If it means that a row has no label, pass "
-            "--set missing_labels=-1"
-        )
 '''
 
 FILES["quora_han/data/text_rules.py"] = r'''
@@ -8445,8 +9153,8 @@ from quora_han.core.process import KERNEL_INPUT, configure_process, process_star
 from quora_han.core.settings import ADDED_PARTS, PLUGIN_HINT, Settings
 from quora_han.core.watchdog import Watchdog
 from quora_han.data.dataset import Dataset
+from quora_han.data.input_files import stored_as, tables_for
 from quora_han.data.inputs import read_inputs
-from quora_han.data.table_files import find_table
 from quora_han.data.vector_sets import VectorSets, by_set_name
 from quora_han.data.vector_store import is_store, open_store
 from quora_han.models.catalog import learner_class
@@ -8605,7 +9313,7 @@ def input_root() -> Path:
 
 def read_mounts(root: Path, settings: Settings, slug: str = QUORA) -> tuple[Dataset, VectorSets]:
     """Check that every source which the settings need is attached, and then read the tables."""
-    folder = competition_folder(root, slug)
+    folder = competition_folder(root, slug, settings)
     stores = attached_stores(root)
     log.info("inputs: %s", ", ".join(map(str, [folder, *stores])))
     vector_sets = VectorSets(by_set_name(map(open_store, stores)), folder)
@@ -8615,18 +9323,25 @@ def read_mounts(root: Path, settings: Settings, slug: str = QUORA) -> tuple[Data
             require_vectors(root, vector_sets, member)
         if learner.needs_encoder(member):
             require_encoder(root, member)
-    return read_inputs(folder, settings), vector_sets
+    return read_inputs(folder, settings, require_test=True), vector_sets
 
 
-def competition_folder(root: Path, slug: str) -> Path:
+def competition_folder(root: Path, slug: str, settings: Settings) -> Path:
     """The folder with the competition's tables, in whichever of Kaggle's layouts it is."""
-    places = (root / slug, root / "competitions" / slug, root)
-    folder = next((place for place in places if find_table(place, "train")), root)
-    if not (find_table(folder, "train") and find_table(folder, "test")):
-        raise missing_source(
-            root, f"Found no train.csv and test.csv of {slug}. Attach the whole competition."
-        )
-    return folder
+
+    def has_table(folder: Path, role: str) -> bool:
+        name = getattr(settings, f"{role}_file")
+        return bool(stored_as(folder, name) if name else tables_for(folder, role))
+
+    for folder in (root / slug, root / "competitions" / slug, root):
+        if has_table(folder, "train") and has_table(folder, "test"):
+            return folder
+    raise missing_source(
+        root,
+        f"Found no {settings.train_file or 'train.csv'} and {settings.test_file or 'test.csv'} of "
+        f'{slug}. Attach the whole competition, or name its files under "train_file" and '
+        '"test_file" in KERNEL_SETTINGS.',
+    )
 
 
 def attached_stores(root: Path) -> list[Path]:
@@ -8684,17 +9399,75 @@ FILES["quora_han/models/__init__.py"] = r'''
 """The kinds of model, each with its features, its training and its export."""
 '''
 
+FILES["quora_han/models/bayes.py"] = r'''
+"""Naive Bayes on the TF-IDF features of `linear`, whose predictor and exported form it shares.
+
+Each feature votes by itself, with the mean target of the rows that have it. So a word that only one
+author ever used counts in full, where a regression needs it no longer once the others fit the rows.
+Its logits are too sure of themselves, and the blend scales them.
+"""
+
+import numpy as np
+
+from quora_han.models.features import HashedWords
+from quora_han.models.learner import FitInputs, SearchRanges
+from quora_han.models.linear import FEWEST_DOCUMENTS, LinearLearner, TfidfMatrix
+
+# For each class, every feature is taken to have this much TF-IDF weight at the base rates already.
+SMOOTHING = 0.02
+# What a vote counts for among the terms, the n-grams and the figures. A word's n-grams
+# all say much the same.
+BLOCK_SCALES = (0.8, 0.3, 0.8)
+# Features that occur only once are kept if the tokens times the outputs are no more than this.
+MOST_CELLS_WITH_SINGLES = 20_000_000
+
+
+class BayesLearner(LinearLearner):
+    """`model=bayes`."""
+
+    def steps(self, rows: int) -> int:
+        """It is one pass over the rows."""
+        return 1
+
+    def fewest_documents(self, features: HashedWords) -> int:
+        """A single one is enough, unless the model would then be too large."""
+        cells = len(features.corpus.tokens) * self.task.outputs
+        return 1 if cells <= MOST_CELLS_WITH_SINGLES else FEWEST_DOCUMENTS
+
+    def fit_coefficients(self, tfidf: TfidfMatrix, fitting: FitInputs) -> np.ndarray:
+        """Each feature's coefficient is how far its rows' mean target lies from that of all."""
+        task = self.task
+        fitting.step_budget.begin()
+        sums = tfidf.gradient(fitting.row_weights * fitting.targets)  # (width, outputs)
+        weights = tfidf.gradient(fitting.row_weights)  # (width, 1). The last is the rows'.
+
+        overall = sums[:-1].sum(axis=0, keepdims=True) / max(weights[:-1].sum(), 1e-9)
+        smoothing = SMOOTHING * max(task.competing_outputs, 2)
+        means = (sums[:-1] + smoothing * overall) / (weights[:-1] + smoothing)
+        scales = np.repeat(BLOCK_SCALES, tfidf.block_widths)[:, None]
+        votes = scales * (task.logits(means) - task.logits(overall))
+        intercept = task.logits(sums[-1:] / max(weights[-1, 0], 1e-9))
+        fitting.step_budget.advance()
+        return np.concatenate([votes, intercept], dtype=np.float32).ravel()
+
+    def search_ranges(self) -> SearchRanges:
+        """It has no setting of its own."""
+        return {}
+'''
+
 FILES["quora_han/models/catalog.py"] = r'''
 """The learner that each value of the setting `model` chooses."""
 
 from typing import Any, NoReturn
 
 from quora_han.core.errors import InputError
-from quora_han.core.settings import ADDED_PARTS, MemberSettings, add_choice
+from quora_han.core.settings import ADDED_PARTS, SIDE_MODEL, MemberSettings, add_choice
+from quora_han.models.bayes import BayesLearner
 from quora_han.models.frozen import FrozenLearner
 from quora_han.models.learner import Learner
 from quora_han.models.linear import LinearLearner
 from quora_han.models.neural.learner import FlatLearner, HanLearner, PluginNetworkLearner
+from quora_han.models.table import TableLearner
 from quora_han.models.transformer import TransformerLearner
 
 
@@ -8715,8 +9488,10 @@ LEARNERS: dict[str, type[Learner[Any]]] = {
     "han": HanLearner,
     "flat": FlatLearner,
     "linear": LinearLearner,
+    "bayes": BayesLearner,
     "frozen": FrozenLearner,
     "transformer": TransformerLearner,
+    SIDE_MODEL: TableLearner,
     "outside": OutsideLearner,
 }
 
@@ -8734,6 +9509,123 @@ def learner_class(member: MemberSettings) -> type[Learner[Any]]:
     return LEARNERS[member.model]
 '''
 
+FILES["quora_han/models/dense_layer.py"] = r'''
+"""A linear layer on a dense matrix, as `frozen` and `table` both fit one."""
+
+from typing import Protocol
+
+import numpy as np
+
+from quora_han.models.learner import Features, FitInputs, Weights
+from quora_han.models.penalty import PenalisedLearner, searched_c
+from quora_han.tasks.task import Task
+
+# L-BFGS stops after this many iterations, or when one would lower the mean loss by less than this.
+ITERATIONS = 80
+TOLERANCE = 1e-4
+BLOCK_ROWS = 20_000  # A matrix is worked on this many rows at a time, to bound the memory.
+RIDGE_PENALTIES = np.geomspace(0.03, 300, 33)  # Ridge regression chooses among these.
+
+
+class Matrix(Protocol):
+    """An array of (rows, width), or something that makes a part of one when it is asked."""
+
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray:
+        """The rows with these numbers."""
+
+
+class DenseLayerLearner(PenalisedLearner[Features]):
+    """Under "weights" it keeps one matrix, (width + 1, outputs), with the bias last."""
+
+    def steps(self, rows: int) -> int:
+        """A step is one iteration of L-BFGS over all the rows."""
+        return ITERATIONS
+
+    def fit_layer(self, matrix: Matrix, fitting: FitInputs) -> Weights:
+        """Fit the layer on the matrix's principal components, where L-BFGS needs few steps."""
+        components = PrincipalComponents(matrix, fitting.rows, fitting.row_weights)
+        problem = self.problem(components, fitting)
+        if self.chooses_penalty and fitting.groups is None:
+            problem.c = suitable_c(components, self.task, fitting.targets, fitting.row_weights)
+        elif self.chooses_penalty:  # The closed form would count on the rest of a row's group.
+            problem.c = searched_c(problem, fitting, TOLERANCE)
+        fitting.step_budget.begin()
+        weights = problem.solve(TOLERANCE, fitting.step_budget.advance)
+        return {"weights": components.on_matrix(weights), "linear_c": np.array(problem.c)}
+
+
+def layer_logits(matrix: Matrix, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The logits (..., len(rows), outputs) of layers with weights (..., width + 1, outputs)."""
+    blocks = np.split(rows, range(BLOCK_ROWS, len(rows), BLOCK_ROWS))
+    products = np.concatenate([matrix[block] @ weights[..., :-1, :] for block in blocks], axis=-2)
+    return products + weights[..., -1:, :]
+
+
+class PrincipalComponents:
+    """Some rows of a matrix as the `Features` of a `LinearProblem`, with uncorrelated columns.
+
+    They are centred, rotated, and scaled to a mean squared length of 1. A rotation does not change
+    an L2 penalty, and the scale makes one penalty mean the same for every matrix.
+    """
+
+    def __init__(self, matrix: Matrix, rows: np.ndarray, row_weights: np.ndarray) -> None:
+        blocks = [slice(start, start + BLOCK_ROWS) for start in range(0, len(rows), BLOCK_ROWS)]
+        self.matrix = np.ones((len(rows), matrix[rows[:1]].shape[1] + 1), np.float32)
+        columns = self.matrix[:, :-1]
+        for block in blocks:
+            columns[block] = matrix[rows[block]]
+        self.centre = np.einsum("i,ij->j", row_weights[:, 0], columns) / len(rows)
+
+        weighted = ((columns[at] - self.centre) * np.sqrt(row_weights[at]) for at in blocks)
+        squares, axes = np.linalg.eigh(sum(part.T @ part for part in weighted))
+        mean_square = max(squares.sum() / len(rows), 1e-12)
+        self.rotation = axes / np.sqrt(mean_square)
+        self.squares = np.append(np.maximum(squares, 0) / mean_square, len(rows))
+        for block in blocks:
+            columns[block] = (columns[block] - self.centre) @ self.rotation
+
+    def logits(self, weights: np.ndarray) -> np.ndarray:
+        """The matrix times `weights` (width + 1, outputs), as (rows, outputs)."""
+        return self.matrix @ weights
+
+    def gradient(self, errors: np.ndarray) -> np.ndarray:
+        """The weights' gradient, from the logits' one (rows, outputs)."""
+        return self.matrix.T @ errors
+
+    def column_squares(self) -> np.ndarray:
+        """Each column's weighted sum of squares."""
+        return self.squares
+
+    def on_matrix(self, weights: np.ndarray) -> np.ndarray:
+        """The weights that give the same logits from the matrix as it came."""
+        rotated_back = self.rotation @ weights[:-1]
+        bias = weights[-1] - self.centre @ rotated_back
+        return np.vstack([rotated_back, bias]).astype(np.float32)
+
+
+def suitable_c(
+    components: PrincipalComponents, task: Task, targets: np.ndarray, weights: np.ndarray
+) -> float:
+    """The inverse penalty for these rows: high where the targets follow cleanly, and low in noise.
+
+    On uncorrelated columns, ridge regression has its cross-validated error in closed form for every
+    penalty (Golub, Heath and Wahba 1979). The task converts the best one to suit its own loss.
+    """
+    targets = task.link_targets(targets)
+    rows = len(targets)
+    centred = targets - (weights * targets).mean(axis=0)
+    squares = components.squares[:-1]
+    products = components.gradient((weights * centred).astype(np.float32))[:-1]
+    explained = (products.astype(float) ** 2).sum(axis=1) / np.maximum(squares, 1e-6)
+
+    kept = squares / (squares + RIDGE_PENALTIES[:, None])  # (penalties, width)
+    residuals = (weights * centred**2).sum() - ((2 * kept - kept**2) * explained).sum(axis=1)
+    freedom = np.maximum(rows - 1 - kept.sum(axis=1), 1e-3)
+    errors = np.maximum(residuals, 1e-9) * rows / freedom**2 / targets.shape[1]
+    best = errors.argmin()
+    return float(task.inverse_penalty(RIDGE_PENALTIES[best], errors[best]))
+'''
+
 FILES["quora_han/models/encoder_cache.py"] = r'''
 """Encodes a run's texts: each distinct one once, with progress, and never twice for one user."""
 
@@ -8749,7 +9641,7 @@ import numpy as np
 
 from quora_han.core.errors import InputError
 from quora_han.core.logs import log, progress_bar
-from quora_han.data.questions import sized_chunks
+from quora_han.data.rows import sized_chunks
 from quora_han.models.encoder_sources import open_network
 from quora_han.models.sentence_encoder import DESCRIPTION_FILE, EncoderChoice, SentenceEncoder
 
@@ -9228,6 +10120,9 @@ FILES["quora_han/models/features.py"] = r'''
 - A transformer reads `PackedStrings`.
 - A layer on a frozen encoder reads `encodings`.
 
+These forms have an entry for each text. A pair's two texts follow each other.
+`row_features.py` has what the linear models make of a whole row.
+
 Each form is made once, for all the members that ask for it with the same rules. An exported model
 makes its features here too, so this module needs only numpy.
 """
@@ -9246,6 +10141,7 @@ from quora_han.core.ragged import offsets_of, ragged_take, segment_ids
 from quora_han.core.settings import ENCODER_VECTORS, Member, MemberSettings
 from quora_han.data.corpus import Corpus, build_corpus
 from quora_han.data.prose import SENTENCE_BREAK
+from quora_han.data.rows import Rows, text_numbers
 from quora_han.data.text_rules import UNSPACED_SCRIPT, TextRules, edited
 from quora_han.data.vector_lookup import (
     VectorRecipe,
@@ -9258,12 +10154,12 @@ from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
 
 # How many figures `BatchMaker.counts` gives for each text.
 COUNT_FEATURES = 5
+# They are scaled by constants, so that nothing about them is fitted to the data.
+TYPICAL_TOKENS = 12
+SHARE_SCALE = 4
 # The correction of a tuned word's vector is scaled down by this. Adam moves a rare word's code as
 # fast as any other weight, so at full scale the codes would learn the labels by heart.
 CORRECTION_SCALE = 0.02
-# The count features are scaled by constants, so that nothing about them is fitted to the data.
-TYPICAL_TOKENS = 12
-SHARE_SCALE = 4
 
 # The lengths of a word's n-grams, in bytes, counting a space on either side of the word.
 GRAM_SIZES = (2, 3, 4, 5)
@@ -9300,13 +10196,22 @@ def shared(make: Callable[..., Form]) -> Callable[..., Form]:
 
 @dataclass
 class Texts:
-    """Some texts, the members that will read them, and the forms made of them so far."""
+    """Some rows, the members that will read them, and the forms made of their texts so far."""
 
-    strings: list[str]
+    rows: Rows
     members: Collection[Member]
     vector_source: Callable[[str], VectorSource]  # Opens a set of word vectors by its name.
     open_encoder: Callable[[EncoderChoice], SentenceEncoder]
     made: dict[Hashable, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.strings = self.rows.every_text()
+
+    def blank_rows(self) -> np.ndarray:
+        """For each row, whether the members have nothing to go by: no word, and no side column."""
+        if self.rows.side:
+            return np.zeros(len(self.rows), bool)
+        return np.logical_and.reduce(self.wordless().reshape(len(self.rows), -1), axis=1)
 
     @shared
     def corpus(self, rules: TextRules) -> Corpus:
@@ -9351,7 +10256,7 @@ class Texts:
         ]
         vectors, known = vocabulary_vectors(words, recipe, vector_sets)
         capitals = [(word[:1].isupper(), word.isupper() and len(word) > 1) for word in words]
-        return EmbeddedCorpus(corpus, vectors, known, np.array(capitals))
+        return EmbeddedCorpus(corpus, vectors, known, np.array(capitals), self.rows.texts_per_row)
 
 
 def word_encoder(member: MemberSettings) -> EncoderChoice | None:
@@ -9376,6 +10281,15 @@ class EmbeddedCorpus:
     vectors: np.ndarray  # (words, dim)
     known: np.ndarray  # (words,): whether any vector set has the word.
     capitals: np.ndarray  # (words, 2): whether it is capitalised, and whether it is all upper case.
+    texts_per_row: int = 1
+
+    def documents_of(self, rows: np.ndarray) -> np.ndarray:
+        """The numbers in the corpus of these rows' texts."""
+        return text_numbers(rows, self.texts_per_row)
+
+    def by_row(self, values: np.ndarray) -> np.ndarray:
+        """A value for each text of the corpus, as (rows, texts_per_row)."""
+        return values.reshape(-1, self.texts_per_row)
 
 
 class Batch(NamedTuple):
@@ -9400,8 +10314,8 @@ class BatchMaker:
         self.tuned_rows = np.fromiter(map(row_of.get, words, repeat(0)), int, len(words))
 
     def __call__(self, rows: np.ndarray) -> Batch:
-        """The batch of the documents numbered `rows`."""
-        tokens, sentences, documents = self.features.corpus.select(rows)
+        """The batch of these rows, each of which is one document or a pair of them."""
+        tokens, sentences, documents = self.features.corpus.select(self.features.documents_of(rows))
         distinct, words = np.unique(tokens, return_inverse=True)
         first_sentences = np.cumsum(documents) - documents
         texts = np.add.reduceat(sentences, first_sentences)
@@ -9447,6 +10361,8 @@ class HashedWords:
     words: np.ndarray  # (words,): the hash of each word of the vocabulary, in lower case.
     grams: np.ndarray  # The hashes of each word's character n-grams, end to end.
     gram_offsets: np.ndarray  # (words + 1,): where each word's part of `grams` starts.
+    # (documents, figures), all 0 or more: a pair's likeness, or a text's size. Usually none.
+    figures: np.ndarray | None = None
 
     def select(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The documents' token ids, the offsets at which documents start, and hashes (tokens, 2).
@@ -9499,11 +10415,15 @@ class PackedStrings:
 
     content: np.ndarray  # The UTF-8 bytes of all the texts, end to end.
     offsets: np.ndarray  # (texts + 1,): where each text starts in `content`.
+    texts_per_row: int = 1
 
-    def take(self, rows: np.ndarray) -> list[str]:
-        """The texts numbered `rows`."""
-        spans = zip(self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), strict=True)
-        return [self.content[start:end].tobytes().decode() for start, end in spans]
+    def take(self, rows: np.ndarray, most_chars: int) -> list[tuple[str, ...]]:
+        """Each of these rows' text, or its two texts, of up to so many characters each."""
+        numbers = text_numbers(rows, self.texts_per_row)
+        spans = zip(self.offsets[numbers].tolist(), self.offsets[numbers + 1].tolist(), strict=True)
+        texts = [self.content[start:end].tobytes().decode()[:most_chars] for start, end in spans]
+        starts = range(0, len(texts), self.texts_per_row)
+        return [tuple(texts[start : start + self.texts_per_row]) for start in starts]
 
 
 def plain_strings(strings: list[str], rules: TextRules) -> Iterator[str]:
@@ -9511,6 +10431,7 @@ def plain_strings(strings: list[str], rules: TextRules) -> Iterator[str]:
     editors = rules.editors(sentences=False)
     for text in strings:
         plain = reduce(edited, editors, text).replace(SENTENCE_BREAK, " ")
+        # Encoding replaces any lone surrogate, which a tokeniser would refuse.
         yield " ".join(plain.split()).encode(errors="replace").decode()
 
 
@@ -9527,7 +10448,7 @@ def packed_strings(texts: Texts, rules: TextRules) -> PackedStrings:
     lengths = np.array(list(map(len, encoded)), np.int64)
     # One byte is added, because workers map the array from a file and an empty one cannot be.
     content = np.frombuffer(b"".join([*encoded, b" "]), np.uint8)
-    return PackedStrings(content, offsets_of(lengths))
+    return PackedStrings(content, offsets_of(lengths), texts.rows.texts_per_row)
 '''
 
 FILES["quora_han/models/frozen.py"] = r'''
@@ -9543,35 +10464,16 @@ import numpy as np
 
 from quora_han.core.settings import Settings
 from quora_han.data.text_rules import TextRules
+from quora_han.models.dense_layer import DenseLayerLearner, layer_logits
 from quora_han.models.encoder_sources import pinned_encoder
-from quora_han.models.features import Texts, encodings
-from quora_han.models.learner import (
-    FitInputs,
-    FitResult,
-    Learner,
-    Parts,
-    Predictor,
-    SearchRanges,
-    Weights,
-)
-from quora_han.models.linear_fit import LinearProblem
+from quora_han.models.features import Texts
+from quora_han.models.learner import FitInputs, FitResult, Parts, Predictor, Weights
+from quora_han.models.row_features import RowEncodings, row_encodings
 from quora_han.models.sentence_encoder import EncoderChoice
 
-# L-BFGS stops after this many iterations, or when one would lower the mean loss by less than this.
-ITERATIONS = 80
-TOLERANCE = 1e-4
-BLOCK_ROWS = 20_000  # The encodings are rotated this many at a time, to bound the memory.
-# The penalties among which ridge regression chooses, and the limits of the `linear_c` that follows.
-RIDGE_PENALTIES = np.geomspace(0.03, 300, 33)
-LINEAR_C_RANGE = (0.3, 40.0)
-LINEAR_C_FACTOR = 0.5  # Least squares overstates how well the classes part.
 
-
-@dataclass(frozen=True)
-class FrozenLearner(Learner[np.ndarray]):
-    """`model=frozen`. Its weights are one matrix, (width + 1, outputs), with the bias last."""
-
-    chooses_penalty: bool = False  # Whether `linear_c` is `auto`, and so follows each fold's rows.
+class FrozenLearner(DenseLayerLearner[RowEncodings]):
+    """`model=frozen`."""
 
     uses_encoder = True
     exported_kind = "frozen"
@@ -9580,41 +10482,23 @@ class FrozenLearner(Learner[np.ndarray]):
         """Fetch the encoder, and pin its revision."""
         revision = pinned_encoder(EncoderChoice.of(self.member)).revision
         member = replace(self.member, encoder_revision=revision)
-        return replace(self, member=member, chooses_penalty=asked.linear_c == "auto")
+        return replace(super().resolved(asked), member=member)
 
     def frozen_encoder(self) -> EncoderChoice:
         """The setting `encoder`."""
         return EncoderChoice.of(self.member)
 
-    def prepare(self, texts: Texts) -> np.ndarray:
-        """Each text's encoding, (texts, width)."""
-        return encodings(texts, TextRules.of(self.member), self.frozen_encoder())
+    def prepare(self, texts: Texts) -> RowEncodings:
+        """Each row's encoding, or the comparison of its two."""
+        return row_encodings(texts, TextRules.of(self.member), self.frozen_encoder())
 
-    def steps(self, rows: int) -> int:
-        """A step is one iteration of L-BFGS over all the rows."""
-        return ITERATIONS
-
-    def fit(self, features: np.ndarray, fitting: FitInputs) -> FitResult:
-        """Fit the layer on the encodings' principal components, where L-BFGS needs few steps."""
-        components = PrincipalComponents(features, fitting.rows, fitting.row_weights)
-        c = self.member.linear_c
-        if self.chooses_penalty:
-            c = suitable_c(components, fitting.targets, fitting.row_weights)
-        positive_weight = self.member.positive_weight
-        problem = LinearProblem(
-            components, self.task, fitting.targets, fitting.row_weights, positive_weight, c
-        )
-        fitting.step_budget.begin()
-        weights = problem.solve(TOLERANCE, fitting.step_budget.advance)
-        return FitResult({"weights": components.on_encodings(weights), "linear_c": np.array(c)})
+    def fit(self, features: RowEncodings, fitting: FitInputs) -> FitResult:
+        """Fit the layer."""
+        return FitResult(self.fit_layer(features, fitting))
 
     def load(self, weights: Weights) -> "LayerPredictor":
         """The layer with these weights."""
         return LayerPredictor(weights["weights"])
-
-    def search_ranges(self) -> SearchRanges:
-        """The strength of the penalty, and the weight of the positive class."""
-        return {"linear_c": (0.1, 100.0), "positive_weight": (1.0, 4.0)}
 
     def exported_parts(self, models: list[Weights], float_type: type[np.floating]) -> Parts:
         """Every model's weights. The export holds the encoder apart, once for all its members."""
@@ -9622,77 +10506,14 @@ class FrozenLearner(Learner[np.ndarray]):
 
 
 @dataclass(frozen=True)
-class LayerPredictor(Predictor[np.ndarray]):
+class LayerPredictor(Predictor[RowEncodings]):
     """One fitted layer."""
 
     weights: np.ndarray
 
-    def logits(self, features: np.ndarray, rows: np.ndarray, threads: int = 1) -> np.ndarray:
+    def logits(self, features: RowEncodings, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (len(rows), outputs)."""
-        return features[rows] @ self.weights[:-1] + self.weights[-1]
-
-
-class PrincipalComponents:
-    """Some rows' encodings as the `Features` of a `LinearProblem`, with uncorrelated columns.
-
-    They are centred, rotated, and scaled to a mean squared length of 1. A rotation does not change
-    an L2 penalty, and the scale makes one penalty mean the same for every encoder.
-    """
-
-    def __init__(self, encodings: np.ndarray, rows: np.ndarray, row_weights: np.ndarray) -> None:
-        blocks = [slice(start, start + BLOCK_ROWS) for start in range(0, len(rows), BLOCK_ROWS)]
-        self.matrix = np.ones((len(rows), encodings.shape[1] + 1), np.float32)
-        columns = self.matrix[:, :-1]
-        for block in blocks:
-            columns[block] = encodings[rows[block]]
-        self.centre = np.einsum("i,ij->j", row_weights[:, 0], columns) / len(rows)
-
-        weighted = ((columns[at] - self.centre) * np.sqrt(row_weights[at]) for at in blocks)
-        squares, axes = np.linalg.eigh(sum(part.T @ part for part in weighted))
-        mean_square = max(squares.sum() / len(rows), 1e-12)
-        self.rotation = axes / np.sqrt(mean_square)
-        self.squares = np.append(np.maximum(squares, 0) / mean_square, len(rows))
-        for block in blocks:
-            columns[block] = (columns[block] - self.centre) @ self.rotation
-
-    def logits(self, weights: np.ndarray) -> np.ndarray:
-        """The matrix times `weights` (width + 1, outputs), as (rows, outputs)."""
-        return self.matrix @ weights
-
-    def gradient(self, errors: np.ndarray) -> np.ndarray:
-        """The weights' gradient, from the logits' one (rows, outputs)."""
-        return self.matrix.T @ errors
-
-    def column_squares(self) -> np.ndarray:
-        """Each column's weighted sum of squares."""
-        return self.squares
-
-    def on_encodings(self, weights: np.ndarray) -> np.ndarray:
-        """The weights that give the same logits from the encodings as they came."""
-        rotated_back = self.rotation @ weights[:-1]
-        bias = weights[-1] - self.centre @ rotated_back
-        return np.vstack([rotated_back, bias]).astype(np.float32)
-
-
-def suitable_c(components: PrincipalComponents, targets: np.ndarray, weights: np.ndarray) -> float:
-    """The inverse penalty for these rows: high where the classes part cleanly, and low in noise.
-
-    On uncorrelated columns, ridge regression has its cross-validated error in closed form for every
-    penalty (Golub, Heath and Wahba 1979). As in discriminant analysis, a logistic model's weights
-    are about ridge's over the variance of its errors, so the best penalty converts to a `linear_c`.
-    """
-    rows = len(targets)
-    centred = targets - (weights * targets).mean(axis=0)
-    squares = components.squares[:-1]
-    products = components.gradient((weights * centred).astype(np.float32))[:-1]
-    explained = (products.astype(float) ** 2).sum(axis=1) / np.maximum(squares, 1e-6)
-
-    kept = squares / (squares + RIDGE_PENALTIES[:, None])  # (penalties, width)
-    residuals = (weights * centred**2).sum() - ((2 * kept - kept**2) * explained).sum(axis=1)
-    freedom = np.maximum(rows - 1 - kept.sum(axis=1), 1e-3)
-    errors = np.maximum(residuals, 1e-9) * rows / freedom**2 / targets.shape[1]
-    best = errors.argmin()
-    return float(np.clip(LINEAR_C_FACTOR / (RIDGE_PENALTIES[best] * errors[best]), *LINEAR_C_RANGE))
+        return layer_logits(features, rows, self.weights)
 '''
 
 FILES["quora_han/models/learner.py"] = r'''
@@ -9707,12 +10528,13 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
 from quora_han.core.errors import InputError, RunError
+from quora_han.core.files import Json
 from quora_han.core.settings import ENCODER_VECTORS, Member, MemberSettings, Settings
 from quora_han.models.features import Texts, word_encoder
 from quora_han.models.sentence_encoder import EncoderChoice
@@ -9799,7 +10621,7 @@ class Predictor(ABC, Generic[Features]):
 
     @abstractmethod
     def logits(self, features: Features, rows: np.ndarray, threads: int = 1) -> np.ndarray:
-        """The logits (len(rows), outputs) of the texts numbered `rows`, on up to `threads`."""
+        """The logits (len(rows), outputs) of the rows with these numbers, on up to `threads`."""
 
     def attention(self, features: Features, rows: np.ndarray) -> list[np.ndarray]:
         """The attention on the rows' tokens and on their sentences. Empty if the model has none."""
@@ -9810,13 +10632,14 @@ class Predictor(ABC, Generic[Features]):
 class FitInputs:
     """What a learner may know about one job. The held-out labels are not among it."""
 
-    rows: np.ndarray  # The numbers of the texts to train on.
-    targets: np.ndarray  # (len(rows), outputs). A teacher's soft labels lie between 0 and 1.
+    rows: np.ndarray  # The numbers of the rows to train on.
+    targets: np.ndarray  # (len(rows), outputs). Soft labels lie between 0 and 1.
     row_weights: np.ndarray  # (len(rows), 1), with a mean of 1.
     seed: tuple[int, int]
     step_budget: StepBudget
     # Scores a model for the learning curve. A fit records the result, and must not act on it.
     curve_point: Callable[[Predictor[Any]], dict[str, float]]
+    groups: np.ndarray | None = None  # (len(rows),): each row's group, if the run has any.
 
 
 @dataclass
@@ -9838,6 +10661,7 @@ class Learner(ABC, Generic[Features]):
 
     member: Member
     task: Task
+    texts_per_row: int = 1  # 2 for pairs.
 
     uses_vectors: ClassVar[bool] = False  # It reads word vectors.
     uses_encoder: ClassVar[bool] = False  # It starts from the pretrained `encoder`.
@@ -9886,6 +10710,10 @@ class Learner(ABC, Generic[Features]):
         It is called before any work, so it is also the place to fetch a file or to refuse.
         """
         return self
+
+    def with_values(self, values: Json) -> Self:
+        """This learner with other values for some settings, as for a trial of `tune`."""
+        return replace(self, member=Member.from_flat(self.member.flat() | values))
 
     def gpu_fault(self) -> str:
         """Why this process cannot train the model on its GPU, or "" if it can."""
@@ -9941,6 +10769,8 @@ FILES["quora_han/models/linear.py"] = r'''
 
 The features come in two blocks, each scaled to about unit length: "terms" are words and pairs of
 neighbouring words, and "grams" are character n-grams. A feature is known only by its hash.
+A few "figures" may join them: how alike a pair's texts are, or in a regression the text's size.
+There the model is ridge regression.
 
 The block of n-grams is kept as a product, (documents, words) @ (words, n-grams). Multiplied out,
 it would take gigabytes at the competition's size.
@@ -9953,43 +10783,44 @@ import numpy as np
 
 from quora_han.core.ragged import offsets_of
 from quora_han.data.text_rules import TextRules
-from quora_han.models.features import HashedWords, Texts, columns_of, hashed_words
+from quora_han.models.features import HashedWords, Texts, columns_of
 from quora_han.models.learner import (
     FitInputs,
     FitResult,
-    Learner,
     Parts,
     Predictor,
-    SearchRanges,
     Weights,
 )
-from quora_han.models.linear_fit import Centred, LinearProblem
+from quora_han.models.linear_fit import Centred
+from quora_han.models.penalty import PenalisedLearner, searched_c
+from quora_han.models.row_features import row_words
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
 
 # L-BFGS stops after this many iterations, unless it has converged sooner.
 LINEAR_ITERATIONS = 60
-# With many outputs, it has converged when a step would lower the mean loss by less than this.
-TOLERANCE = 1e-3
+# It has converged when a step would lower the mean loss by less than this.
+TOLERANCE = 1e-4
+MANY_CLASSES_TOLERANCE = 1e-3  # There a step costs far more, and the last ones change no answer.
 # The past steps that L-BFGS remembers. Each takes two arrays as large as the weights.
 LBFGS_HISTORY = 6
 # A feature must occur in this many documents. A rarer one could only memorise its own row.
 FEWEST_DOCUMENTS = 2
 
 
-class LinearLearner(Learner[HashedWords]):
+class LinearLearner(PenalisedLearner[HashedWords]):
     """`model=linear`. For each block, its weights hold the features' hashes and their IDF.
 
-    Under "weights" they hold the coefficients, flattened from (terms + grams + 1, outputs). The
-    last row is the intercept.
+    Under "weights" they hold the coefficients, flattened from (features + 1, outputs), in the order
+    of a `TfidfMatrix`'s columns.
     """
 
     exported_kind = "linear"
 
     def prepare(self, texts: Texts) -> HashedWords:
         """Tokenise the texts, and hash each distinct word and its character n-grams."""
-        return hashed_words(texts, TextRules.of(self.member))
+        return row_words(texts, TextRules.of(self.member), self.task.follows_text_size)
 
     def steps(self, rows: int) -> int:
         """A step is one iteration of L-BFGS over all the rows."""
@@ -9998,30 +10829,31 @@ class LinearLearner(Learner[HashedWords]):
     def fit(self, features: HashedWords, fitting: FitInputs) -> FitResult:
         """Choose the features from the training rows alone, and fit their coefficients."""
         table = NgramTable(features, fitting.rows)
-        vocabulary = table.learn_vocabulary()
+        vocabulary = table.learn_vocabulary(self.fewest_documents(features))
         tfidf = TfidfMatrix(table, vocabulary)
         del table  # Its hashes, two for each token, need not stay in memory during the fit.
-        fit = self.fit_one_output if self.task.outputs == 1 else self.fit_many_outputs
-        return FitResult(vocabulary | {"weights": fit(tfidf, fitting)})
+        return FitResult(vocabulary | {"weights": self.fit_coefficients(tfidf, fitting)})
 
-    def fit_many_outputs(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
+    def fewest_documents(self, features: HashedWords) -> int:
+        """How many of the training rows must have a feature, for it to be kept."""
+        return FEWEST_DOCUMENTS
+
+    def fit_coefficients(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
         """Minimise the summed loss plus an L2 penalty, whose strength is 1 / `linear_c`."""
-        member = self.member
+        has_two_classes = self.task.has_positive_class and self.task.outputs == 1
+        if has_two_classes and self.texts_per_row == 1:
+            return self.fit_two_classes(tfidf, fitting)
         centred = Centred(tfidf, len(fitting.rows))
-        problem = LinearProblem(
-            centred,
-            self.task,
-            fitting.targets,
-            fitting.row_weights,
-            member.positive_weight,
-            member.linear_c,
-        )
+        problem = self.problem(centred, fitting)
+        tolerance = MANY_CLASSES_TOLERANCE if self.task.competing_outputs > 1 else TOLERANCE
+        if self.chooses_penalty and not self.task.has_usual_penalty:
+            problem.c = searched_c(problem, fitting, tolerance)
         fitting.step_budget.begin()
-        weights = problem.solve(TOLERANCE, fitting.step_budget.advance)
+        weights = problem.solve(tolerance, fitting.step_budget.advance)
         weights[-1] -= centred.shift(weights)
         return weights.ravel()
 
-    def fit_one_output(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
+    def fit_two_classes(self, tfidf: "TfidfMatrix", fitting: FitInputs) -> np.ndarray:
         """The same with SciPy's L-BFGS, by which the contest's kernel keeps its exact results."""
         task = self.task
         positive_weight = self.member.positive_weight
@@ -10061,10 +10893,6 @@ class LinearLearner(Learner[HashedWords]):
         """The regression with these features and coefficients."""
         return LinearPredictor(weights)
 
-    def search_ranges(self) -> SearchRanges:
-        """The strength of the penalty, and the weight of the positive class."""
-        return {"linear_c": (0.1, 100.0), "positive_weight": (1.0, 4.0)}
-
     def exported_parts(self, models: list[Weights], float_type: type[np.floating]) -> Parts:
         """All the models as one table for each block, so that a text is looked up only once.
 
@@ -10072,10 +10900,12 @@ class LinearLearner(Learner[HashedWords]):
         then the IDF squared, from which a text's length is found. It is 0 where a model lacks the
         feature.
         """
-        coefficients = [coefficients_by_block(model) for model in models]
+        outputs = self.task.outputs
+        coefficients = [coefficients_by_block(model, outputs) for model in models]
         intercepts = np.stack([own["intercept"] for own in coefficients])
-        outputs = intercepts.shape[1]
         parts: Parts = {"bias.npy": intercepts}
+        if coefficients[0]["figures"].size:
+            parts["figures.npy"] = np.stack([own["figures"] for own in coefficients])
         for block in ("terms", "grams"):
             hashes = np.unique(np.concatenate([model[block] for model in models]))
             table = np.zeros((len(hashes), len(models), outputs + 1), float_type)
@@ -10100,11 +10930,12 @@ class LinearPredictor(Predictor[HashedWords]):
         return tfidf.logits(self.model["weights"].reshape(tfidf.width, -1))
 
 
-def coefficients_by_block(model: Weights) -> dict[str, np.ndarray]:
+def coefficients_by_block(model: Weights, outputs: int) -> dict[str, np.ndarray]:
     """A model's coefficients: (features, outputs) for each block, and the intercept (outputs,)."""
     terms = len(model["terms"])
-    weights = model["weights"].reshape(terms + len(model["grams"]) + 1, -1)
-    return {"terms": weights[:terms], "grams": weights[terms:-1], "intercept": weights[-1]}
+    weights = model["weights"].reshape(-1, outputs)
+    of_terms, of_grams, figures = np.split(weights[:-1], [terms, terms + len(model["grams"])])
+    return {"terms": of_terms, "grams": of_grams, "figures": figures, "intercept": weights[-1]}
 
 
 class NgramTable:
@@ -10114,6 +10945,9 @@ class NgramTable:
         self.hashed = hashed
         tokens, self.token_offsets, self.term_hashes = hashed.select(documents)
         self.words = presence_matrix(tokens, self.token_offsets, len(hashed.words))
+        self.figures = np.empty((len(documents), 0), np.float32)
+        if hashed.figures is not None:
+            self.figures = hashed.figures[documents]
 
     def term_matrix(self, hashes: np.ndarray) -> "csr_matrix":
         """Which of the sorted `hashes` each document has, as (documents, len(hashes))."""
@@ -10125,8 +10959,8 @@ class NgramTable:
         columns = columns_of(self.hashed.grams, hashes)
         return presence_matrix(columns, self.hashed.gram_offsets, len(hashes))
 
-    def learn_vocabulary(self) -> Weights:
-        """For each block, the sorted hashes that recur, and their inverse document frequency."""
+    def learn_vocabulary(self, fewest_documents: int) -> Weights:
+        """For each block, the sorted hashes that so many documents have, and their IDF."""
         terms = np.unique(self.term_hashes)
         term_counts = self.term_matrix(terms).getnnz(axis=0)
         grams = np.unique(self.hashed.grams)
@@ -10136,7 +10970,7 @@ class NgramTable:
         documents = self.words.shape[0]
         vocabulary: Weights = {}
         for block, hashes, counts in (("terms", terms, term_counts), ("grams", grams, gram_counts)):
-            kept = counts >= FEWEST_DOCUMENTS
+            kept = counts >= fewest_documents
             idf = 1 + np.log((1 + documents) / (1 + np.minimum(counts[kept], documents)))
             vocabulary[block] = hashes[kept]
             vocabulary[f"{block}_idf"] = idf.astype(np.float32)
@@ -10146,7 +10980,7 @@ class NgramTable:
 class TfidfMatrix:
     """The matrix (documents, width) of TF-IDF features, which is kept only as its factors.
 
-    Its columns are the terms, then the n-grams, then a column of ones for the intercept.
+    Its columns are the terms, the n-grams, any figures, and ones for the intercept.
     """
 
     def __init__(self, table: NgramTable, vocabulary: Weights) -> None:
@@ -10155,7 +10989,9 @@ class TfidfMatrix:
         self.grams = table.gram_matrix(vocabulary["grams"])  # (words, grams)
         self.terms.data *= vocabulary["terms_idf"][self.terms.indices]
         self.grams.data *= vocabulary["grams_idf"][self.grams.indices]
-        self.width = self.terms.shape[1] + self.grams.shape[1] + 1
+        self.figures = table.figures  # (documents, figures)
+        self.block_widths = [block.shape[1] for block in (self.terms, self.grams, self.figures)]
+        self.width = sum(self.block_widths) + 1
 
         term_squares = self.terms.power(2) @ np.ones(self.terms.shape[1])
         gram_squares = self.words @ (self.grams.power(2) @ np.ones(self.grams.shape[1]))
@@ -10165,10 +11001,12 @@ class TfidfMatrix:
 
     def logits(self, weights: np.ndarray) -> np.ndarray:
         """The matrix times `weights` (width, outputs), as (documents, outputs) of their type."""
-        terms = self.terms.shape[1]
-        of_terms, of_grams = np.split(weights[:-1].astype(np.float32, copy=False), [terms])
+        blocks = np.split(weights.astype(np.float32, copy=False), np.cumsum(self.block_widths))
+        of_terms, of_grams, of_figures, _ = blocks
         logits = self.term_scale.astype(weights.dtype) * (self.terms @ of_terms)
         logits += self.gram_scale.astype(weights.dtype) * (self.words @ (self.grams @ of_grams))
+        if of_figures.size:
+            logits += np.einsum("ij,jk->ik", self.figures, of_figures)
         logits += weights[-1]
         return logits
 
@@ -10180,13 +11018,16 @@ class TfidfMatrix:
 
         terms = self.terms.T @ scaled(self.term_scale)
         grams = self.grams.T @ (self.words.T @ scaled(self.gram_scale))
-        return np.concatenate([terms, grams, [errors.sum(axis=0)]])
+        figures = np.einsum("ij,ik->jk", self.figures, errors)
+        return np.concatenate([terms, grams, figures, [errors.sum(axis=0)]])
 
     def column_squares(self) -> np.ndarray:
         """Each column's sum of squares, (width,), as if no two words of a text shared an n-gram."""
         terms = self.terms.power(2).T @ self.term_scale**2
         grams = self.grams.power(2).T @ (self.words.T @ self.gram_scale**2)
-        return np.concatenate([terms.ravel(), grams.ravel(), [len(self.term_scale)]])
+        # These columns are dense, so centring does change them.
+        figures = self.figures.var(axis=0) * len(self.figures)
+        return np.concatenate([terms.ravel(), grams.ravel(), figures, [len(self.term_scale)]])
 
 
 def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> "csr_matrix":
@@ -10588,14 +11429,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from quora_han.core.plugins import AddedPart
 from quora_han.core.settings import ADDED_PARTS, Member, Trait, setting_names
-from quora_han.models.features import COUNT_FEATURES, Batch
+from quora_han.models.features import COUNT_FEATURES, Batch, EmbeddedCorpus
 from quora_han.models.neural.backend import BUILD_LOCK, Tensor, execution_for, keras, tf
 from quora_han.models.neural.networks import BatchArrays, BatchTensors, Network
 from quora_han.tasks.task import Task
@@ -10707,18 +11548,26 @@ class GraphSpec:
     `dim` is the width of a word vector, and `path` is a compute path.
     """
 
-    def __init__(self, member: Member, task: Task, dim: int, path: str) -> None:
+    def __init__(
+        self, member: Member, task: Task, dim: int, path: str, texts_per_row: int = 1
+    ) -> None:
         self.member = member
         self.task = task
         self.dim = dim
         self.path = path
+        self.texts_per_row = texts_per_row
         self.plugin_loss = chosen_plugin("loss", member.loss, member)
         # A plug-in can be loaded again with other code, so its name alone does not identify it.
         plugins = (chosen_plugin("model", member.model, member), self.plugin_loss)
         settings = [
             (key, value) for key, value in member.flat().items() if key not in UNTRACED_SETTINGS
         ]
-        self.key = (*settings, *plugins, task.outputs, task.link, dim, path)
+        self.key = (*settings, *plugins, task.outputs, task.link, dim, path, texts_per_row)
+
+    @classmethod
+    def of(cls, member: Member, task: Task, features: EmbeddedCorpus, path: str) -> Self:
+        """The spec of a network that reads these features."""
+        return cls(member, task, features.vectors.shape[1], path, features.texts_per_row)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -10728,7 +11577,7 @@ class GraphSpec:
 
     def build_network(self) -> Network:
         """A new network, whose weights are yet to be drawn or loaded."""
-        return Network(self.member, self.dim, self.task.outputs, self.path)
+        return Network(self.member, self.dim, self.task.outputs, self.path, self.texts_per_row)
 
     def example_batch(self) -> Batch:
         """A batch of one word, from which `InputLayout` learns the arrays' types and ranks."""
@@ -10802,9 +11651,14 @@ def softmax_loss(targets: Tensor, logits: Tensor, member: Member) -> Tensor:
     return -targets * tf.nn.log_softmax(logits)
 
 
+def squared_loss(targets: Tensor, logits: Tensor, member: Member) -> Tensor:
+    """Half the squared error of each output."""
+    return tf.square(logits - targets) / 2
+
+
 # By `Task.link`. Each takes targets and logits (rows, outputs), and returns terms of that shape,
 # which add up to a row's loss.
-LINK_LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss}
+LINK_LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss, "identity": squared_loss}
 
 
 class Trainer:
@@ -11011,15 +11865,17 @@ def fit_network(
 
     tuned_words: list[str] = []
     if member.tuned_words:
-        tuned_words = commonest_words(features.corpus, fitting.rows, member.tuned_words)
+        documents = features.documents_of(fitting.rows)
+        tuned_words = commonest_words(features.corpus, documents, member.tuned_words)
     stored_words = np.array(json.dumps(tuned_words).encode())  # Weights can hold only arrays.
     make_batch = BatchMaker(features, tuned_words)
     epoch_steps = math.ceil(len(fitting.rows) / member.batch_size)
     part_tokens = max(PART_TOKENS, PART_TOKENS_PER_ROW * member.batch_size)
     lengths = text_lengths(features, fitting.rows)
+    link_targets = task.link_targets(fitting.targets)
 
     result = FitResult({}, device="CPU" if path == "packed" else f"GPU ({path})")
-    with borrowed_trainer(GraphSpec(member, task, features.vectors.shape[1], path)) as trainer:
+    with borrowed_trainer(GraphSpec.of(member, task, features, path)) as trainer:
         trainer.start(random)
         trainer.network.classification.bias.assign(np.float32(task.initial_logits(fitting.targets)))
         dropout_key = int(random.integers(2**40))
@@ -11027,7 +11883,7 @@ def fit_network(
         def pack(numbered_part: tuple[int, BatchPart]) -> tuple[StepInputs, bool]:
             number, part = numbered_part
             batch = make_batch(fitting.rows[part.places])
-            targets = fitting.targets[part.places]
+            targets = link_targets[part.places]
             row_weights = fitting.row_weights[part.places] * part.share
             return trainer.pack(batch, targets, (dropout_key, number), row_weights), part.ends_batch
 
@@ -11086,7 +11942,7 @@ def learning_rate_at(member: Member, progress: float) -> float:
 
 def text_lengths(features: EmbeddedCorpus, rows: np.ndarray) -> np.ndarray:
     """The number of tokens in each of these rows."""
-    return np.diff(features.corpus.token_offsets())[rows]
+    return features.by_row(np.diff(features.corpus.token_offsets()))[rows].sum(axis=1)
 
 
 class NetworkPredictor(Predictor[EmbeddedCorpus]):
@@ -11125,7 +11981,7 @@ class NetworkPredictor(Predictor[EmbeddedCorpus]):
         self, features: EmbeddedCorpus, batches: list[np.ndarray], threads: int, path: str
     ) -> list[list[np.ndarray]]:
         """For each batch of rows, the logits followed by any attention."""
-        spec = GraphSpec(self.member, self.task, features.vectors.shape[1], path)
+        spec = GraphSpec.of(self.member, self.task, features, path)
         forward_pass = forward_pass_for(spec)
         shapes = {name: tuple(weight.shape) for name, weight in self.weights.items()}
         if shapes != forward_pass.shapes:
@@ -11151,7 +12007,7 @@ def tensorboard_events(
     """The content of a TensorBoard file with a network's graph and a fit's learning curves."""
 
     def graph_on(path: str) -> tf.Graph:
-        spec = GraphSpec(member, task, features.vectors.shape[1], path)
+        spec = GraphSpec.of(member, task, features, path)
         return forward_pass_for(spec).traced_forward.graph
 
     graph = on_best_path(mixed_precision=False, work=graph_on)
@@ -11623,7 +12479,7 @@ class HanLearner(NetworkLearner):
         """ONNX graphs that hold all the models. Their weights stay in float32."""
         from quora_han.models.neural.export import encode_han, network_parts
 
-        return network_parts(encode_han, self.member, models)
+        return network_parts(encode_han, self.member, models, self.texts_per_row)
 
 
 class FlatLearner(NetworkLearner):
@@ -11635,7 +12491,7 @@ class FlatLearner(NetworkLearner):
         """ONNX graphs that hold all the models. Their weights stay in float32."""
         from quora_han.models.neural.export import encode_flat, network_parts
 
-        return network_parts(encode_flat, self.member, models)
+        return network_parts(encode_flat, self.member, models, self.texts_per_row)
 
 
 class PluginNetworkLearner(NetworkLearner):
@@ -11688,6 +12544,8 @@ from quora_han.models.neural.recurrent import BiRnn
 # Each is added to a step's seed, so that the two kinds of dropout draw different random numbers.
 SPATIAL_DROPOUT_SALT = 3
 FEATURE_DROPOUT_SALT = 4
+# A pair's features are u, v, |u - v| and u * v, as in InferSent (Conneau et al. 2017).
+PAIR_PARTS = 4
 
 # What a network needs of a batch besides its word vectors, by the name of the layer that reads it.
 BatchArrays = dict[str, list[np.ndarray]]
@@ -11832,15 +12690,19 @@ class Network(keras.layers.Layer):
     """A member's whole network: fine-tuned vectors, its branches, dropout, and the last layer.
 
     `dim` is the width of a word vector, `outputs` the number of logits, and `path` a compute path.
+    Both texts of a pair pass through the same branches, and the last layer compares the results.
     A batch takes two steps: `batch_arrays` works out its indices in numpy, and `call` takes those
     as tensors.
     """
 
-    def __init__(self, member: Member, dim: int, outputs: int, path: str) -> None:
+    def __init__(
+        self, member: Member, dim: int, outputs: int, path: str, texts_per_row: int = 1
+    ) -> None:
         super().__init__(name=member.model, dtype="float32")
         self.member = member
         self.dim = dim
         self.compute_path = path
+        self.reads_pairs = texts_per_row > 1
 
         indexed_layers: list[IndexedLayer] = []
         if member.tuned_words:
@@ -11855,6 +12717,9 @@ class Network(keras.layers.Layer):
         width = sum(branch.width for branch in self.branches)
         if member.count_features:
             width += COUNT_FEATURES
+        self.text_width = width
+        if self.reads_pairs:
+            width *= PAIR_PARTS
         self.classification = Dense("classification", width, outputs)
         self.built = True
         self.values_as_built = self.weight_values()
@@ -11874,7 +12739,7 @@ class Network(keras.layers.Layer):
     def call(
         self, vectors: Tensor, tensors: BatchTensors, seed: Tensor | None = None
     ) -> list[Tensor]:
-        """Shapes: vectors (distinct words, dim) -> the logits (documents, outputs), then attention.
+        """Shapes: vectors (distinct words, dim) -> the logits (rows, outputs), then attention.
 
         `tensors` holds the result of `batch_arrays`. A `seed` means training, and so dropout.
         """
@@ -11905,6 +12770,9 @@ class Network(keras.layers.Layer):
             features *= dropout_mask(member.dropout, tf.shape(features), seed, FEATURE_DROPOUT_SALT)
         if member.count_features:
             features = tf.concat([features, counts], 1)
+        if self.reads_pairs:
+            first, second = tf.split(tf.reshape(features, [-1, 2 * self.text_width]), 2, axis=1)
+            features = tf.concat([first, second, tf.abs(first - second), first * second], 1)
         return [self.classification(features), *attention]
 
     def seeded_layers(self) -> list[SeededLayer]:
@@ -12554,20 +13422,243 @@ def permute(values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
     return gather(values)
 '''
 
+FILES["quora_han/models/penalty.py"] = r'''
+"""The L2 penalty of the linear models, and how a fold chooses it from its own training rows."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from quora_han.core.files import Json
+from quora_han.core.settings import Settings
+from quora_han.models import linear_fit
+from quora_han.models.learner import Features, FitInputs, Learner, SearchRanges, StepBudget
+from quora_han.models.linear_fit import LinearProblem
+
+SEARCHED_VALUES = np.geomspace(0.01, 100, 9).tolist()  # Of `linear_c`, the most cautious first.
+SEARCH_ITERATIONS = 30  # For each value. It starts from the weights of the one before.
+CHECKED_PART = 5  # One group in this many is kept back to check the values on.
+
+
+@dataclass(frozen=True)
+class PenalisedLearner(Learner[Features]):
+    """A linear model under an L2 penalty, whose strength is 1 / `linear_c`."""
+
+    chooses_penalty: bool = False  # Whether `linear_c` is `auto`, and so may follow a fold's rows.
+
+    def resolved(self, asked: Settings) -> Self:
+        """Note whether the penalty is left to the learner."""
+        return replace(self, chooses_penalty=asked.linear_c == "auto")
+
+    def with_values(self, values: Json) -> Self:
+        """A trial's own `linear_c` is used as it is."""
+        chooses_penalty = self.chooses_penalty and "linear_c" not in values
+        return replace(super().with_values(values), chooses_penalty=chooses_penalty)
+
+    def search_ranges(self) -> SearchRanges:
+        """The strength of the penalty, and the weight of the positive class."""
+        return {"linear_c": (0.1, 100.0), "positive_weight": (1.0, 4.0)}
+
+    def problem(self, features: linear_fit.Features, fitting: FitInputs) -> LinearProblem:
+        """The fit of these features, at the member's own `linear_c`."""
+        return LinearProblem(
+            features,
+            self.task,
+            fitting.targets,
+            fitting.row_weights,
+            self.member.positive_weight,
+            self.member.linear_c,
+        )
+
+
+def searched_c(problem: LinearProblem, fitting: FitInputs, tolerance: float) -> float:
+    """The `linear_c` with the least loss on a part of the training rows that the fit leaves out.
+
+    Rows of one group are left out together. The search ends as soon as the loss rises.
+    """
+    groups = np.arange(len(fitting.rows)) if fitting.groups is None else fitting.groups
+    shuffled = np.random.default_rng(fitting.seed).permutation(np.unique(groups))
+    is_checked = np.isin(groups, shuffled[::CHECKED_PART])[:, None]
+    checked_weights = problem.row_weights * is_checked
+    rest = replace(problem, row_weights=problem.row_weights - checked_weights)
+    if not (checked_weights.any() and rest.row_weights.any()):
+        return problem.c
+
+    best_c, least_loss, weights = problem.c, math.inf, None
+    for c in SEARCHED_VALUES:
+        steps = StepBudget(SEARCH_ITERATIONS)
+        steps.begin()
+        weights = replace(rest, c=c).solve(tolerance, steps.advance, weights)
+        logits = problem.features.logits(weights)
+        losses = problem.task.loss(problem.targets, logits, problem.positive_weight)
+        loss = (checked_weights * losses).sum()
+        if loss > least_loss:
+            break
+        best_c, least_loss = c, loss
+    return best_c
+'''
+
+FILES["quora_han/models/row_features.py"] = r'''
+"""What the linear models read of a row: its text's features, or a comparison of its two texts.
+
+A linear layer cannot tell by itself whether two texts are alike, so its features must say so. An
+exported model makes them here too, so this module needs only numpy.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quora_han.core.ragged import offsets_of, ragged_take, segment_ids
+from quora_han.data.corpus import Corpus
+from quora_han.data.text_rules import TextRules
+from quora_han.models.features import HashedWords, Texts, encodings, hashed_words, shared
+from quora_han.models.sentence_encoder import EncoderChoice
+
+# A word's hashes are changed by one of these: if only the first text has it, only the second, or
+# both. Any three different numbers would do.
+ROLE_SALTS = np.array([0, 0x5BD1E995, 0x1B873593], np.uint32)
+SHARED_ROLE = 2
+COMPARED_PAIRS = 5000  # So many are compared at a time, to bound the memory.
+# The few figures of likeness or of size are scaled up, so that the penalty spares them.
+FIGURE_SCALE = 3
+COSINE_BENDS = np.array([0.2, 0.4, 0.6, 0.8], np.float32)  # A target may bend at these.
+# Beside the difference of two encodings, their product and the two themselves count this much.
+LESSER_SCALE = 0.5
+
+
+@dataclass
+class ComparedEncodings:
+    """Pairs of encodings as a matrix of (rows, width), whose rows are made when they are taken.
+
+    For encodings u and v, a row has their cosine, u * v, |u - v|, u and v. Sentence-BERT compares
+    two texts in much the same way (Reimers and Gurevych 2019).
+    """
+
+    encodings: np.ndarray  # (rows, 2, the encoder's width)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        first, second = self.encodings[rows].swapaxes(0, 1)
+        products = first * second
+        cosines = products.sum(axis=1, keepdims=True)
+        likeness = FIGURE_SCALE * np.hstack([cosines, np.maximum(cosines - COSINE_BENDS, 0)])
+        lesser = LESSER_SCALE * np.hstack([products * first.shape[1] ** 0.5, first, second])
+        return np.hstack([likeness, np.abs(first - second), lesser])
+
+
+# Either gives a matrix of (rows, width) for an array of row numbers.
+RowEncodings = np.ndarray | ComparedEncodings
+
+
+@shared
+def row_encodings(texts: Texts, rules: TextRules, choice: EncoderChoice) -> RowEncodings:
+    """Each row's encoding, or the comparison of its two."""
+    vectors = encodings(texts, rules, choice)
+    if texts.rows.texts_per_row == 1:
+        return vectors
+    return ComparedEncodings(vectors.reshape(len(texts.rows), 2, -1))
+
+
+@shared
+def row_words(texts: Texts, rules: TextRules, with_sizes: bool) -> HashedWords:
+    """The rows' hashed words, with one document for each row. A lone text may have its sizes."""
+    hashed = hashed_words(texts, rules)
+    if texts.rows.texts_per_row > 1:
+        return compared_words(hashed)
+    return replace(hashed, figures=text_sizes(hashed.corpus)) if with_sizes else hashed
+
+
+def text_sizes(corpus: Corpus) -> np.ndarray:
+    """What TF-IDF scales away, as (documents, 4). Formulas of readability rest on the same.
+
+    They are the logarithms of the tokens: in all, in a sentence and for each distinct one; and of
+    the characters in a token.
+    """
+    offsets = corpus.token_offsets()
+    tokens = np.diff(offsets)
+    word_lengths = np.array([max(len(word), 1) for word in corpus.vocabulary])
+    characters = np.add.reduceat(word_lengths[corpus.tokens], offsets[:-1])
+    distinct = np.bincount(np.unique(segment_ids(tokens) << 32 | corpus.tokens) >> 32)
+    sentences = np.diff(corpus.document_offsets)
+    sizes = np.column_stack([tokens, tokens / sentences, tokens / distinct, characters / tokens])
+    return (FIGURE_SCALE * np.log(sizes)).astype(np.float32)
+
+
+def compared_words(hashed: HashedWords) -> HashedWords:
+    """Each pair as one document, in which a word is another feature for each of its three roles."""
+    corpus = hashed.corpus
+    pairs = np.arange(len(corpus) // 2)
+    blocks = np.split(pairs, range(COMPARED_PAIRS, len(pairs), COMPARED_PAIRS))
+    roles, likeness = zip(*(compare_block(hashed, block) for block in blocks), strict=True)
+
+    gram_counts = np.diff(hashed.gram_offsets)
+    joined = Corpus(
+        vocabulary=corpus.vocabulary * len(ROLE_SALTS),
+        tokens=(corpus.tokens + np.concatenate(roles) * len(hashed.words)).astype(np.int32),
+        sentence_offsets=corpus.sentence_offsets,
+        document_offsets=corpus.document_offsets[::2].copy(),
+    )
+    return HashedWords(
+        joined,
+        words=(ROLE_SALTS[:, None] ^ hashed.words).ravel(),
+        grams=(ROLE_SALTS[:, None] ^ hashed.grams).ravel(),
+        gram_offsets=offsets_of(np.tile(gram_counts, len(ROLE_SALTS))),
+        figures=np.concatenate(likeness),
+    )
+
+
+def compare_block(hashed: HashedWords, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The role of each token of these pairs, (tokens,), and their likeness, (pairs, figures).
+
+    The figures are the `overlap` of the words and of the n-grams, and each text's relative length.
+    """
+    documents = np.arange(2 * pairs[0], 2 * pairs[-1] + 2)
+    places, lengths = ragged_take(hashed.corpus.token_offsets(), documents)
+    tokens = hashed.corpus.tokens[places]
+    text_of_token = segment_ids(lengths)
+    is_shared, of_words = overlap(text_of_token, hashed.words[tokens])
+
+    gram_places, gram_counts = ragged_take(hashed.gram_offsets, tokens)
+    _, of_grams = overlap(np.repeat(text_of_token, gram_counts), hashed.grams[gram_places])
+    by_pair = lengths.reshape(-1, 2)
+    figures = np.column_stack([*of_words, *of_grams, by_pair / by_pair.max(axis=1, keepdims=True)])
+    roles = np.where(is_shared, SHARED_ROLE, text_of_token % 2)
+    return roles, (FIGURE_SCALE * figures).astype(np.float32)
+
+
+def overlap(texts: np.ndarray, hashes: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Whether the other text of its pair has each hash too, and four figures for each pair.
+
+    `texts` numbers the text of each hash, and every text has one. The figures are the shares of
+    the first text's and the second's hashes that are shared, their cosine, and whether it is 1.
+    """
+    keys = texts << 32 | hashes
+    distinct = np.unique(keys)
+    has_twin = np.isin(distinct ^ (1 << 32), distinct, assume_unique=True)
+    owners = distinct >> 32
+    shares = np.bincount(owners, has_twin) / np.bincount(owners)
+    of_first, of_second = shares.reshape(-1, 2).T
+    cosine = np.sqrt(of_first * of_second)
+    return has_twin[np.searchsorted(distinct, keys)], [of_first, of_second, cosine, cosine == 1]
+'''
+
 FILES["quora_han/models/sentence_encoder.py"] = r'''
 """A pretrained encoder that is never trained: it turns each text into one vector of unit length.
 
 An encoder is a few files, which a run and an exported model each hold once:
 
-encoder.json     How it reads a text: its pooling, its prefix and its window.
-tokenizer.json   Its tokeniser.
-model.onnx       Its network, for ONNX Runtime; or else, for PyTorch,
-config.json      its architecture, and
+encoder.json       How it reads a text: its pooling, its prefix and its window.
+tokenizer.json     Its tokeniser.
+model.onnx         Its network, for ONNX Runtime; or else, for PyTorch,
+config.json        its architecture, and
 model.safetensors  its weights.
 """
 
 import hashlib
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12682,7 +13773,7 @@ class SentenceEncoder:
         """The text's token ids, in as few framed windows of equal length as the encoder allows."""
         ids = self.token_ids(text)
         room = self.description["window"] - len(self.opening) - len(self.closing)
-        count = max(1, -(-len(ids) // room))
+        count = max(1, math.ceil(len(ids) / room))
         cuts = [len(ids) * part // count for part in range(count + 1)]
         framed = [self.opening + ids[start:end] + self.closing for start, end in pairwise(cuts)]
         return [window or [0] for window in framed]  # Some tokenisers frame nothing.
@@ -12740,6 +13831,191 @@ class EncodedWords(NamedTuple):
         # No word is unknown, but merging several sets measures each one's spread by its UNK.
         unk = np.resize(np.array([1, -1], np.float32) * WORD_VECTOR_DEVIATION, len(self.centre))
         return FoundVectors(np.arange(len(tokens)), matrix, unk)
+'''
+
+FILES["quora_han/models/table.py"] = r'''
+"""A model of the side columns: a smooth curve for each number, and an effect for each category.
+
+The effects add up, so it cannot learn that one column matters only beside another. It also reads
+how long the texts are, which the models of their words scale away. All that it knows of a column
+comes from a fold's training rows, and an exported model predicts with the same code.
+"""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple, Self, TypedDict
+
+import numpy as np
+
+from quora_han.data.columns import ID_NAME
+from quora_han.data.side_columns import category_key, side_number
+from quora_han.models.dense_layer import DenseLayerLearner, layer_logits
+from quora_han.models.features import Texts, shared
+from quora_han.models.learner import FitInputs, FitResult, Parts, Predictor, Weights
+from quora_han.tasks.numbers import has_decimal_commas
+
+QUANTILES = np.linspace(0.005, 0.995, 100)  # A number beyond the outer two counts as those.
+BUMPS = 9  # A curve is a straight line plus this many bumps, evenly spread over the ranks.
+BUMP_SCALE = 0.5  # So the penalty prefers the straight line.
+FEWEST_CATEGORY_ROWS = 2
+MOST_CATEGORIES = 500  # Of one column. The rarer ones count as unseen.
+MOST_CATEGORY_CELLS = 200_000_000  # With many rows, fewer categories are kept.
+# A column of numbers that has no more values than this may hold codes, so each is a category too.
+MOST_CODES = 30
+
+
+class Column(NamedTuple):
+    """A side column, with each distinct cell once."""
+
+    cells: list[str]
+    codes: np.ndarray  # (rows,): each row's place in `cells`.
+
+    @classmethod
+    def of(cls, cells: list[str]) -> Self:
+        """From each row's cell."""
+        places: dict[str, int] = {}
+        codes = np.array([places.setdefault(cell, len(places)) for cell in cells], np.int32)
+        return cls(list(places), codes)
+
+    def take(self, rows: np.ndarray) -> "Column":
+        """The column of these rows alone."""
+        present, codes = np.unique(self.codes[rows], return_inverse=True)
+        return Column([self.cells[place] for place in present.tolist()], codes)
+
+
+class SideTable(NamedTuple):
+    """What the model reads: the side columns by name, and then the length of each text."""
+
+    side: dict[str, Column]
+    lengths: list[Column]
+
+
+@shared
+def side_table(texts: Texts) -> SideTable:
+    """The rows' side columns, and the characters in their texts."""
+    side = {name: Column.of(cells) for name, cells in texts.rows.side.items()}
+    lengths = [Column.of([str(len(text)) for text in own]) for own in texts.rows.text_columns()]
+    return SideTable(side, lengths)
+
+
+class ColumnCoding(TypedDict):
+    """How one column's cells become features. A cell may be a number, a category or both."""
+
+    decimal_comma: bool
+    quantiles: list[float]  # Of its numbers. Empty unless they vary.
+    categories: list[str]  # Their `category_key`s. A missing value is the category "".
+
+
+class TableCoding(TypedDict):
+    """The coding of each part of a `SideTable`."""
+
+    side: dict[str, ColumnCoding]
+    lengths: list[ColumnCoding]
+
+
+def column_coding(column: Column, most_categories: int, holds_ids: bool = False) -> ColumnCoding:
+    """The coding that suits these training rows. Numbers that are ids are categories too."""
+    decimal_comma = has_decimal_commas(column.cells)
+    numbers = np.array([side_number(cell, decimal_comma) for cell in column.cells])
+    is_number = np.isfinite(numbers)
+    distinct = len(np.unique(numbers[is_number]))
+    quantiles = []
+    if distinct > 1:
+        quantiles = np.quantile(numbers[column.codes][is_number[column.codes]], QUANTILES).tolist()
+
+    rows: Counter[str] = Counter()
+    is_category = ~is_number | (holds_ids or distinct <= MOST_CODES)
+    counts = np.bincount(column.codes).tolist()
+    for place in np.flatnonzero(is_category).tolist():
+        rows[category_key(column.cells[place])] += counts[place]
+    commonest = sorted(rows, key=lambda key: (-rows[key], key))[:most_categories]
+    categories = [key for key in commonest if rows[key] >= FEWEST_CATEGORY_ROWS]
+    return ColumnCoding(decimal_comma=decimal_comma, quantiles=quantiles, categories=categories)
+
+
+def column_features(column: Column, coding: ColumnCoding) -> np.ndarray:
+    """Each row's features, (rows, width). All are 0 for an unseen category."""
+    place_of = {key: place for place, key in enumerate(coding["categories"])}
+    places = np.array([place_of.get(category_key(cell), -1) for cell in column.cells])
+    features = [places[:, None] == np.arange(len(place_of))]
+    if coding["quantiles"]:
+        numbers = np.array([side_number(cell, coding["decimal_comma"]) for cell in column.cells])
+        features.append(number_features(numbers, np.array(coding["quantiles"])))
+    return np.hstack(features, dtype=np.float32)[column.codes]
+
+
+def number_features(numbers: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+    """Each number, its rank and the bumps, as (numbers, 2 + BUMPS). NaN gets their means."""
+
+    def curves(values: np.ndarray) -> np.ndarray:
+        ranks = np.interp(values, distinct, middle_ranks)
+        standard = (values.clip(distinct[0], distinct[-1]) - distinct[0]) / (quantiles.std() or 1)
+        bumps = np.maximum(1 - np.abs(ranks[:, None] * (BUMPS - 1) - np.arange(BUMPS)), 0)
+        # A rank is uniform, with a variance of 1/12. Each of the two lines gets one of 1/4.
+        return np.column_stack([standard / 2, ranks * 3**0.5, BUMP_SCALE * bumps])
+
+    distinct, counts = np.unique(quantiles, return_counts=True)
+    middle_ranks = (counts.cumsum() - counts / 2) / len(quantiles)
+    return np.nan_to_num(curves(numbers) - curves(quantiles).mean(axis=0))
+
+
+@dataclass(frozen=True)
+class CodedTable:
+    """A `SideTable` as a matrix of (rows, width), whose rows are made when they are taken."""
+
+    table: SideTable
+    coding: TableCoding
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        coded = [(self.table.side[name], own) for name, own in self.coding["side"].items()]
+        coded += zip(self.table.lengths, self.coding["lengths"], strict=True)
+        return np.hstack([column_features(column.take(rows), own) for column, own in coded])
+
+
+class TableLearner(DenseLayerLearner[SideTable]):
+    """`model=table`. Under "coding" its weights hold a `TableCoding`, as JSON."""
+
+    exported_kind = "table"
+
+    def prepare(self, texts: Texts) -> SideTable:
+        """The rows' side columns, and their lengths."""
+        return side_table(texts)
+
+    def fit(self, features: SideTable, fitting: FitInputs) -> FitResult:
+        """Choose each column's coding from the training rows alone, and fit the layer."""
+        rows = fitting.rows
+        most = min(MOST_CATEGORIES, MOST_CATEGORY_CELLS // (len(rows) * len(features.side) or 1))
+        coding = TableCoding(
+            side={
+                name: column_coding(column.take(rows), most, bool(ID_NAME.fullmatch(name)))
+                for name, column in features.side.items()
+            },
+            lengths=[column_coding(column.take(rows), 1) for column in features.lengths],
+        )
+        weights = self.fit_layer(CodedTable(features, coding), fitting)
+        return FitResult(weights | {"coding": np.array(json.dumps(coding).encode())})
+
+    def load(self, weights: Weights) -> "TablePredictor":
+        """The model with this coding and these weights."""
+        return TablePredictor(json.loads(weights["coding"].item()), weights["weights"])
+
+    def exported_parts(self, models: list[Weights], float_type: type[np.floating]) -> Parts:
+        """Each model's coding, and its weights in a file of its own, as their widths differ."""
+        weights = {f"{number}.npy": model["weights"] for number, model in enumerate(models)}
+        return {"codings.json": [self.load(model).coding for model in models], **weights}
+
+
+@dataclass(frozen=True)
+class TablePredictor(Predictor[SideTable]):
+    """One fitted model of the side columns."""
+
+    coding: TableCoding
+    weights: np.ndarray
+
+    def logits(self, features: SideTable, rows: np.ndarray, threads: int = 1) -> np.ndarray:
+        """The logits (len(rows), outputs)."""
+        return layer_logits(CodedTable(features, self.coding), rows, self.weights)
 '''
 
 FILES["quora_han/models/transformer.py"] = r'''
@@ -12838,7 +14114,7 @@ class TransformerLearner(Learner[PackedStrings]):
         require_extra("torch", "transformers", "onnxscript")
         from quora_han.models.transformer_onnx import encoder_parts
 
-        return encoder_parts(self.member, self.task, models)
+        return encoder_parts(self.member, self.task, models, self.texts_per_row)
 '''
 
 FILES["quora_han/models/transformer_torch.py"] = r'''
@@ -12947,6 +14223,7 @@ class TokenIds:
     ids: np.ndarray  # The ids of all the texts, end to end.
     offsets: np.ndarray  # (texts + 1,): where each text starts in `ids`.
     truncated_share: float  # The share of the texts that had too many tokens.
+    types: np.ndarray | None = None  # Like `ids`: 1 in a pair's second text, if the encoder asks.
 
 
 class EncoderModel(Predictor[PackedStrings]):
@@ -13014,22 +14291,39 @@ class EncoderModel(Predictor[PackedStrings]):
         return truncation["max_length"]
 
     def tokenise(self, features: PackedStrings, rows: np.ndarray) -> TokenIds:
-        """The token ids of the texts numbered `rows`. A text with none gets one padding id."""
-        most_characters = LONGEST_TOKEN * self.max_tokens
-        ids = []
+        """The token ids of these rows' texts or pairs. A row with none gets one padding id."""
+        reads_types = self.reads_types(features.texts_per_row)
+        ids, types = [], []
         truncated = 0
         for start in range(0, len(rows), TOKENISED_ROWS):
-            texts = features.take(rows[start : start + TOKENISED_ROWS])
-            for encoding in self.tokenizer.encode_batch([text[:most_characters] for text in texts]):
+            texts = features.take(
+                rows[start : start + TOKENISED_ROWS], LONGEST_TOKEN * self.max_tokens
+            )
+            inputs = texts if features.texts_per_row > 1 else [text for [text] in texts]
+            for encoding in self.tokenizer.encode_batch(inputs):
                 ids.append(np.array(encoding.ids or [self.padding_id], np.int32))
+                if reads_types:
+                    types.append(np.array(encoding.type_ids or [0], np.int8))
                 if encoding.overflowing:
                     truncated += 1
-        lengths = np.array(list(map(len, ids)))
-        return TokenIds(np.concatenate(ids), offsets_of(lengths), truncated / len(rows))
+        offsets = offsets_of(np.array(list(map(len, ids))))
+        all_types = np.concatenate(types) if reads_types else None
+        return TokenIds(np.concatenate(ids), offsets, truncated / len(rows), all_types)
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor, dropout: float = 0) -> torch.Tensor:
-        """The logits (texts, outputs), from `ids` and their 0/1 `mask`, both (texts, tokens)."""
-        states = self.network.encoder(input_ids=ids, attention_mask=mask)[0]
+    def reads_types(self, texts_per_row: int) -> bool:
+        """Whether the encoder is told which text of a pair each token is from, as BERT is."""
+        return texts_per_row > 1 and getattr(self.network.encoder.config, "type_vocab_size", 0) > 1
+
+    def forward(
+        self,
+        ids: torch.Tensor,
+        mask: torch.Tensor,
+        types: torch.Tensor | None = None,
+        dropout: float = 0,
+    ) -> torch.Tensor:
+        """The logits (texts, outputs). `ids`, their 0/1 `mask` and `types` are (texts, tokens)."""
+        typed = {} if types is None else {"token_type_ids": types}
+        states = self.network.encoder(input_ids=ids, attention_mask=mask, **typed)[0]
         mean = (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         mean = torch.nn.functional.dropout(mean, dropout, training=dropout > 0)
         return self.network.last(mean).float()
@@ -13045,11 +14339,16 @@ class EncoderModel(Predictor[PackedStrings]):
         for part in parts_of_like_length(lengths, self.device.type):
             present = np.arange(lengths[part].max()) < lengths[part, None]
             places, _ = ragged_take(tokens.offsets, batch[part])
-            padded = np.full(present.shape, self.padding_id, np.int64)
-            padded[present] = tokens.ids[places]
-            ids = torch.from_numpy(padded).to(self.device)
+            ids = self.padded(tokens.ids[places], present, self.padding_id)
+            types = None if tokens.types is None else self.padded(tokens.types[places], present, 0)
             mask = torch.from_numpy(present).to(self.device).long()
-            yield batch[part], self.forward(ids, mask, dropout)
+            yield batch[part], self.forward(ids, mask, types, dropout)
+
+    def padded(self, values: np.ndarray, present: np.ndarray, filler: int) -> torch.Tensor:
+        """The values where the mask `present` is true, and the filler elsewhere, on the device."""
+        table = np.full(present.shape, filler, np.int64)
+        table[present] = values
+        return torch.from_numpy(table).to(self.device)
 
     def logits(self, features: PackedStrings, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (len(rows), outputs).
@@ -13147,8 +14446,13 @@ def softmax_loss(targets: torch.Tensor, logits: torch.Tensor, weight: float) -> 
     return -targets * logits.log_softmax(1)
 
 
+def squared_loss(targets: torch.Tensor, logits: torch.Tensor, weight: float) -> torch.Tensor:
+    """Half the squared error (texts, outputs). It has no positive class to `weight`."""
+    return (logits - targets) ** 2 / 2
+
+
 # The loss for each value of `Task.link`.
-LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss}
+LOSSES = {"sigmoid": sigmoid_loss, "softmax": softmax_loss, "identity": squared_loss}
 
 
 def training_precision(device: str, mixed: bool) -> torch.dtype:
@@ -13207,7 +14511,7 @@ class FineTuning:
         self.model.network.last.bias.data = self.tensor(task.initial_logits(fitting.targets))
 
         self.tokens = self.model.tokenise(features, fitting.rows)
-        self.targets = self.tensor(fitting.targets)
+        self.targets = self.tensor(task.link_targets(fitting.targets))
         self.row_weights = self.tensor(fitting.row_weights)
         if self.tokens.truncated_share > NOTABLE_TRUNCATION:
             log.warning(
@@ -13318,7 +14622,7 @@ import numpy as np
 
 from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
-from quora_han.core.settings import RunSettings
+from quora_han.core.settings import RunSettings, has_quora_text
 from quora_han.tasks.classification import SigmoidOutputs
 from quora_han.tasks.labels import (
     NO_WORDS,
@@ -13329,6 +14633,7 @@ from quora_han.tasks.labels import (
     two_spellings,
 )
 from quora_han.tasks.metrics import Predictions, choose_threshold
+from quora_han.tasks.numbers import are_soft_labels, checked_numbers
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
 
@@ -13353,6 +14658,8 @@ class Binary(SigmoidOutputs):
         if len(columns) > 1:
             raise InputError("task=binary takes one label_column. Name one, or leave task out.")
         spellings = columns[0]
+        if settings.positive_label == RunSettings.positive_label and are_soft_labels(spellings):
+            return "0", "1"
         counts = count_classes(spellings)
         commonest_first = sorted(counts, key=lambda name: (-counts[name], name))
         positive = positive_class(commonest_first, settings.positive_label)
@@ -13377,9 +14684,11 @@ class Binary(SigmoidOutputs):
         return negative, positive
 
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
-        """1 for the positive class and 0 for the negative one. Any other label is refused."""
+        """1 for the positive class, 0 for the negative one, or a soft label between the two."""
         if len(columns) > 1:
             raise InputError("A run with two classes takes one label_column. Name one.")
+        if tuple(map(label_key, self.classes)) == ("0", "1") and are_soft_labels(columns[0]):
+            return checked_numbers(columns[0], "the label", locate)[:, None]
         classes = self.classes if self.knows_negative else self.classes_with_guess(columns[0])
         return np.array(class_numbers(columns[0], classes, locate), np.int8)[:, None]
 
@@ -13497,11 +14806,8 @@ class Binary(SigmoidOutputs):
     def class_titles(self, settings: RunSettings) -> tuple[str, str]:
         """What the report calls the negative and the positive rows."""
         negative, positive = self.classes
-        has_quora_columns = (
-            settings.text_column == RunSettings.text_column
-            and settings.label_column == RunSettings.label_column
-        )
-        if has_quora_columns and self.classes == ("0", "1"):
+        has_quora_label = settings.label_column == RunSettings.label_column
+        if has_quora_text(settings) and has_quora_label and self.classes == ("0", "1"):
             return "sincere", "insincere"
         if positive.isdigit() or positive.lower() in ("true", "false", "yes", "no"):
             # Such a name means nothing without its column's.
@@ -13528,10 +14834,11 @@ The members' probabilities are always one array of (rows, outputs, members).
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from quora_han.core.settings import MemberSettings
+from quora_han.core.settings import SIDE_MODEL, MemberSettings
 from quora_han.tasks.metrics import Predictions
 from quora_han.tasks.task import Task, Thresholds
 
@@ -13539,6 +14846,8 @@ from quora_han.tasks.task import Task, Thresholds
 EQUAL_WEIGHT_PENALTY = 30.0
 # The same for leaving stated shares. They may be wrong for a table, so they give way sooner.
 STATED_WEIGHT_PENALTY = 8.0
+# Where a side member's weight starts. It would be 1 if the text told nothing of what it knows.
+SIDE_WEIGHT = 0.7
 WEIGHT_BOUNDS = (0, 10)
 BIAS_BOUNDS = (-20, 20)
 
@@ -13548,7 +14857,7 @@ class Blend:
     """A weighted sum of the members' logits. Each row is blended without regard to others."""
 
     weights: list[float]
-    bias: float
+    bias: float | list[float]  # One for all outputs, or one for each.
     task: Task = field(repr=False)
 
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
@@ -13559,34 +14868,59 @@ class Blend:
         return self.task.probabilities((logits * self.weights).sum(axis=-1) + self.bias)
 
 
-def stated_shares(members: Sequence[MemberSettings]) -> np.ndarray | None:
-    """The members' `blend_weight` as shares of 1, or None unless each of them states one."""
-    weights = [member.blend_weight for member in members]
-    if "auto" in weights:
-        return None
-    return np.array(weights) / np.sum(weights)
+class BlendPrior(NamedTuple):
+    """What the blend's weights are drawn toward, where the rows are too few to decide.
+
+    Members that read the text say much the same, so they share one vote: in stated `shares`, or
+    else equally. A member that reads side columns knows something else, so its vote comes on top.
+    """
+
+    shares: np.ndarray | None = None  # Of the members that read the text.
+    side_members: tuple[int, ...] = ()  # The places of the others.
+
+    @classmethod
+    def of(cls, members: Sequence[MemberSettings]) -> Self:
+        """That of these members. They have shares if each one states a `blend_weight`."""
+        weights = [member.blend_weight for member in members if member.model != SIDE_MODEL]
+        side = tuple(at for at, member in enumerate(members) if member.model == SIDE_MODEL)
+        if not weights:
+            return cls()
+        return cls(None if "auto" in weights else np.array(weights) / np.sum(weights), side)
+
+    def spread(self, weights: np.ndarray) -> np.ndarray:
+        """How far each weight is from where it is drawn to."""
+        spread = weights - SIDE_WEIGHT
+        of_text = np.delete(np.arange(len(weights)), self.side_members)
+        usual = weights[of_text].mean() if self.shares is None else self.shares
+        spread[of_text] = weights[of_text] - usual
+        return spread
+
+
+EQUAL_SHARES = BlendPrior()
 
 
 def fit_blend(
-    task: Task, targets: np.ndarray, probabilities: np.ndarray, shares: np.ndarray | None = None
+    task: Task, targets: np.ndarray, probabilities: np.ndarray, prior: BlendPrior = EQUAL_SHARES
 ) -> Blend:
-    """Lower the task's own loss, with a weight of 0 or more for each member and one bias.
-
-    The weights are drawn toward `shares`, or without them toward each other.
-    """
+    """Lower the task's own loss, with a weight of 0 or more for each member and one bias."""
     from scipy.optimize import minimize  # An exported model runs without SciPy.
 
     members = probabilities.shape[-1]
     if members == 1 and not task.metrics[task.metric].needs_calibration:
         return Blend([1.0], 0.0, task)
-    logits = task.logits(probabilities).reshape(-1, members)
+    # The text's members bring each output's base rate, so a side member adds only its news.
+    side = list(prior.side_members)
+    base_rates = task.initial_logits(targets)
+    logits = task.logits(probabilities).copy()
+    logits[..., side] -= base_rates[:, None]
+    logits = logits.reshape(-1, members)
     class_weights = task.class_weights(targets)
-    penalty = EQUAL_WEIGHT_PENALTY if shares is None else STATED_WEIGHT_PENALTY
+    penalty = EQUAL_WEIGHT_PENALTY if prior.shares is None else STATED_WEIGHT_PENALTY
 
     def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         weights, bias = parameters[:-1], parameters[-1]
         blended = (logits @ weights + bias).reshape(targets.shape)
-        spread = weights - (weights.mean() if shares is None else shares)
+        spread = prior.spread(weights)
         loss = (class_weights * task.loss(targets, blended, 1)).sum()
         loss += penalty * spread @ spread
         errors = (class_weights * task.loss_gradient(targets, blended, 1)).ravel()
@@ -13600,7 +14934,10 @@ def fit_blend(
         bounds=[WEIGHT_BOUNDS] * members + [BIAS_BOUNDS],
         options={"gtol": 1e-7, "ftol": 1e-12},
     ).x
-    return Blend(best[:-1].tolist(), float(best[-1]), task)
+    weights, bias = best[:-1], best[-1]
+    if side:
+        bias = task.squeeze(bias - weights[side].sum() * base_rates)
+    return Blend(weights.tolist(), bias.tolist(), task)
 
 
 def cross_fit(
@@ -13609,7 +14946,7 @@ def cross_fit(
     probabilities: np.ndarray,
     folds: np.ndarray,
     blank: list[int],
-    shares: np.ndarray | None = None,
+    prior: BlendPrior = EQUAL_SHARES,
 ) -> tuple[Predictions, list[Thresholds]]:
     """Each fold's predictions, by a blend and thresholds that the other folds chose.
 
@@ -13622,7 +14959,7 @@ def cross_fit(
     for fold in np.unique(folds):
         held_out = folds == fold
         others = ~held_out
-        scores = fit_blend(task, targets[others], probabilities[others], shares)(probabilities)
+        scores = fit_blend(task, targets[others], probabilities[others], prior)(probabilities)
         scores[blank] = targets[others].mean(axis=0)
         thresholds = task.fit_thresholds(targets[others], scores[others])
         blended[held_out] = scores[held_out]
@@ -13638,16 +14975,23 @@ FILES["quora_han/tasks/catalog.py"] = r'''
 
 from collections import Counter
 from difflib import get_close_matches
+from itertools import chain
 
 from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.files import Json
 from quora_han.core.settings import RunSettings, add_choice
 from quora_han.tasks.binary import Binary
+from quora_han.tasks.label_cells import could_be_numbered_labels
 from quora_han.tasks.labels import NO_WORDS, YES_WORDS, count_classes, label_key
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.tasks.multilabel import Multilabel
+from quora_han.tasks.numbers import are_soft_labels, holds_fractions
+from quora_han.tasks.regression import Regression
 from quora_han.tasks.task import LabelColumns, RowLocator, Task
 
-TASKS: dict[str, type[Task]] = {kind.name: kind for kind in (Binary, Multiclass, Multilabel)}
+TASKS: dict[str, type[Task]] = {
+    kind.name: kind for kind in (Binary, Multiclass, Multilabel, Regression)
+}
 
 MAX_CLASSES = 1000
 # Up to this many classes are believed, however few rows each has.
@@ -13668,12 +15012,18 @@ def add_task(kind: type[Task]) -> None:
         add_choice("metric", metric)
 
 
-def named_task(name: str, classes: tuple[str, ...], settings: RunSettings) -> Task:
-    """The task called `name`, with these classes and the settings' metric and threshold rule."""
+def named_task(
+    name: str, classes: tuple[str, ...], settings: RunSettings, stored: Json | None = None
+) -> Task:
+    """The task called `name`, with these classes and the settings' metric and threshold rule.
+
+    `stored` is what `Task.stored` gave, for a task that is opened again.
+    """
     if len(classes) > MAX_CLASSES:
         raise InputError(
             f"The labels have {len(classes):,} classes, past the limit of {MAX_CLASSES:,}. "
-            "Check the setting label_column, or merge the rare classes."
+            "Check the setting label_column, or merge the rare classes. If they are amounts, pass "
+            "--metric rmse."
         )
     kind = TASKS[name]
     metric = kind.default_metric if settings.metric == "auto" else settings.metric
@@ -13681,20 +15031,45 @@ def named_task(name: str, classes: tuple[str, ...], settings: RunSettings) -> Ta
         raise InputError(
             f"metric={metric} cannot score a {name} task. Choose from {', '.join(kind.metrics)}."
         )
-    return kind(classes, metric, settings.threshold)
+    return kind(classes, metric, settings.threshold, **(stored or {}))
 
 
 def task_of_labels(
-    columns: LabelColumns, locate: RowLocator, settings: RunSettings, implied: str = ""
+    columns: LabelColumns, locate: RowLocator, settings: RunSettings, name: str = ""
 ) -> Task:
-    """The task for a training table: the one that the settings name, or else its labels' own.
-
-    `implied` is the task's name, if the form in which the labels were stored has told it.
-    """
-    name = settings.task
-    if name == "auto":
-        name = implied or infer_task_name(columns, locate, settings)
+    """The task for a training table: the one called `name`, or else its labels' own."""
+    name = name or infer_task_name(columns, locate, settings)
     return named_task(name, TASKS[name].classes_in(columns, locate, settings), settings)
+
+
+def asked_task_name(settings: RunSettings) -> str:
+    """The task that the settings name, or that their metric implies; or else ""."""
+    if settings.task != "auto":
+        return settings.task
+    return Regression.name if settings.metric in Regression.metrics else ""
+
+
+def task_of_fractions(columns: LabelColumns, settings: RunSettings) -> str:
+    """The task that numbers with fractions pose, or "" if the labels are not such numbers.
+
+    They are amounts, or under a metric for classes soft labels. One or two among zeros and ones
+    are more likely slips, and `1,2` may be two labels.
+    """
+    is_about_classes = settings.positive_label != RunSettings.positive_label
+    if is_about_classes or settings.label_separator not in ("auto", "none"):
+        return ""
+    if not holds_fractions(chain(*columns)):
+        return ""
+    may_be_lists = len(columns) == 1 and settings.label_separator == "auto"
+    if may_be_lists and could_be_numbered_labels(set(columns[0])):
+        return ""
+    if settings.metric != "auto":
+        soft = Binary.name if len(columns) == 1 else Multilabel.name
+        return soft if are_soft_labels(chain(*columns)) else ""
+    keys = Counter(label_key(cell) for cell in chain(*columns) if cell.strip())
+    others = keys.total() - keys["0"] - keys["1"]
+    few_rows = max(min(settings.folds, LOOK_ALIKE_SHARE * keys.total()), STRAY_SHARE * keys.total())
+    return "" if others < few_rows else Regression.name
 
 
 def infer_task_name(columns: LabelColumns, locate: RowLocator, settings: RunSettings) -> str:
@@ -13718,7 +15093,8 @@ def infer_task_name(columns: LabelColumns, locate: RowLocator, settings: RunSett
         examples = brief_list(list(map(brief_repr, counts)), 3)
         raise InputError(
             f"{locate(0)}: most labels differ ({examples}), so they hardly look like classes. "
-            "Check label_column, or pass --set task=multiclass."
+            "Check label_column, or pass --set task=multiclass. If they are amounts, pass "
+            "--metric rmse."
         )
     return Multiclass.name
 
@@ -13762,10 +15138,16 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from quora_han.core.errors import brief_list
+from quora_han.core.errors import InputError, brief_list
 from quora_han.core.logs import log
 from quora_han.tasks.label_cells import list_writer
-from quora_han.tasks.labels import is_fraction, label_key, two_spellings
+from quora_han.tasks.labels import (
+    is_fraction,
+    label_key,
+    log_merged_spellings,
+    split_labels,
+    two_spellings,
+)
 from quora_han.tasks.metrics import (
     Metric,
     Predictions,
@@ -13778,16 +15160,20 @@ from quora_han.tasks.metrics import (
     ratio_scorer,
     target_rate,
 )
-from quora_han.tasks.task import Cells, Task, Thresholds
+from quora_han.tasks.task import Cells, LabelColumns, Task, Thresholds
 
 # Test rows may be flagged this much more or less often, relatively, without a warning.
 TOLERATED_SHIFT = 0.25
 # Added to each class's rows, so that a class with a handful does not take over the blend.
 RARITY_SMOOTHING = 10
+# Least squares overstates how well the classes part, so its penalty converts with this factor.
+LINEAR_C_FACTOR = 0.5
+LINEAR_C_RANGE = (0.3, 40.0)
+SOFT_LABEL_CUT = 0.5  # From here on, a soft label is scored as a yes.
 
 
 class Classification(Task):
-    """A task whose targets and decisions are 0 or 1."""
+    """A task whose decisions are 0 or 1. So are its targets, unless they are soft labels."""
 
     metrics: ClassVar[dict[str, Metric]] = {
         "f1": Metric("F1"),
@@ -13800,7 +15186,37 @@ class Classification(Task):
     }
     ranking_name = "average_precision"
     has_false_positives = True
+    has_usual_penalty = True
+    value_range = (0, 1)
     exclusive: ClassVar[bool] = True  # Each row has exactly one of the classes.
+
+    @property
+    def competing_outputs(self) -> int:
+        """All of them."""
+        return self.outputs
+
+    def review_labels(self, columns: LabelColumns, targets: np.ndarray, are_new: bool) -> None:
+        """Mention soft labels, spellings that were merged, and a class that may mean no label."""
+        if (targets != self.scored_targets(targets)).any():
+            log.info("soft labels: they train as they are, and are cut at 0.5 to be scored")
+        elif are_new and len(columns) == 1:
+            spellings = list(dict.fromkeys(columns[0]))
+            if self.has_label_lists:
+                spellings = [name for cell in spellings for name in split_labels(cell)]
+            log_merged_spellings(spellings)
+            if "-1" in map(label_key, self.classes):
+                log.warning(
+                    "-1 is read as a class. If it means that a row has no label, pass "
+                    "--set missing_labels=-1"
+                )
+
+    def scored_targets(self, targets: np.ndarray) -> np.ndarray:
+        """Soft labels are cut at one half."""
+        return (targets >= SOFT_LABEL_CUT).astype(np.int8)
+
+    def inverse_penalty(self, ridge_penalty: float, ridge_error: float) -> float:
+        """As in discriminant analysis, logistic weights are about ridge's over its error."""
+        return float(np.clip(LINEAR_C_FACTOR / (ridge_penalty * ridge_error), *LINEAR_C_RANGE))
 
     def scorer(self, predictions: Predictions, metric: str) -> RowScorer:
         """Beside `metrics`, it knows precision and recall. Each is defined as in scikit-learn."""
@@ -13954,6 +15370,16 @@ class SigmoidOutputs(Classification):
     def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
         """Yes wherever the probability reaches the threshold."""
         return probabilities >= thresholds
+
+    def thresholds_at(self, probability: float) -> Thresholds:
+        """The same one for every output."""
+        if not 0 <= probability <= 1:
+            raise InputError(f"--threshold must be from 0 to 1, not {probability}.")
+        return np.full(self.outputs, probability)
+
+    def class_threshold(self, thresholds: Thresholds, number: int) -> float | None:
+        """That of its output."""
+        return float(self.by_class(thresholds)[number])
 
     def evaluation_figures(self, predictions: Predictions) -> dict[str, float]:
         """Precision and recall are added, since the thresholds trade one for the other."""
@@ -14330,6 +15756,27 @@ def joins_labels(separator: str, counts: Counter[str], joined: list[str]) -> boo
     return 2 * free > parts.total() and not is_lone_name and not are_ratings
 
 
+def could_be_numbered_labels(cells: set[str]) -> bool:
+    """Whether numbers such as `1,2` could be lists of labels, and not ones with a decimal comma.
+
+    A list repeats no label, and its labels are plain whole numbers that stand in either place.
+    """
+    pairs = [split_labels(cell, ",") for cell in cells if "," in cell]
+    if not pairs or all(DECIMAL_RATING.fullmatch(",".join(pair)) for pair in pairs):
+        return False
+    are_plain = all(re.fullmatch(r"0|[1-9]\d*", name) for pair in pairs for name in pair)
+    if not are_plain or any(pair[0] == pair[1] for pair in pairs):
+        return False
+    firsts = {cell.partition(",")[0].strip() for cell in cells}
+    if sum(pair[1] in firsts for pair in pairs) > len(pairs) / 2:
+        return True
+    log.warning(
+        f"{brief_repr(','.join(min(pairs)))} is read as one number. If the comma joins several "
+        "labels, pass --set label_separator=,"
+    )
+    return False
+
+
 # Writing
 
 
@@ -14482,7 +15929,7 @@ def indicator_targets(
                 raise InputError(
                     f"{locate(column.index(spelling))}: the label {name!r} is "
                     f"{brief_repr(spelling)}, not 0 or 1. Correct it, or leave that column out of "
-                    "the setting label_column."
+                    "the setting label_column. If the columns hold amounts, pass --metric rmse."
                 )
         targets[:, output] = [keys[spelling] in YES_WORDS for spelling in column]
     return targets
@@ -14756,7 +16203,10 @@ from quora_han.tasks.labels import (
     warn_of_rare,
 )
 from quora_han.tasks.metrics import Predictions, target_rate
+from quora_han.tasks.numbers import numbers_in
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
+
+LONGEST_RATING_SCALE = 11  # From 0 to 10.
 
 
 class Multiclass(ManyOutputs):
@@ -14803,6 +16253,7 @@ class Multiclass(ManyOutputs):
                 f"{self.outputs} classes wins. Leave it out, or pass --set task=multilabel."
             )
         warn_of_rare(self.classes, targets, folds, source)
+        advise_on_numbers(self.classes)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """The softmax, in float64."""
@@ -14825,6 +16276,10 @@ class Multiclass(ManyOutputs):
     def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
         """The likeliest class, one-hot."""
         return np.eye(self.outputs, dtype=bool)[probabilities.argmax(axis=1)]
+
+    def thresholds_at(self, probability: float) -> Thresholds:
+        """There are none to set."""
+        raise InputError("--threshold has no meaning where the likeliest class wins. Leave it out.")
 
     def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
         """The class, in the sample's spelling."""
@@ -14857,6 +16312,23 @@ class Multiclass(ManyOutputs):
         return confidently_wrong(targets == 1, decided == 1, probabilities)
 
 
+def advise_on_numbers(classes: tuple[str, ...]) -> None:
+    """Point out classes that are all numbers, whose order a model of classes cannot use."""
+    numbers = numbers_in(classes)
+    if np.isnan(numbers).any():
+        return
+    if len(numbers) <= LONGEST_RATING_SCALE:
+        log.info("the classes are numbers. If they are ratings, pass --metric qwk")
+        return
+    # Classes are usually numbered without gaps, and amounts seldom are.
+    say = log.info if np.ptp(numbers) == len(numbers) - 1 else log.warning
+    say(
+        "each of %d numbers is read as a class. If they are amounts, pass --metric rmse, or for "
+        "ratings --metric qwk",
+        len(numbers),
+    )
+
+
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     """Over the last axis. The largest logit is taken off first, so that nothing overflows."""
     shifted = logits - logits.max(axis=-1, keepdims=True)
@@ -14866,11 +16338,13 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 FILES["quora_han/tasks/multilabel.py"] = r'''
 """Any number of labels for a row: each label has its own probability and threshold."""
 
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from quora_han.core.errors import InputError
+from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.tasks.classification import ManyOutputs, SigmoidOutputs
 from quora_han.tasks.label_cells import sample_separator
@@ -14882,6 +16356,7 @@ from quora_han.tasks.labels import (
     warn_of_rare,
 )
 from quora_han.tasks.metrics import choose_threshold, target_rate
+from quora_han.tasks.numbers import are_soft_labels, checked_numbers
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
 
@@ -14903,7 +16378,10 @@ class Multilabel(ManyOutputs, SigmoidOutputs):
         return sorted_classes([name for cell in columns[0] for name in split_labels(cell)], locate)
 
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
-        """From one column of labels joined by `|`, or from a column of 0 and 1 for each label."""
+        """From one column of labels joined by `|`, or from a column for each label."""
+        if len(columns) == self.outputs and are_soft_labels(chain(*columns)):
+            named = zip(columns, self.classes, strict=True)
+            return np.column_stack([checked_numbers(cells, name, locate) for cells, name in named])
         if len(columns) > 1:
             return indicator_targets(columns, self.classes, locate)
         rows, names = [], []
@@ -14925,6 +16403,8 @@ class Multilabel(ManyOutputs, SigmoidOutputs):
         if (targets == targets[0]).all():
             raise InputError(f"{source}: every row has the same labels. Check label_column.")
         warn_of_rare(self.classes, targets, folds, source)
+        if (targets.sum(axis=1) == 1).all():
+            log.info("every row has exactly one label. If all must, pass --set task=multiclass")
 
     def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds:
         """Each label's own threshold, except under pooled F1, where one is best for them all."""
@@ -14945,6 +16425,523 @@ class Multilabel(ManyOutputs, SigmoidOutputs):
         return self.answer_names(decided, sample_separator(shown, self.classes))
 '''
 
+FILES["quora_han/tasks/numbers.py"] = r'''
+"""Numbers as people write them in a table: `1.5`, `1,5`, `1,500.25` or `1.500,25`."""
+
+import math
+import re
+from collections.abc import Collection, Iterable
+from unicodedata import normalize
+
+import numpy as np
+
+from quora_han.core.errors import InputError, brief_repr
+from quora_han.tasks.task import RowLocator
+
+WITH_POINT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+WITH_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", re.ASCII)
+WITH_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][-+]?\d+)?", re.ASCII)
+LARGEST_NUMBER = 1e100  # So that a sum of squares is still finite.
+
+
+def plain(cell: str) -> str:
+    """The cell without spaces around it, and with ASCII digits and signs."""
+    return cell.strip() if cell.isascii() else normalize("NFKC", cell).strip().replace("−", "-")
+
+
+def number_in(cell: str, decimal_comma: bool = False) -> float:
+    """The number that a cell spells, or NaN. `decimal_comma` decides only for one like `1,500`."""
+    cell = plain(cell)
+    if WITH_POINT.fullmatch(cell):
+        number = float(cell)
+    elif WITH_COMMA.fullmatch(cell) and (decimal_comma or not WITH_THOUSANDS.fullmatch(cell)):
+        number = float(cell.replace(".", "").replace(",", "."))
+    elif WITH_THOUSANDS.fullmatch(cell):
+        number = float(cell.replace(",", ""))
+    else:
+        return math.nan
+    return number if abs(number) <= LARGEST_NUMBER else math.nan
+
+
+def has_decimal_commas(cells: Iterable[str]) -> bool:
+    """Whether some cell has a comma that can only be a decimal one."""
+    with_commas = (plain(cell) for cell in cells if "," in cell)
+    return any(
+        WITH_COMMA.fullmatch(one) and not WITH_THOUSANDS.fullmatch(one) for one in with_commas
+    )
+
+
+def numbers_in(cells: Collection[str]) -> np.ndarray:
+    """A column's numbers, with NaN for each cell that is none."""
+    decimal_comma = has_decimal_commas(cells)
+    return np.array([number_in(cell, decimal_comma) for cell in cells], float)
+
+
+def checked_numbers(cells: list[str], name: str, locate: RowLocator) -> np.ndarray:
+    """The numbers of the column `name`. A cell that is none, or that could be two, is refused."""
+
+    def fault(cell: str, cause: str) -> InputError:
+        return InputError(f"{locate(cells.index(cell))}: {name!r} is {brief_repr(cell)}, {cause}")
+
+    numbers = numbers_in(cells)
+    if np.isnan(numbers).any():
+        raise fault(
+            cells[np.isnan(numbers).argmax()],
+            "not a number. Correct it, or write NA to set the row aside.",
+        )
+    with_comma = [cell for cell in cells if "," in cell]
+    with_point = [cell for cell in cells if "." in cell]
+    if has_decimal_commas(with_comma):
+        if mixed := [cell for cell in with_point if not WITH_COMMA.fullmatch(plain(cell))]:
+            raise fault(mixed[0], "but other rows have a decimal comma. Write them all one way.")
+    elif with_comma and not with_point and all(cell.count(",") == 1 for cell in with_comma):
+        raise fault(
+            with_comma[0],
+            "whose comma may mark thousands or a fraction. Save the numbers without commas.",
+        )
+    return numbers
+
+
+def holds_fractions(cells: Iterable[str]) -> bool:
+    """Whether all the filled cells are numbers, and not all are whole ones."""
+    distinct = {cell for cell in cells if cell.strip()}
+    if any(math.isnan(number_in(cell)) for cell in distinct):
+        return False
+    return bool((numbers_in(distinct) % 1).any())
+
+
+def are_soft_labels(cells: Iterable[str]) -> bool:
+    """Whether all the filled cells are numbers from 0 to 1, and some lie between the two."""
+    distinct = {cell for cell in cells if cell.strip()}
+    return holds_fractions(distinct) and all(0 <= number <= 1 for number in numbers_in(distinct))
+'''
+
+FILES["quora_han/tasks/regression.py"] = r'''
+"""One number for each row, or several: a price, a rating or a score for each of some criteria.
+
+What the other tasks call probabilities are estimates here, in the targets' own units. Logits are
+the same in standard units, so that a learning rate means the same for any target.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import ClassVar, Self
+
+import numpy as np
+
+from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.files import Json
+from quora_han.core.logs import log
+from quora_han.core.settings import RunSettings, column_names
+from quora_han.tasks.metrics import Metric, Predictions, RowScorer, mean_scorer, target_rate
+from quora_han.tasks.numbers import checked_numbers
+from quora_han.tasks.regression_metrics import (
+    cut_points,
+    kappa_scorer,
+    pearson_scorer,
+    rmse_scorer,
+    spearman_scorer,
+)
+from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Task, Thresholds
+
+MOST_RATINGS = 101  # As on a scale from 0 to 100.
+MOST_STRATA = 10
+ROWS_FOR_A_STRATUM = 50
+# An error of this many times the usual one more likely comes from the label than from the model.
+OUTLYING_ERROR = 4
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    """`classes` are the names of the targets.
+
+    `centres` and `scales` are only a choice of units, rounded to two digits. Each fold's models and
+    the blend fit their own bias, so the units tell them nothing about held-out rows.
+    """
+
+    centres: list[float] = field(default_factory=lambda: [0.0], hash=False)
+    scales: list[float] = field(default_factory=lambda: [1.0], hash=False)
+    # Estimates stay at 0 or more if all targets do, and also at 1 or less if all are shares.
+    lowest: float | None = None
+    highest: float | None = None
+    ratings: list[float] = field(default_factory=list, hash=False)  # The answers under `qwk`.
+
+    name = "regression"
+    metrics: ClassVar[dict[str, Metric]] = {
+        "rmse": Metric("RMSE", higher_is_better=False, is_graded=True, needs_calibration=True),
+        "mae": Metric("MAE", higher_is_better=False, is_graded=True, needs_calibration=True),
+        "pearson": Metric("Pearson correlation", is_graded=True),
+        "spearman": Metric("Spearman correlation", is_graded=True),
+        "qwk": Metric("quadratic weighted kappa"),
+    }
+    default_metric = "rmse"
+    link = "identity"
+    ranking_name = "correlation"
+    report_template = "report_regression.html"
+    follows_text_size = True
+    quantity = "estimate"
+    threshold_name = "cut points"
+
+    # Reading the targets
+
+    @classmethod
+    def classes_in(
+        cls, columns: LabelColumns, locate: RowLocator, settings: RunSettings
+    ) -> tuple[str, ...]:
+        """The names of the label columns."""
+        return tuple(map(str, column_names(settings.label_column)))
+
+    def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
+        """The numbers in each column."""
+        if len(columns) != self.outputs:
+            raise InputError(
+                f"label_column has {len(columns)} names, and the run's targets are "
+                f"{brief_list(self.classes)}. Name a column for each."
+            )
+        named = zip(columns, self.classes, strict=True)
+        return np.column_stack([checked_numbers(cells, name, locate) for cells, name in named])
+
+    def review_labels(self, columns: LabelColumns, targets: np.ndarray, are_new: bool) -> None:
+        """Mention the other reading of numbers that all lie from 0 to 1."""
+        are_shares = targets.min() >= 0 and targets.max() <= 1
+        if are_new and are_shares and self.metric == self.default_metric:
+            log.info("the targets lie from 0 to 1. If they are soft labels, pass --metric auc")
+
+    def check(self, targets: np.ndarray, folds: int, source: Path) -> None:
+        """Some target must vary, and under `qwk` take only a few values."""
+        is_constant = np.ptp(targets, axis=0) == 0
+        if is_constant.all():
+            raise InputError(f"{source}: every row has the same target. Check label_column.")
+        for name in np.array(self.classes, object)[is_constant]:
+            log.warning(f"{source}: the target {brief_repr(name)} is the same in every row")
+        if isinstance(self.threshold, float) or target_rate(self.threshold):
+            raise InputError(
+                f"threshold={self.threshold} has no meaning for numbers. Leave it out."
+            )
+        if not self.is_graded and (distinct := len(np.unique(targets))) > MOST_RATINGS:
+            raise InputError(
+                f"{source}: the targets take {distinct:,} values, and qwk is for ratings with up "
+                f"to {MOST_RATINGS}. Pass --metric rmse, or round them."
+            )
+
+    def fitted_to(self, targets: np.ndarray) -> Self:
+        """This task, with the units, the limits and the ratings of these targets."""
+        centres, scales = [], []
+        for column in targets.T:
+            deviation = float(column.std()) if np.ptp(column) else 1.0
+            decimals = 1 - math.floor(math.log10(deviation))
+            centres.append(round(float(column.mean()), decimals))
+            scales.append(round(deviation, decimals))
+        are_amounts = targets.min() >= 0
+        return replace(
+            self,
+            centres=centres,
+            scales=scales,
+            lowest=0.0 if are_amounts else None,
+            highest=1.0 if are_amounts and targets.max() <= 1 else None,
+            ratings=[] if self.is_graded else np.unique(targets).tolist(),
+        )
+
+    def stored(self) -> Json:
+        """All that `fitted_to` sets."""
+        keys = ("centres", "scales", "lowest", "highest", "ratings")
+        return {key: getattr(self, key) for key in keys}
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        """Bands of about equal size, from the lowest targets to the highest."""
+        size = self.logits(targets).mean(axis=1)
+        bands = np.clip(len(size) // ROWS_FOR_A_STRATUM, 2, MOST_STRATA)
+        edges = np.quantile(size, np.arange(1, bands) / bands)
+        # A value that many rows share lies on an edge, and so gets a band of its own.
+        places = np.searchsorted(edges, size, "left") + np.searchsorted(edges, size, "right")
+        return np.unique(places, return_inverse=True)[1]
+
+    def describe_classes(self) -> str:
+        """The targets' names."""
+        return f"it predicts {brief_list(self.classes, 6)}"
+
+    def describe_rows(self, targets: np.ndarray) -> str:
+        """Their number, and the range of their targets."""
+        return f"{len(targets)} training (from {targets.min():.4g} to {targets.max():.4g})"
+
+    # Training
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """The estimates, from standard units to the targets' own."""
+        estimates = logits.astype(float) * self.scales + self.centres
+        return estimates if self.lowest is None else estimates.clip(self.lowest, self.highest)
+
+    def logits(self, probabilities: np.ndarray) -> np.ndarray:
+        """The estimates in standard units. The outputs are the second axis, even before members."""
+        by_output = np.moveaxis(probabilities, 1, -1)
+        return np.moveaxis((by_output - self.centres) / self.scales, -1, 1)
+
+    def spreads(self) -> np.ndarray:
+        """Nearly all targets lie within two deviations of their mean."""
+        return 4 * np.array(self.scales)
+
+    def link_targets(self, targets: np.ndarray) -> np.ndarray:
+        """The targets in standard units."""
+        return self.logits(targets)
+
+    def loss(self, targets: np.ndarray, logits: np.ndarray, positive_weight: float) -> np.ndarray:
+        """Half the squared error, in standard units."""
+        return (logits - self.logits(targets)) ** 2 / 2
+
+    def loss_gradient(
+        self, targets: np.ndarray, logits: np.ndarray, positive_weight: float
+    ) -> np.ndarray:
+        """The error, in standard units."""
+        return logits - self.logits(targets)
+
+    def initial_logits(self, targets: np.ndarray) -> np.ndarray:
+        """The targets' means."""
+        return self.logits(targets).mean(axis=0)
+
+    # Deciding and scoring
+
+    def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds:
+        """Under `qwk`, the cut points between the ratings, for one target after another."""
+        if not self.ratings:
+            return np.empty(0)
+        ratings = np.array(self.ratings)
+        columns = zip(targets.T, probabilities.T, strict=True)
+        return np.concatenate([cut_points(own, estimates, ratings) for own, estimates in columns])
+
+    def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """The estimates themselves, or under `qwk` the rating whose cut points hold each."""
+        if not self.ratings:
+            return probabilities
+        cuts = thresholds.reshape(-1, self.outputs, len(self.ratings) - 1)  # Perhaps for each row.
+        return np.array(self.ratings)[(probabilities[..., None] >= cuts).sum(axis=-1)]
+
+    def scorer(self, predictions: Predictions, metric: str) -> RowScorer:
+        """Each metric is the mean of the targets' own."""
+        targets, estimates, decided = predictions
+        if metric == "qwk":
+            return kappa_scorer(targets, decided)
+        if metric == "mae":
+            return mean_scorer(np.abs(estimates - targets).mean(axis=1))
+        scorers = {"rmse": rmse_scorer, "pearson": pearson_scorer, "spearman": spearman_scorer}
+        return scorers[metric](targets, estimates)
+
+    def ranking_score(self, targets: np.ndarray, probabilities: np.ndarray) -> float:
+        """Pearson's correlation, or 0 where it is undefined."""
+        return float(np.nan_to_num(pearson_scorer(targets, probabilities)(np.ones(len(targets)))))
+
+    def evaluation_figures(self, predictions: Predictions) -> dict[str, float]:
+        """The other metrics that are defined on these rows."""
+        names = [name for name in ("rmse", "mae", "pearson", "spearman") if name != self.metric]
+        scores = {name: self.score(predictions, name) for name in names}
+        return {name: score for name, score in scores.items() if not math.isnan(score)}
+
+    def target_scores(self, predictions: Predictions) -> list[tuple[str, float, float]]:
+        """Each target's name, its score, and the RMSE of always guessing its mean."""
+        scores = []
+        for output, name in enumerate(self.classes):
+            own = Predictions(*(values[:, [output]] for values in predictions))
+            scores.append((name, self.score(own), float(own.targets.std())))
+        return scores
+
+    # Writing answers
+
+    def predictions(self, decided: np.ndarray) -> np.ndarray:
+        """A number for each row, or a column for each of several targets."""
+        return self.squeeze(self.as_written(decided))
+
+    def as_written(self, decided: np.ndarray) -> np.ndarray:
+        """Ratings that are all whole become integers, since a competition may refuse `3.0`."""
+        are_whole = self.ratings and all(rating.is_integer() for rating in self.ratings)
+        return decided.astype(int) if are_whole else decided
+
+    def answer_names(self, decided: np.ndarray, separator: str = "|") -> list[str]:
+        """Each row's numbers, to a few digits."""
+        return [separator.join(f"{number:.5g}" for number in row) for row in decided.tolist()]
+
+    def columns(self, stem: str) -> list[str]:
+        """An estimate is the `prediction`, unless cut points make a rating of it."""
+        if stem == "probability":
+            stem = "estimate" if self.ratings else "prediction"
+        return [stem] if self.outputs == 1 else super().columns(stem)
+
+    def exact_columns(self) -> list[str]:
+        """The targets are floats too."""
+        return [*self.columns("target"), *super().exact_columns()]
+
+    def result_table(self, probabilities: np.ndarray, decided: np.ndarray) -> dict[str, Cells]:
+        """The predictions, and under `qwk` the estimates before them."""
+        estimates = super().result_table(probabilities, decided)
+        return estimates | self.default_submission(probabilities, decided)
+
+    def output_table(self, probabilities: np.ndarray, decided: np.ndarray) -> dict[str, Cells]:
+        """The same columns as a run's own tables have."""
+        return self.result_table(probabilities, decided)
+
+    def default_submission(
+        self, probabilities: np.ndarray, decided: np.ndarray
+    ) -> dict[str, Cells]:
+        """A column of predictions for each target."""
+        predictions = self.as_written(decided).T.tolist()
+        return dict(zip(self.columns("prediction"), predictions, strict=True))
+
+    @property
+    def fits_one_column(self) -> bool:
+        """Only a lone target does."""
+        return self.outputs == 1
+
+    def class_cells(
+        self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str], number: int
+    ) -> Cells:
+        """One target's predictions."""
+        return self.as_written(decided)[:, number].tolist()
+
+    # Explanations and mistakes
+
+    def shown_answer(self, decided: np.ndarray, output: int) -> str | float:
+        """The prediction for the target that is explained."""
+        return self.as_written(decided)[0, output].item()
+
+    def mistake_table(self, wrong: Predictions) -> dict[str, Cells]:
+        """The numbers stay numbers, so that a spreadsheet can sort them."""
+        table = {
+            "label": wrong.targets,
+            "prediction": self.as_written(wrong.decided),
+            "error": wrong.decided - wrong.targets,
+        }
+        return {
+            name: cells
+            for stem, values in table.items()
+            for name, cells in zip(self.columns(stem), values.T.tolist(), strict=True)
+        }
+
+    def likely_label_errors(self, predictions: Predictions) -> np.ndarray:
+        """The rows with an error far beyond the usual one."""
+        squares = (predictions.probabilities - predictions.targets) ** 2
+        return (squares > OUTLYING_ERROR**2 * squares.mean(axis=0)).any(axis=1)
+'''
+
+FILES["quora_han/tasks/regression_metrics.py"] = r'''
+"""The metrics for numbers, and the cut points that turn an estimate into a rating.
+
+Targets and estimates are (rows, outputs). As in `metrics.py`, a scorer is a function of how often
+each row counts. It gives the mean over the outputs for which the metric is defined, or NaN.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from quora_han.tasks.metrics import RowScorer
+
+BANDS_FACTOR = 0.7  # Times the cube root of the rows. It gives 4 bands for 200, and 9 for 2,000.
+CUT_POINT_ROUNDS = 5  # They settle after two or three.
+
+
+class Moments(NamedTuple):
+    """How two arrays vary, by themselves and together. Each field is (outputs,)."""
+
+    gap: np.ndarray  # Between their means.
+    variance: np.ndarray
+    other_variance: np.ndarray
+    covariance: np.ndarray
+
+
+def moments(one: np.ndarray, other: np.ndarray, counts: np.ndarray) -> Moments:
+    """Those of two arrays whose rows count as often as `counts` says."""
+    shares = counts / counts.sum()
+    # Measured from a row that counts, a constant column has a variance of exactly zero.
+    origin, other_origin = one[counts.argmax()], other[counts.argmax()]
+    one, other = one - origin, other - other_origin
+    mean, other_mean = shares @ one, shares @ other
+    one, other = one - mean, other - other_mean
+    gap = origin + mean - other_origin - other_mean
+    return Moments(gap, shares @ one**2, shares @ other**2, shares @ (one * other))
+
+
+def mean_ratio(numerators: np.ndarray, denominators: np.ndarray) -> float:
+    """The mean of the ratios that are defined, or NaN if none is."""
+    is_defined = denominators > 0
+    if not is_defined.any():
+        return np.nan
+    return float(np.mean(numerators[is_defined] / denominators[is_defined]))
+
+
+def rmse_scorer(targets: np.ndarray, estimates: np.ndarray) -> RowScorer:
+    """The root of the mean squared error."""
+    squares = (estimates - targets) ** 2
+    return lambda counts: float(np.sqrt(counts @ squares / counts.sum()).mean())
+
+
+def pearson_scorer(targets: np.ndarray, estimates: np.ndarray) -> RowScorer:
+    """Pearson's correlation."""
+
+    def score(counts: np.ndarray) -> float:
+        _, variance, other_variance, covariance = moments(targets, estimates, counts)
+        return mean_ratio(covariance, np.sqrt(variance) * np.sqrt(other_variance))
+
+    return score
+
+
+def spearman_scorer(targets: np.ndarray, estimates: np.ndarray) -> RowScorer:
+    """Pearson's correlation of the ranks. Rows that tie share the middle of theirs."""
+    orders = [
+        [np.unique(column, return_inverse=True)[1] for column in values.T]
+        for values in (targets, estimates)
+    ]
+
+    def ranks(order: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        tied = np.bincount(order, counts)
+        return (tied.cumsum() - tied / 2)[order]
+
+    def score(counts: np.ndarray) -> float:
+        one, other = (np.column_stack([ranks(own, counts) for own in side]) for side in orders)
+        return pearson_scorer(one, other)(counts)
+
+    return score
+
+
+def kappa_scorer(targets: np.ndarray, ratings: np.ndarray) -> RowScorer:
+    """Quadratic weighted kappa: 1 less the squared error over that of unrelated ratings.
+
+    The distance between two ratings is the difference of their values.
+    """
+
+    def score(counts: np.ndarray) -> float:
+        gap, variance, other_variance, covariance = moments(targets, ratings, counts)
+        return mean_ratio(2 * covariance, variance + other_variance + gap**2)
+
+    return score
+
+
+def cut_points(targets: np.ndarray, estimates: np.ndarray, ratings: np.ndarray) -> np.ndarray:
+    """Where one output's estimates, (rows,), pass from each of the sorted `ratings` to the next.
+
+    Kappa is a ratio, and it is highest when a row's expected target is moved away from the mean by
+    1 / kappa and then rounded. So the mean target in a few bands of estimates, and the kappa, give
+    all the cut points. Luck moves them less than it would a search for each one.
+    """
+    midpoints = (ratings[1:] + ratings[:-1]) / 2
+    each_once = np.ones(len(targets))
+    count = max(2, round(BANDS_FACTOR * len(targets) ** (1 / 3)))
+    bands = np.array_split(np.argsort(estimates, kind="stable"), min(count, len(targets)))
+    centres = np.array([estimates[band].mean() for band in bands])
+    expected = np.sort([targets[band].mean() for band in bands])
+    kappa = pearson_scorer(targets[:, None], estimates[:, None])(each_once)  # A close first guess.
+    if not (kappa > 0 and np.ptp(expected)):  # The estimates say nothing, so they are only rounded.
+        return midpoints
+
+    for _ in range(CUT_POINT_ROUNDS):
+        wanted = targets.mean() + kappa * (midpoints - targets.mean())
+        beyond = wanted - wanted.clip(expected[0], expected[-1])  # There the line goes on straight.
+        cuts = np.interp(wanted, expected, centres) + beyond * np.ptp(centres) / np.ptp(expected)
+        decided = ratings[np.searchsorted(cuts, estimates, "right")]
+        kappa = kappa_scorer(targets[:, None], decided[:, None])(each_once)
+        if kappa <= 0:
+            break
+    return cuts
+'''
+
 FILES["quora_han/tasks/task.py"] = r'''
 """What a run predicts. All code that depends on the kind of target lives in a `Task`.
 
@@ -14952,14 +16949,17 @@ Targets, logits, probabilities and decisions are all arrays of (rows, outputs). 
 logits, the task turns those into probabilities, and thresholds turn those into decisions.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 
+from quora_han.core.errors import InputError
+from quora_han.core.files import Json
 from quora_han.core.settings import RunSettings
 from quora_han.tasks.metrics import Metric, Predictions, RowScorer
 
@@ -14995,11 +16995,21 @@ class Task(ABC):
     has_false_positives: ClassVar[bool] = False  # So the bias against groups can be measured.
     samples_every_stratum: ClassVar[bool] = False  # `train_rows` must keep enough rows of each.
     has_label_lists: ClassVar[bool] = False  # A cell lists labels, so an empty one is an answer.
+    has_usual_penalty: ClassVar[bool] = False  # A linear model need not search for its own.
+    follows_text_size: ClassVar[bool] = False  # As a mark does, so TF-IDF reads that too.
+    quantity: ClassVar[str] = "probability"  # What a reader is told that `probabilities` are.
+    value_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # Of a probability.
+    threshold_name: ClassVar[str] = "threshold"
 
     @property
     def outputs(self) -> int:
         """How many logits a learner gives for each row."""
         return len(self.classes)
+
+    @property
+    def competing_outputs(self) -> int:
+        """Among how many outputs the rows are shared. With few rows each, a model trains longer."""
+        return 1
 
     # Reading the labels
 
@@ -15013,6 +17023,22 @@ class Task(ABC):
     @abstractmethod
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
         """The rows' targets. A cell that cannot be read raises an InputError naming its row."""
+
+    def review_labels(self, columns: LabelColumns, targets: np.ndarray, are_new: bool) -> None:
+        """Point out the choices made in reading a table's labels, which `are_new` in training."""
+        return
+
+    def scored_targets(self, targets: np.ndarray) -> np.ndarray:
+        """The targets that rows are split and scored by, from those that they train with."""
+        return targets
+
+    def fitted_to(self, targets: np.ndarray) -> Self:
+        """This task, with whatever it takes from the training rows beside their classes."""
+        return self
+
+    def stored(self) -> Json:
+        """The fields that `fitted_to` sets, which a run and an exported model keep."""
+        return {}
 
     @abstractmethod
     def strata(self, targets: np.ndarray) -> np.ndarray:
@@ -15050,6 +17076,18 @@ class Task(ABC):
     ) -> np.ndarray:
         """The gradient of the summed `loss` with respect to each logit."""
 
+    def spreads(self) -> np.ndarray:
+        """How far each output's probabilities range, by which a difference is large or small."""
+        return np.ones(self.outputs)
+
+    def link_targets(self, targets: np.ndarray) -> np.ndarray:
+        """The targets as a library's own form of `loss` takes them."""
+        return targets
+
+    def inverse_penalty(self, ridge_penalty: float, ridge_error: float) -> float:
+        """The `linear_c` that suits `loss`, from ridge regression's best penalty and its error."""
+        return 1 / ridge_penalty
+
     def initial_logits(self, targets: np.ndarray) -> np.ndarray:
         """Where the bias of a model's last layer starts, (outputs,)."""
         return np.zeros(self.outputs)
@@ -15067,6 +17105,14 @@ class Task(ABC):
     @abstractmethod
     def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
         """The answers, in the form that targets have."""
+
+    def thresholds_at(self, probability: float) -> Thresholds:
+        """The thresholds that `predict --threshold` asks for."""
+        raise InputError(f"--threshold has no meaning for a {self.name} task. Leave it out.")
+
+    def class_threshold(self, thresholds: Thresholds, number: int) -> float | None:
+        """The probability from which one of `classes` is predicted, if there is such a thing."""
+        return None
 
     def apply(
         self, targets: np.ndarray, probabilities: np.ndarray, thresholds: Thresholds
@@ -15131,6 +17177,10 @@ class Task(ABC):
         """What a table calls each output's column. `stem` is "target" or "probability"."""
         return [f"{stem}:{name}" for name in self.classes]
 
+    def exact_columns(self) -> list[str]:
+        """The columns of a run's tables that hold floats, which must be read back exactly."""
+        return self.columns("probability")
+
     def squeeze(self, values: np.ndarray) -> np.ndarray:
         """Drop the last axis if there is only one output, as users expect."""
         return values[..., 0] if self.outputs == 1 else values
@@ -15139,9 +17189,13 @@ class Task(ABC):
         """From a value for each output, on the last axis, to one for each of `classes`."""
         return values
 
+    def result_table(self, probabilities: np.ndarray, decided: np.ndarray) -> dict[str, Cells]:
+        """The last columns of a run's oof.csv and test.csv."""
+        return dict(zip(self.columns("probability"), probabilities.T.tolist(), strict=True))
+
     def output_table(self, probabilities: np.ndarray, decided: np.ndarray) -> dict[str, Cells]:
         """The columns that the `predict` command writes after the id."""
-        table = dict(zip(self.columns("probability"), probabilities.T.tolist(), strict=True))
+        table = self.result_table(probabilities, decided)
         return table | {"prediction": self.predictions(decided).tolist()}
 
     def default_submission(
@@ -15149,6 +17203,11 @@ class Task(ABC):
     ) -> dict[str, Cells]:
         """The columns of a submission after the id, where no sample shows another form."""
         return {"prediction": self.predictions(decided).tolist()}
+
+    @property
+    def fits_one_column(self) -> bool:
+        """Whether a row's whole answer can be written in one cell."""
+        return True
 
     def answer_cells(
         self, probabilities: np.ndarray, decided: np.ndarray, shown: set[str]
@@ -15180,6 +17239,10 @@ class Task(ABC):
         """What an explanation calls an output, or None if it needs no name."""
         return self.classes[output]
 
+    def shown_answer(self, decided: np.ndarray, output: int) -> str | float:
+        """The prediction that an explanation of this output states. `decided` is one row."""
+        return self.answer_names(decided)[0]
+
     def row_losses(self, predictions: Predictions) -> np.ndarray:
         """The unweighted loss of each output of each row."""
         return self.loss(predictions.targets, self.logits(predictions.probabilities), 1)
@@ -15191,6 +17254,15 @@ class Task(ABC):
         is_wrong = (predictions.decided != predictions.targets) & candidates[:, None]
         order = np.argsort(-self.row_losses(predictions)[is_wrong], kind="stable")
         return [(row, output) for row, output in np.argwhere(is_wrong)[order[:limit]].tolist()]
+
+    def mistake_table(self, wrong: Predictions) -> dict[str, Cells]:
+        """The columns in which the `mistakes` command says what was wrong with these rows."""
+        quoted = wrong.probabilities[np.arange(len(wrong.targets)), self.mistaken_outputs(wrong)]
+        return {
+            "label": self.answer_names(wrong.targets),
+            "prediction": self.answer_names(wrong.decided),
+            "probability": quoted.tolist(),
+        }
 
     def mistaken_outputs(self, predictions: Predictions) -> np.ndarray:
         """For each wrong row, the output to quote: the wrong one furthest from its target."""
@@ -15434,7 +17506,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15469,6 +17541,15 @@ class Job:
     may_grow: bool = False  # It may take more than its share, if its time allows.
     probe: bool = False  # It only measures its own cost.
     rows: str = "rows"  # The labels' name in the scratch folder. A student's name holds {fold}.
+
+
+class Labels(NamedTuple):
+    """What the jobs share about a run's rows, beside their features. It is as in `Dataset`."""
+
+    targets: np.ndarray
+    weights: np.ndarray
+    folds: np.ndarray
+    groups: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -15535,13 +17616,14 @@ def run_job(job: Job, scratch: Path, report: Callable[[float], None] = lambda _:
 def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) -> JobResult:
     """Fit on every labelled row outside the job's fold, and predict all the other rows."""
     learner = job.learner
-    targets, weights, folds = open_shared(scratch / job.rows.format(fold=job.fold))
+    targets, weights, folds, groups = open_shared(scratch / job.rows.format(fold=job.fold))
     labelled_folds = folds[: len(weights)]
     train = np.flatnonzero(~np.isin(labelled_folds, (job.fold, TEST_ROW)))
     parts = {"held_out": job.fold, "test": TEST_ROW, "unlabelled": UNLABELLED_ROW}
     to_predict = np.flatnonzero(np.isin(folds, list(parts.values())))
     held_out = np.flatnonzero(folds == job.fold)
     curve_rows = held_out[:: math.ceil(len(held_out) / CURVE_ROWS)]
+    curve_targets = learner.task.scored_targets(targets[curve_rows])
 
     steps = learner.steps(len(train))
     step_budget = StepBudget(
@@ -15558,7 +17640,8 @@ def fit_and_predict(job: Job, scratch: Path, report: Callable[[float], None]) ->
         row_weights=weights[train, None] / (weights[train].mean() or 1),
         seed=(job.seed, job.fold),
         step_budget=step_budget,
-        curve_point=partial(curve_point, job, features, curve_rows, targets[curve_rows]),
+        curve_point=partial(curve_point, job, features, curve_rows, curve_targets),
+        groups=None if groups is None else groups[train],
     )
     fitted = learner.fit(features, inputs)
 
@@ -15814,14 +17897,23 @@ from typing import Any
 import numpy as np
 
 from quora_han.core.config import DataShape, resolve_member
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, unused_name
 from quora_han.core.files import Json
 from quora_han.core.logs import log
-from quora_han.core.settings import ENCODER_VECTORS, MINILM, MULTILINGUAL, Member, Settings
+from quora_han.core.presets import SIDE
+from quora_han.core.settings import (
+    ENCODER_VECTORS,
+    MINILM,
+    MULTILINGUAL,
+    SIDE_MODEL,
+    Member,
+    Settings,
+)
 from quora_han.data.corpus import shape_of
 from quora_han.data.dataset import EXTRA_ROW, TEST_ROW, Dataset
 from quora_han.data.inputs import is_quora
 from quora_han.data.language import is_foreign
+from quora_han.data.side_columns import review_side_columns
 from quora_han.data.text_rules import UNSPACED_SCRIPT, TextRules
 from quora_han.data.vector_lookup import SAMPLED_WORDS_KEY, used_record
 from quora_han.data.vector_sets import VectorSets
@@ -15832,7 +17924,7 @@ from quora_han.models.encoder_sources import frozen_files, pinned_encoder
 from quora_han.models.features import Texts, stored_sets
 from quora_han.models.learner import Learner
 from quora_han.models.sentence_encoder import EncoderChoice
-from quora_han.training.jobs import Job, share_with_workers
+from quora_han.training.jobs import Job, Labels, share_with_workers
 from quora_han.training.records import Analysis
 
 LISTED_UNKNOWN_WORDS = 40
@@ -15858,15 +17950,17 @@ class Preparation:
         self.dataset = dataset
         self.vector_sets = vector_sets
         self.encoding_deadline = encoding_deadline  # On the `time.monotonic` clock.
-        self.is_foreign = is_foreign(dataset.texts[: len(dataset.train_ids)])
+        self.is_foreign = is_foreign(dataset.training_texts())
         self.advise()
         self.learners = make_learners(settings, dataset, vector_sets)
         self.members = [learner.member for learner in self.learners.values()]
         self.encoders: dict[EncoderChoice, TrainingEncoder] = {}
-        self.texts = Texts(dataset.texts, self.members, vector_sets.open, self.open_encoder)
+        self.texts = Texts(dataset.rows, self.members, vector_sets.open, self.open_encoder)
         self.jobs: dict[str, Job] = {}  # Each member's first job, from which the rest are copied.
         self.vector_records: dict[str, Json] = {}
         self.analysis = Analysis(blank_rows=dataset.blank)
+        if dataset.rows.side:
+            self.analysis["side_columns"] = review_side_columns(dataset)
 
     def advise(self) -> None:
         """Name the settings that would suit these texts better than the chosen ones."""
@@ -15913,9 +18007,10 @@ class Preparation:
         # Each training row's tokens and sentences, (rows, 2), as the first member reads it.
         first = next(iter(corpora.values()))
         lengths = np.diff([first.token_offsets(), first.document_offsets]).T
-        self.lengths = lengths[: len(self.dataset.train_ids)].astype(np.int32)
+        by_row = lengths.reshape(len(self.dataset.rows), -1, 2).sum(axis=1)
+        self.lengths = by_row[: len(self.dataset.train_ids)].astype(np.int32)
 
-        is_blank = self.texts.wordless()
+        is_blank = self.texts.blank_rows()
         folds = self.dataset.folds
         self.dataset.blank["train"] = np.flatnonzero(is_blank[folds >= 0]).tolist()
         self.dataset.blank["test"] = np.flatnonzero(is_blank[folds == TEST_ROW]).tolist()
@@ -15923,7 +18018,8 @@ class Preparation:
     def make_jobs(self, scratch: Path) -> None:
         """Save the labels and each member's features in `scratch`, and make its first job."""
         dataset = self.dataset
-        share_with_workers((dataset.targets, dataset.weights, dataset.folds), scratch / "rows")
+        labels = Labels(dataset.targets, dataset.weights, dataset.folds, dataset.groups)
+        share_with_workers(labels, scratch / "rows")
         features = self.make_features()
         for name, learner in self.learners.items():
             # Members that read the texts alike get the same object, which is saved only once.
@@ -16035,17 +18131,34 @@ def with_vectors_at_hand(settings: Settings, vector_sets: VectorSets) -> Setting
     return replace(with_encoder(settings), members=tuple(map(with_encoder, settings.members)))
 
 
+def with_side_member(settings: Settings) -> Settings:
+    """The settings, with a member that reads the side columns if there are any, and only then."""
+    members = settings.named_members()
+    of_text = [member for member in members.values() if member.model != SIDE_MODEL]
+    has_side_member = len(of_text) < len(members)
+    if has_side_member == bool(settings.feature_columns):
+        return settings
+    if not of_text:
+        raise InputError(f"model={SIDE_MODEL} reads side columns. Name them with --features.")
+    if has_side_member:
+        return replace(settings, members=tuple(of_text))
+    first, *others = of_text
+    side = replace(first, name=unused_name("side", set(members)), **SIDE)
+    # It takes seconds, so it comes early: a time budget cuts from the end.
+    return replace(settings, members=(first, side, *others))
+
+
 def make_learners(
     settings: Settings, dataset: Dataset, vector_sets: VectorSets
 ) -> dict[str, Learner[Any]]:
     """Each member's learner, with every `auto` filled in to suit the data."""
     # The rows that fold 0 trains on. The other folds have about as many.
     fold_rows = int(np.count_nonzero((dataset.folds > 0) | (dataset.folds == EXTRA_ROW)))
-    training_texts = dataset.texts[: len(dataset.train_ids)]
+    training_texts = dataset.training_texts()
 
     @cache
     def shape_under(rules: TextRules) -> DataShape:
-        return shape_of(training_texts, rules, fold_rows, dataset.task.outputs)
+        return shape_of(training_texts, rules, fold_rows, dataset.task.competing_outputs)
 
     learners = {}
     for name, asked in settings.named_members().items():
@@ -16056,7 +18169,7 @@ def make_learners(
             member = replace(
                 member, encoder_revision=pinned_encoder(EncoderChoice.of(member)).revision
             )
-        learners[name] = kind(member, dataset.task).resolved(asked)
+        learners[name] = kind(member, dataset.task, dataset.rows.texts_per_row).resolved(asked)
     return learners
 '''
 
@@ -16079,6 +18192,8 @@ from quora_han.core.files import Json
 from quora_han.core.logs import StageCosts
 from quora_han.core.settings import RunSettings
 from quora_han.data.dataset import TEST_ROW, BlankRows, Dataset
+from quora_han.data.rows import Rows
+from quora_han.data.side_columns import SideColumnRecord
 from quora_han.data.table_files import table_digest
 
 # A number; a list with one for each label; or None for a task without thresholds.
@@ -16120,7 +18235,7 @@ class BlendRecord(TypedDict):
     """The blend's weight for each member, and its bias."""
 
     weights: list[float]
-    bias: float
+    bias: float | list[float]
 
 
 class RowCounts(TypedDict):
@@ -16136,7 +18251,9 @@ class Metrics(TypedDict):
     task: str
     metric: str
     classes: list[str]
+    units: NotRequired[Json]  # As `Task.stored` gives them. Only a regression has any.
     score: float
+    score_without_side_columns: NotRequired[float]
     threshold: StoredThreshold
     rows: RowCounts
     blend: BlendRecord
@@ -16158,9 +18275,16 @@ class MistakeRecord(TypedDict):
     qid: str
     fold: int
     text: str
+    second_text: NotRequired[str]  # Of a pair.
     output: NotRequired[int]  # Version 1 knew only one.
-    target: int
+    target: float
     probability: float
+
+
+def mistaken_rows(records: list[MistakeRecord]) -> Rows:
+    """The texts of these mistakes, without their side columns."""
+    second_texts = [record["second_text"] for record in records if "second_text" in record]
+    return Rows([record["text"] for record in records], second_texts or None)
 
 
 class Analysis(TypedDict, total=False):
@@ -16169,6 +18293,7 @@ class Analysis(TypedDict, total=False):
     mistakes: list[MistakeRecord]
     blank_rows: BlankRows
     submission_order: list[int]  # As `Dataset` has it.
+    side_columns: list[SideColumnRecord]
     unknown_share: float
     cut_share: float
     unknown_words: list[tuple[str, int]]
@@ -16317,7 +18442,8 @@ from quora_han.core.files import atomic_path
 from quora_han.core.logs import StageCosts
 from quora_han.core.settings import Settings
 from quora_han.data.dataset import Dataset
-from quora_han.tasks.blend import cross_fit, fit_blend, stated_shares
+from quora_han.data.rows import Rows
+from quora_han.tasks.blend import BlendPrior, cross_fit, fit_blend
 from quora_han.tasks.catalog import TASKS
 from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Thresholds
@@ -16355,8 +18481,8 @@ class RunResults:
         self.members = by_member(models)
         self.oof, test_by_member, self.jobs = self.read_jobs()
 
-        self.shares = stated_shares([settings.named_members()[name] for name in self.members])
-        self.blend = fit_blend(self.task, self.targets, self.oof, self.shares)
+        self.blend_prior = BlendPrior.of([settings.named_members()[name] for name in self.members])
+        self.blend = fit_blend(self.task, self.targets, self.oof, self.blend_prior)
         self.prior = self.targets.mean(axis=0).tolist()
         self.test = self.blend(test_by_member)
         self.test[dataset.blank["test"]] = self.prior
@@ -16384,7 +18510,7 @@ class RunResults:
     def cross_fitted(self) -> tuple[Predictions, list[Thresholds]]:
         """Each fold's predictions by what the other folds chose, and each fold's thresholds."""
         blank = self.dataset.blank["train"]
-        return cross_fit(self.task, self.targets, self.oof, self.folds, blank, self.shares)
+        return cross_fit(self.task, self.targets, self.oof, self.folds, blank, self.blend_prior)
 
     @cached_property
     def thresholds(self) -> Thresholds:
@@ -16412,7 +18538,9 @@ class RunResults:
             "task": task.name,
             "metric": task.metric,
             "classes": list(task.classes),
+            **({"units": task.stored()} if task.stored() else {}),
             "score": task.score(honest),
+            **self.without_side_columns(),
             "threshold": stored_threshold(self.thresholds),
             **figures,
             "rows": {"train": len(self.targets), "test": len(self.test)},
@@ -16423,6 +18551,15 @@ class RunResults:
             "jobs": self.jobs,
         }
         return cast(Metrics, metrics)
+
+    def without_side_columns(self) -> dict[str, float]:
+        """The score of the members that read the text, if the blend has others too."""
+        shares, side_members = self.blend_prior
+        if not side_members:
+            return {}
+        of_text = np.delete(self.oof, side_members, axis=-1)
+        honest, _ = cross_fit(self.task, self.targets, of_text, self.folds, [], BlendPrior(shares))
+        return {"score_without_side_columns": self.task.score(honest)}
 
     def reported_scores(
         self, predictions: Predictions, prefix: str = ""
@@ -16457,41 +18594,43 @@ class RunResults:
             entries.append(cast(MemberMetrics, entry))
         return entries
 
-    def mistakes(self, texts: Mapping[int, str] | list[str]) -> list[MistakeRecord]:
-        """The worst mistakes among the rows that `texts` holds."""
-        has_text = np.ones(len(self.targets), bool)
-        if isinstance(texts, Mapping):
-            has_text = np.isin(np.arange(len(self.targets)), list(texts))
-        return [
-            MistakeRecord(
+    def mistakes(self, rows: Rows, numbers: Sequence[int] | None = None) -> list[MistakeRecord]:
+        """The worst mistakes. `rows` are the run's, or else only those with these `numbers`."""
+        places = np.arange(len(self.targets))  # Of each training row in `rows`.
+        if numbers is not None:
+            places[:] = -1
+            places[list(numbers)] = np.arange(len(numbers))
+        records = []
+        for row, output in self.task.worst_mistakes(self.tuned, places >= 0, LISTED_MISTAKES):
+            record = MistakeRecord(
                 row=row,
                 qid=self.dataset.train_ids[row],
                 fold=int(self.folds[row]),
-                text=texts[row],
+                text=rows.texts[places[row]],
                 output=output,
                 target=self.targets[row, output].item(),
                 probability=self.tuned.probabilities[row, output],
             )
-            for row, output in self.task.worst_mistakes(self.tuned, has_text, LISTED_MISTAKES)
-        ]
+            if rows.second_texts is not None:
+                record["second_text"] = rows.second_texts[places[row]]
+            records.append(record)
+        return records
 
     def write_tables(self) -> None:
         """Write oof.csv, and test.csv and submission.csv if there are test rows."""
-        dataset = self.dataset
-        probability_names = self.task.columns("probability")
-        write_columns(
-            self.folder.path / "oof.csv",
-            ["qid", "fold", *self.task.columns("target"), *probability_names],
-            [
-                dataset.train_ids,
-                self.folds.tolist(),
-                *self.targets.T.tolist(),
-                *self.tuned.probabilities.T.tolist(),
-            ],
-        )
+        dataset, task = self.dataset, self.task
+        honest, _ = self.cross_fitted
+        oof = {
+            "qid": dataset.train_ids,
+            "fold": self.folds.tolist(),
+            **dict(zip(task.columns("target"), self.targets.T.tolist(), strict=True)),
+            **task.result_table(honest.probabilities, honest.decided),
+        }
+        write_columns(self.folder.path / "oof.csv", list(oof), oof.values())
         if dataset.test_ids:
-            columns = [dataset.test_ids, *self.test.T.tolist()]
-            write_columns(self.folder.path / "test.csv", ["qid", *probability_names], columns)
+            answers = task.result_table(self.test, task.decide(self.test, self.thresholds))
+            test = {"qid": dataset.test_ids, **answers}
+            write_columns(self.folder.path / "test.csv", list(test), test.values())
         self.write_submission(self.thresholds)
 
     def write_analysis(self, analysis: Mapping[str, object]) -> None:
@@ -16548,13 +18687,15 @@ def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
         return key, f"{figure(metrics, key):.4f}{remark}"
 
     lines = [score_line(key) for key in metrics if key.startswith("cross_fold_")]
+    if "score_without_side_columns" in metrics:
+        lines.append(("without side columns", f"{metrics['score_without_side_columns']:.4f}"))
     if threshold is not None and not kind.metrics[metrics["metric"]].is_graded:
         is_tuned = isinstance(settings.threshold, str)
-        remark = "  (threshold tuned on these rows)" if is_tuned else ""
+        remark = f"  ({kind.threshold_name} tuned on these rows)" if is_tuned else ""
         lines.append(score_line(f"oof_{metrics['metric']}", remark))
     lines.append(score_line(f"oof_{kind.ranking_name}"))
     if threshold is not None:
-        lines.append(("threshold", value_range(threshold)))
+        lines.append((kind.threshold_name, value_range(threshold)))
     lines += [("cut for time", cut) for cut in metrics["cuts"]]
     lines += [("dropped", failure) for failure in metrics["failures"]]
     lines += [("warning", warning) for warning in metrics.get("warnings", [])]
@@ -16902,11 +19043,12 @@ from quora_han.core.plugins import part_digests
 from quora_han.core.process import MAX_WORKERS
 from quora_han.core.settings import RUN_WIDE_KEYS, Settings
 from quora_han.data.dataset import Dataset
+from quora_han.data.rows import Rows
 from quora_han.data.vector_sets import VectorSets
 from quora_han.models.learner import Learner
 from quora_han.training.folder import RunFolder
 from quora_han.training.plan import Budget, PlannedModel, models_in_rounds
-from quora_han.training.prepare import Preparation, with_vectors_at_hand
+from quora_han.training.prepare import Preparation, with_side_member, with_vectors_at_hand
 from quora_han.training.records import Metrics, RunRecord, data_record, new_run_record
 from quora_han.training.results import RunResults, library_versions
 from quora_han.training.scheduler import Scheduler
@@ -16935,7 +19077,8 @@ class Training:
     read: Callable[[], tuple[Dataset, VectorSets]]
     open_workers: OpenWorkers
     started: float  # When the time budget began, on the `time.monotonic` clock.
-    read_unlabelled: Callable[[Dataset], list[str]] = lambda dataset: []  # For teachers to label.
+    # Gives the rows for teachers to label.
+    read_unlabelled: Callable[[Dataset], Rows] = lambda dataset: dataset.rows.take([])
     outside_teacher: OutsideTeacher | None = None
     resume: Resume | None = None
 
@@ -16986,7 +19129,7 @@ class Training:
         versions = (f"{name} {version}" for name, version in library_versions().items())
         log.info("versions: %s", ", ".join(versions))
         dataset, vector_sets = self.read()
-        self.settings = self.settings.with_shared(dataset.chosen)
+        self.settings = with_side_member(self.settings.with_shared(dataset.chosen))
         unlabelled = self.read_unlabelled(dataset)
         dataset = self.teaching.with_unlabelled(dataset, unlabelled, self.settings)
         self.settings = with_vectors_at_hand(self.settings, vector_sets)
@@ -17087,7 +19230,7 @@ class Training:
         """Write the tables, the submission, and what the report needs."""
         results.write_tables()
         self.folder.save_lengths(prepared.lengths)
-        mistakes = results.mistakes(prepared.dataset.texts)
+        mistakes = results.mistakes(prepared.dataset.rows)
         results.write_analysis({**prepared.analysis, "mistakes": mistakes})
 
 
@@ -17145,10 +19288,11 @@ from quora_han.core.errors import InputError
 from quora_han.core.logs import log
 from quora_han.core.settings import Settings
 from quora_han.data.dataset import EXTRA_ROW, TEST_ROW, UNLABELLED_ROW, Dataset
+from quora_han.data.rows import Rows
 from quora_han.models.catalog import learner_class
 from quora_han.tasks.task import Task
 from quora_han.training.folder import RunFolder, job_file, opened_job
-from quora_han.training.jobs import share_with_workers
+from quora_han.training.jobs import Labels, share_with_workers
 from quora_han.training.plan import PlannedModel, by_member
 from quora_han.training.prepare import Preparation
 
@@ -17161,7 +19305,7 @@ class OutsideTeacher(Protocol):
     def check(self, dataset: Dataset, settings: Settings) -> None:
         """Refuse a student whose task, rows or folds are not the teacher's."""
 
-    def soft_labels(self, texts: list[str], fold: int) -> np.ndarray:
+    def soft_labels(self, rows: Rows, fold: int) -> np.ndarray:
         """The probabilities, (texts, outputs), that the models of one fold give."""
 
 
@@ -17173,7 +19317,7 @@ class Teaching:
         self.teachers_of = teachers_by_student(settings)
         self.waves = teaching_waves(self.teachers_of)
         self.students = set(self.teachers_of)
-        self.texts: list[str] = []  # Those that the teachers label.
+        self.rows = Rows([])  # Those that the teachers label.
         if outside:
             members = settings.named_members()
             self.students = {
@@ -17182,19 +19326,18 @@ class Teaching:
             if not self.students:
                 raise InputError("--teacher teaches networks, and this run has none. Add one.")
 
-    def with_unlabelled(self, dataset: Dataset, texts: list[str], settings: Settings) -> Dataset:
-        """The dataset with a row at its end for each text that the teachers are to label."""
+    def with_unlabelled(self, dataset: Dataset, rows: Rows, settings: Settings) -> Dataset:
+        """The dataset with the rows that the teachers are to label at its end."""
         if settings.teach_on_test:
-            test_rows = np.flatnonzero(dataset.folds == TEST_ROW)
-            texts = texts + [dataset.texts[row] for row in test_rows]
-        if not (texts or self.students):
+            rows += dataset.rows.take(np.flatnonzero(dataset.folds == TEST_ROW))
+        if not (rows or self.students):
             return dataset
         if not self.students:
             raise InputError(
                 "No member has a teacher, so nothing would learn from the unlabelled texts. Pass "
                 "--teacher RUN or --preset distilled, or leave out --unlabelled and teach_on_test."
             )
-        if not texts:
+        if not rows:
             raise InputError(
                 f"The teachers of {min(self.students)} have no texts to label. Pass --unlabelled "
                 "FILE, or --set teach_on_test=true to use those of test.csv."
@@ -17202,13 +19345,13 @@ class Teaching:
         if self.outside:
             self.outside.check(dataset, settings)
 
-        log.info("teaching: %s, on %d texts", ", ".join(sorted(self.students)), len(texts))
-        self.texts = texts
+        log.info("teaching: %s, on %d texts", ", ".join(sorted(self.students)), len(rows))
+        self.rows = rows
         return replace(
             dataset,
-            texts=dataset.texts + texts,
-            targets=np.pad(dataset.targets, [(0, len(texts)), (0, 0)]),
-            folds=np.pad(dataset.folds, (0, len(texts)), constant_values=UNLABELLED_ROW),
+            rows=dataset.rows + rows,
+            targets=np.pad(dataset.targets, [(0, len(rows)), (0, 0)]),
+            folds=np.pad(dataset.folds, (0, len(rows)), constant_values=UNLABELLED_ROW),
         )
 
     def give_soft_labels(
@@ -17249,7 +19392,7 @@ class Teaching:
     ) -> np.ndarray:
         """What one fold of the teachers says about the unlabelled texts, (texts, outputs)."""
         if self.outside:
-            return self.outside.soft_labels(self.texts, fold)
+            return self.outside.soft_labels(self.rows, fold)
         task = prepared.dataset.task
         means, weights = [], []
         for name, seeds in by_member(teachers).items():
@@ -17304,12 +19447,10 @@ def mean_of_teachers(task: Task, probabilities: np.ndarray, weights: list[float]
     return task.probabilities(np.average(task.logits(probabilities), axis=-1, weights=weights))
 
 
-def student_rows(
-    dataset: Dataset, soft_labels: np.ndarray, fold: int, teaches_too: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The targets, weights and folds that one fold of a student trains with."""
+def student_rows(dataset: Dataset, soft_labels: np.ndarray, fold: int, teaches_too: bool) -> Labels:
+    """The labels that one fold of a student trains with."""
     is_taught = dataset.folds == UNLABELLED_ROW
-    targets = dataset.targets.astype(np.float32)
+    targets = dataset.targets.astype(np.result_type(dataset.targets, np.float32))
     targets[is_taught] = soft_labels
 
     # A taught row weighs what the fold's own training rows do on average.
@@ -17319,7 +19460,10 @@ def student_rows(
 
     # A job predicts the unlabelled rows, which is wasted unless the student teaches in its turn.
     folds = dataset.folds if teaches_too else np.where(is_taught, EXTRA_ROW, dataset.folds)
-    return targets, weights, folds
+    groups = dataset.groups
+    if groups is not None:  # Each further row is a group by itself.
+        groups = np.append(groups, np.arange(labelled, len(targets)))
+    return Labels(targets, weights, folds, groups)
 '''
 
 FILES["quora_han/training/workers.py"] = r'''

@@ -17,7 +17,7 @@ from quora_han.data.inputs import read_inputs
 from quora_han.data.text_rules import TextRules, split_sentences
 from quora_han.data.vector_sets import locate_vector_file
 from quora_han.kaggle.recipe import METADATA_FILE
-from quora_han.training.run import texts_of_run
+from quora_han.training.run import rows_of_run
 
 CASES = ROOT / "tests/fixtures/cases"
 STANDARD = TextRules.of(quora_han.load_settings("standard"))
@@ -93,7 +93,7 @@ def test_labels(name, tmp_path):
     run = quora_han.train(CASES / name / source, tmp_path / "run", settings)
     assert (run.task.name, run.task.classes) == (task, classes)
     assert run.oof()[run.task.columns("target")].sum().tolist() == rows
-    assert not any("__label__" in text for text in texts_of_run(run, None)[0])
+    assert not any("__label__" in text for text in rows_of_run(run, None)[0].texts)
 
 
 @pytest.mark.parametrize("name", COLUMNS)

@@ -14,6 +14,7 @@ from quora_han.analysis.explain import attention_notes, read_attention, typed_se
 from quora_han.cli.runs import explain
 from quora_han.core.sample import SAMPLE
 from quora_han.data.corpus import build_corpus
+from quora_han.data.rows import Rows
 from quora_han.data.text_rules import TextRules
 from quora_han.models.catalog import learner_class
 
@@ -88,8 +89,8 @@ def test_each_text_is_drawn_by_its_own_fold(tiny_run):
     def weights(sentences):
         return np.array([word.weight for sentence in sentences for word in sentence.words])
 
-    second, _, first = read_attention(tiny_run, [QUESTION, "", QUESTION], [1, 1, 0])
-    [alone], [mean] = (read_attention(tiny_run, [QUESTION], folds) for folds in ([1], None))
+    second, _, first = read_attention(tiny_run, Rows([QUESTION, "", QUESTION]), [1, 1, 0])
+    [alone], [mean] = (read_attention(tiny_run, Rows([QUESTION]), folds) for folds in ([1], None))
     assert weights(second) == pytest.approx(weights(alone), abs=1e-6)
     assert weights(second) != pytest.approx(weights(first), abs=1e-4)
     assert weights(mean) == pytest.approx((weights(first) + weights(second)) / 2, abs=1e-6)

@@ -236,8 +236,12 @@ def test_a_setting_that_an_older_run_lacks_says_what_that_run_meant():
     ("trait", "keys"),
     [
         (Trait.UNTRACED, "name seed seeds epochs batch_size learning_rate schedule"),
-        (Trait.READING, "id_column text_column encoding header quoting"),
-        (Trait.EXPORTED_FOR_RUN, "id_column text_column label_column encoding metric header"),
+        (Trait.READING, "id_column text_column encoding header quoting pair_columns"),
+        (
+            Trait.EXPORTED_FOR_RUN,
+            "id_column text_column label_column encoding metric header pair_columns "
+            "feature_columns",
+        ),
         (
             Trait.EXPORTED_FOR_MEMBER,
             "name max_words max_sentences punctuation normalize case_fallback prose prose_version "

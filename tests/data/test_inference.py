@@ -38,7 +38,12 @@ def test_the_columns_follow_from_the_sample_the_test_file_and_the_lengths(tmp_pa
     train |= {"Tweet": TEXTS, "rater": THREE, "Spam": TWO}
     sample = {"Key": ["k0", "k1", "k2"], "Spam": 0}
     rows = read(tmp_path, train, ["Key", "url", "place", "Tweet"], sample)
-    assert rows.chosen == {"id_column": "Key", "text_column": "Tweet", "label_column": "Spam"}
+    assert rows.chosen == {
+        "id_column": "Key",
+        "text_column": "Tweet",
+        "label_column": "Spam",
+        "feature_columns": (),
+    }
     assert "id_column=Key; text_column=Tweet; label_column=Spam" in capsys.readouterr().err
 
 
@@ -140,7 +145,7 @@ def test_labels_joined_by_bars_are_several(tmp_path):
     [
         ({"y": ["no", "yes"] * 30}, {"positive_label": "x"}, "positive_label.*found 'no', 'yes'"),
         ({"y": THREE}, {"task": "binary"}, "line \\d: a third label"),
-        ({"y": np.linspace(0, 1, ROWS)}, {"label_column": "y"}, "hardly look like classes"),
+        ({"y": np.arange(ROWS) * 7}, {"label_column": "y"}, "hardly look like classes.*rmse"),
         ({"a": TWO, "b": [*TWO[1:], 2]}, {"label_column": ["a", "b"]}, "line 61: the label 'b'"),
         ({"a": TWO, "b": TWO}, {"label_column": ["a", "b"], "task": "multiclass"}, "0 classes"),
         ({"y": THREE}, {"threshold": "recall:0.9"}, "no meaning"),

@@ -110,7 +110,6 @@ def test_typed_cells_read_alike_in_every_format(tmp_path, suffix, form):
         ["Health, Beauty", "Toys", "Home, Garden"],
         ["Health, Beauty", "Health", "Beauty"],
         ["good, strong", "good, weak", "bad, strong", "bad, weak"],
-        ["1", "1,5", "2", "2,5", "5"],
     ],
 )
 def test_what_may_be_one_name_is_kept_with_a_warning(cells, capsys):

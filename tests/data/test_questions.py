@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from quora_han.core.errors import InputError
 from quora_han.core.settings import RunSettings
-from quora_han.data.questions import MAX_QUESTION_CHARS, read_ids, read_labelled, read_questions
-from quora_han.data.table_files import find_table
+from quora_han.data.input_files import find_table
+from quora_han.data.questions import read_ids, read_labelled, read_questions
+from quora_han.data.rows import MAX_TEXT_CHARS
 from quora_han.tasks.binary import Binary
 
 HEADER = "qid,question_text,target\n"
@@ -230,7 +231,7 @@ def test_ids_and_take(tmp_path):
 
 
 def test_question_length_limit(tmp_path):
-    longest = "x" * MAX_QUESTION_CHARS
+    longest = "x" * MAX_TEXT_CHARS
     assert read(tmp_path, f"{HEADER}a,{longest},0\n").texts == [longest]
     with pytest.raises(InputError, match=r"line 2: the question has 1,000,001 characters"):
         read(tmp_path, f"{HEADER}a,{longest}x,0\n")

@@ -11,6 +11,7 @@ from benchmarks.hostile import HOSTILE_UNITS
 from quora_han import load_settings
 from quora_han.data import corpus as corpus_module
 from quora_han.data.corpus import build_corpus, shape_of
+from quora_han.data.rows import Rows
 from quora_han.data.text_rules import TextRules, split_sentences
 from quora_han.serving.model import LoneText
 
@@ -108,7 +109,9 @@ def test_the_corpus_holds_each_texts_own_sentences_within_the_limits(texts, rule
     cut = [[s[: rules.max_words] for s in document[: rules.max_sentences]] for document in whole]
     assert documents_of(corpus) == [document or [[""]] for document in cut]
     assert corpus.cut_tokens == token_count(whole) - token_count(cut)
-    alone = [documents_of(LoneText([text], [], dict, None).corpus(rules))[0] for text in texts]
+    alone = [
+        documents_of(LoneText(Rows([text]), [], dict, None).corpus(rules))[0] for text in texts
+    ]
     assert alone == documents_of(corpus)
 
 

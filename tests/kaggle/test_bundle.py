@@ -11,7 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quora_han.core.errors import InputError
-from quora_han.kaggle.bundle import build_script, is_local_only, raw_string, read_recipe
+from quora_han.kaggle.bundle import (
+    MAX_KERNEL_BYTES,
+    build_script,
+    is_local_only,
+    raw_string,
+    read_recipe,
+)
 from quora_han.kaggle.recipe import KernelName, Recipe, new_recipe
 
 PACKAGE = ROOT / "src/quora_han"
@@ -72,7 +78,8 @@ def test_all_that_trains_travels_whatever_the_settings_and_nothing_else(tmp_path
 
 
 def test_the_kernel_leaves_room_under_kaggles_limit(default_kernel):
-    assert len(default_kernel.encode()) < 800_000
+    room_for_own_code = 100_000
+    assert len(default_kernel.encode()) < MAX_KERNEL_BYTES - room_for_own_code
 
 
 def test_every_form_of_import_is_followed_unless_it_never_runs_in_a_kernel(bundle, tmp_path):

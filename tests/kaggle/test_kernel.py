@@ -38,6 +38,7 @@ from quora_han.kaggle.kernel import (
 )
 from quora_han.kaggle.recipe import new_recipe
 from quora_han.models.encoders import encoder_slug
+from quora_han.training.run import rows_of_run
 
 PACKAGE = ROOT / "src/quora_han"
 SAMPLE = PACKAGE / "sample"
@@ -317,6 +318,28 @@ def test_a_quick_kernel_runs_alone_from_an_attached_encoder(tmp_path, tiny_encod
     local = train(SAMPLE, tmp_path / "run", load_settings("quick", folds=2))
     found = pd.read_csv(tmp_path / "working/run/test.csv").probability
     np.testing.assert_allclose(found, local.table("test.csv").probability, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_kernel_finds_named_files_and_learns_numbers_from_pairs_and_side_columns(tmp_path):
+    folder = tmp_path / "input" / COMPETITION
+    folder.mkdir(parents=True)
+    table = pd.read_csv(SAMPLE / "train.csv").rename(columns={"question_text": "first"})
+    table = table.assign(second=table["first"].str[:20], size=table.index % 7)
+    table["mark"] = table.pop("target") + table["size"] / 4
+    table[:500].to_csv(folder / "marked.tsv", sep="\t", index=False)
+    table[500:].drop(columns="mark").to_json(folder / "unmarked.json", orient="records")
+    table[["qid"]][500:].assign(mark=0)[::-1].to_csv(folder / "form.csv", index=False)
+    settings = {"train_file": "marked.tsv", "test_file": "unmarked.json", "sample_file": "form.csv"}
+    settings |= {"pair_columns": ["first", "second"], "feature_columns": ["auto"], "folds": 2}
+    done = run_script(edited_kernel("tfidf", settings), tmp_path, tmp_path / "input")
+    assert done.returncode == 0, done.stdout
+    local = train(folder, tmp_path / "run", load_settings("tfidf", **settings))
+    assert local.metrics["oof_correlation"] > 0.8
+    found = pd.read_csv(tmp_path / "working/submission.csv")
+    pd.testing.assert_frame_equal(found, local.table("submission.csv"), check_dtype=False)
+    train_rows, test_rows = rows_of_run(local, None)
+    assert (len(train_rows), len(test_rows)) == (500, len(found))
 
 
 def test_the_default_kernel_is_free_of_outside_weights():

@@ -17,9 +17,9 @@ TRAIN, TEST = (pd.read_csv(SAMPLE / f"{name}.csv") for name in ("train", "test")
 TEXTS = TEST.question_text.tolist()
 
 
-@pytest.fixture(params=[*(name for name in LEARNERS if name != "outside"), "own"])
+@pytest.fixture(params=[*(name for name in LEARNERS if name not in ("outside", "table")), "own"])
 def model(request):
-    """The settings that choose it. An outside model is only a table of predictions."""
+    """The settings that choose it. `table` reads no words, and joins the runs with side columns."""
     if request.param != "transformer":
         return {"model": request.param, "learning_rate": 0.01}
     encoder = request.getfixturevalue("tiny_encoder")
@@ -69,6 +69,91 @@ def test_it_learns_every_task(tmp_path, model, task):
     assert run.metrics["task"] == task and run.metrics["score"] > 0.7
     written = run.table("test.csv").iloc[:, 1:]
     np.testing.assert_allclose(run.predict_proba(TEXTS), written, atol=1e-5)
+
+
+def with_pairs_and_sides(texts, seed):
+    """Rows whose targets need the words, the likeness of two texts, and two side columns."""
+    random = np.random.default_rng(seed)
+    is_same = random.random(len(texts)) < 0.5
+    return pd.DataFrame(
+        {
+            "first": texts,
+            "second": np.where(is_same, texts, random.permutation(texts)),
+            "size": np.where(
+                random.random(len(texts)) < 0.1, np.nan, random.normal(size=len(texts))
+            ),
+            "shop": random.choice(["north", "south", "east"], len(texts)),
+        }
+    )
+
+
+def targets_of(rows, task):
+    """The label columns, and the metric that sets the task."""
+    same = (rows["first"] == rows.second).astype(int)
+    south = (rows.shop == "south").astype(int)
+    return {
+        "binary": ({"y": same}, "auc"),
+        "soft": ({"y": 0.15 + 0.7 * same}, "auc"),
+        "multiclass": (
+            {"y": np.where(south, "south", np.where(same, "same", "other"))},
+            "accuracy",
+        ),
+        "multilabel": ({"y": same, "z": (rows["size"] > 0).astype(int)}, "auc"),
+        "regression": ({"y": 500 + 90.5 * same, "z": rows["size"].fillna(0) / 100}, "pearson"),
+        "ratings": ({"y": 1 + 2 * same + south}, "qwk"),
+    }[task]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "task", ["binary", "soft", "multiclass", "multilabel", "regression", "ratings"]
+)
+def test_it_learns_every_task_from_pairs_and_side_columns(tmp_path, model, task):
+    short = TRAIN.question_text.str.split().str[:4].str.join(" ")
+    train, test = with_pairs_and_sides(short, 0), with_pairs_and_sides(short[:30], 1)
+    labels, metric = targets_of(train, task)
+    train.assign(**labels).to_csv(tmp_path / "train.csv", index=False)
+    test.to_csv(tmp_path / "test.csv", index=False)
+    columns = {"pair_columns": ("first", "second"), "feature_columns": "auto"}
+    settings = tiny_settings(**model, **columns, epochs=10, metric=metric, label_column=[*labels])
+    run = quora_han.train(tmp_path, tmp_path / "run", settings, vectors=[SAMPLE / "embeddings.zip"])
+    assert list(run.members) == [model["model"], "side"] and not run.metrics["failures"]
+    assert run.metrics["score"] > 0.75
+
+    spreads = run.task.spreads()
+    written = run.table("test.csv")[run.task.columns("probability")].to_numpy()
+    np.testing.assert_allclose(run.probabilities(test) / spreads, written / spreads, atol=1e-5)
+    alone = run.probabilities(test[3:4].to_dict("records"))
+    np.testing.assert_allclose(alone / spreads, written[3:4] / spreads, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_it_learns_a_number_in_any_units(tmp_path, model):
+    prices = TRAIN.assign(target=-70_000.5 + 9_000 * TRAIN.target)
+    settings = tiny_settings(**model, epochs=12)
+    run = quora_han.train(prices, tmp_path / "run", settings, vectors=[SAMPLE / "embeddings.zip"])
+    assert run.metrics["task"] == "regression" and run.metrics["score"] < 0.85 * prices.target.std()
+
+
+@pytest.mark.slow
+def test_its_export_agrees_on_pairs_and_side_columns(tmp_path, model):
+    if model["model"] == "own":
+        pytest.skip("a plug-in's network cannot be exported")
+    rows = with_pairs_and_sides(TRAIN.question_text[:120], 0)
+    labels, _ = targets_of(rows, "regression")
+    columns = {"pair_columns": ("first", "second"), "feature_columns": ("size", "shop")}
+    more = {"cnn": "document", "count_features": True, "tuned_words": 5}
+    settings = tiny_settings(**model, **columns, **more, label_column=[*labels])
+    run = quora_han.train(
+        rows.assign(**labels), tmp_path / "run", settings, vectors=[SAMPLE / "embeddings.zip"]
+    )
+    served = quora_han.load_model(quora_han.export_model(run, tmp_path / "m", precision="float32"))
+    new = with_pairs_and_sides(["", "Qwzx", "Why? No. " * 40, *TEXTS[:20]], 1).assign(shop="west")
+    for part in (new, new[:1], new[5:6], new[:0]):
+        spreads = run.task.spreads()
+        np.testing.assert_allclose(
+            served.predict(part) / spreads, run.predict(part) / spreads, atol=1e-5
+        )
 
 
 @pytest.mark.slow
@@ -123,7 +208,7 @@ def test_the_catalog_imports_no_heavy_library():
 @pytest.mark.slow
 def test_tfidf_fits_each_of_many_labels_as_it_would_fit_that_one_alone(tmp_path, monkeypatch):
     """The two go through different optimisers."""
-    monkeypatch.setattr("quora_han.models.linear.TOLERANCE", 1e-9)
+    monkeypatch.setattr("quora_han.models.linear.MANY_CLASSES_TOLERANCE", 1e-9)
     table = write_task(tmp_path / "input", "multilabel") / "train.csv"
 
     def answers(labels):

@@ -19,6 +19,7 @@ from quora_han.core.settings import MINILM
 from quora_han.data.language import is_foreign
 from quora_han.kaggle.datasets import encoder_upload
 from quora_han.models import encoder_cache
+from quora_han.models.dense_layer import PrincipalComponents, suitable_c
 from quora_han.models.encoder_cache import TrainingEncoder
 from quora_han.models.encoder_sources import (
     description_of,
@@ -26,7 +27,6 @@ from quora_han.models.encoder_sources import (
     open_network,
     pinned_encoder,
 )
-from quora_han.models.frozen import PrincipalComponents, suitable_c
 from quora_han.models.linear_fit import LinearProblem
 from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
 from quora_han.tasks.binary import Binary
@@ -157,7 +157,7 @@ def test_the_layer_is_scikit_learns_logistic_regression(classes):
     targets = labels[:, None] if classes == 2 else np.eye(4)[labels]
     components = PrincipalComponents(points, np.arange(300), weights)
     problem = LinearProblem(components, task, targets, weights, 1, c=2)
-    layer = components.on_encodings(problem.solve(1e-9, iter([True] * 50 + [False]).__next__))
+    layer = components.on_matrix(problem.solve(1e-9, iter([True] * 50 + [False]).__next__))
     ours = task.by_class(task.probabilities(points @ layer[:-1] + layer[-1]))
     columns = components.matrix[:, :-1]
     peer = LogisticRegression(C=2, tol=1e-8).fit(columns, labels, weights[:, 0])
@@ -170,7 +170,9 @@ def test_the_penalty_follows_the_noise():
     ones = np.ones((400, 1))
     components = PrincipalComponents(points, np.arange(400), ones)
     labels = [points[:, :1] + noise * random.normal(size=(400, 1)) > 0 for noise in (0, 1.5, 100)]
-    clean, noisy, chance = (suitable_c(components, own.astype(int), ones) for own in labels)
+    clean, noisy, chance = (
+        suitable_c(components, Binary(), own.astype(int), ones) for own in labels
+    )
     assert clean > 3 * noisy > 3 * chance
 
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import quora_han
 from quora_han import InputError
 from quora_han.core.sample import SAMPLE
-from quora_han.data import questions as chunks
+from quora_han.data import questions, rows
 from quora_han.serving.predict import predict_file
 
 FIXTURES = ROOT / "tests/fixtures/exported-1"
@@ -142,11 +142,12 @@ def test_a_model_and_a_run_know_their_own_files(model, tiny_run):
 
 @given(
     st.lists(st.integers(0, 300)),
-    st.sampled_from([chunks.sized_chunks, chunks.chunks_as_they_come]),
+    st.sampled_from([rows.sized_chunks, questions.chunks_as_they_come]),
 )
 def test_chunks_keep_every_row_in_order_and_are_bounded_by_size(sizes, split):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunks, "CHUNK_CHARS", 200)
+        patch.setattr(rows, "CHUNK_CHARS", 200)
+        patch.setattr(questions, "CHUNK_CHARS", 200)
         found = list(split(iter(sizes), int))
     assert [size for chunk in found for size in chunk] == sizes
     assert all(chunk and sum(chunk[:-1]) < 200 for chunk in found)

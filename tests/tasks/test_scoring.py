@@ -7,8 +7,9 @@ from sklearn import metrics
 
 from quora_han.core.settings import RunSettings
 from quora_han.data.dataset import Questions, dataset_of, split_rows
+from quora_han.data.rows import Rows
 from quora_han.tasks.binary import Binary
-from quora_han.tasks.blend import cross_fit, fit_blend
+from quora_han.tasks.blend import BlendPrior, cross_fit, fit_blend
 from quora_han.tasks.metrics import Predictions, average_precision, best_threshold, smooth_threshold
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.tasks.multilabel import Multilabel
@@ -129,8 +130,8 @@ def test_smoothing_does_not_blur_a_timid_model_that_separates_the_classes():
 
 def test_folds_are_stratified_and_follow_their_seed():
     def folds_for(seed):
-        rows = Questions([""] * 100, [""] * 100, np.c_[labels])
-        return dataset_of(BINARY, RunSettings(fold_seed=seed), rows, Questions([], [])).folds
+        rows = Questions([""] * 100, Rows([""] * 100), np.c_[labels])
+        return dataset_of(BINARY, RunSettings(fold_seed=seed), rows, Questions([], Rows([]))).folds
 
     labels = np.array([1] * 10 + [0] * 90)
     assert np.bincount(folds_for(0)).tolist() == [20] * 5
@@ -172,5 +173,7 @@ def test_stated_shares_decide_with_few_rows_and_give_way_with_many(rows, leader)
     random = np.random.default_rng(0)
     targets = np.arange(rows)[:, None] % 2
     logits = (2 * targets[..., None] - 1) * [0.2, 0.6] + random.normal(size=(rows, 1, 2))
-    blend = fit_blend(BINARY, targets, BINARY.probabilities(logits), np.array([0.8, 0.2]))
+    blend = fit_blend(
+        BINARY, targets, BINARY.probabilities(logits), BlendPrior(np.array([0.8, 0.2]))
+    )
     assert np.argmax(blend.weights) == leader and min(blend.weights) > 0

@@ -13,6 +13,7 @@ from conftest import EXAMPLE, ROOT, run_command, tiny_member, tiny_settings, wri
 import quora_han
 from quora_han import InputError
 from quora_han.core.sample import SAMPLE
+from quora_han.data.rows import Rows
 from quora_han.data.vector_store import open_store
 from quora_han.models.catalog import LEARNERS, add_learner, learner_class
 from quora_han.models.features import Texts
@@ -83,7 +84,7 @@ def test_every_stage_of_a_network_is_the_same_in_onnx(settings, monkeypatch):
         | {"tuned_words": np.array(json.dumps(words[: member.tuned_words]).encode())}
         for words in (["the", "Why", "is"], ["to", "the"])
     ]
-    texts = Texts(TEXTS, [member], lambda name: open_store(STORE), open_encoder=None)
+    texts = Texts(Rows(TEXTS), [member], lambda name: open_store(STORE), open_encoder=None)
     features = learner.prepare(texts)
     rows = np.arange(len(TEXTS))
 

@@ -15,7 +15,7 @@ from conftest import read_result_table, tiny_settings
 import quora_han
 from quora_han import InputError, RunError
 from quora_han.core.sample import SAMPLE
-from quora_han.data import questions as chunks
+from quora_han.data import rows as chunks
 from quora_han.kaggle.validation import check_submission
 from quora_han.serving import predict as predicting
 from quora_han.training.blending import blend_runs

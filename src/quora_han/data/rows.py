@@ -196,8 +196,8 @@ def matched_names(present: Iterable[Any], names: list[str], owner: str) -> list[
     alike = {column_key(spelling): name for spelling, name in exact.items()}
     if missing := [repr(name) for name in names if column_key(name) not in alike]:
         raise InputError(
-            f"{owner} lacks {brief_list(missing)}, which the model reads. Add it, with None for a "
-            "missing value."
+            f"{owner} lacks {brief_list(missing)}, which the model's settings name. Add it, with "
+            "None for a missing value."
         )
     return [exact.get(name, alike[column_key(name)]) for name in names]
 

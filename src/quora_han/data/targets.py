@@ -60,8 +60,22 @@ def read_targets(
         warn_of_unlabelled(columns, np.flatnonzero(is_missing), locate)
         cells = [[column[row] for row in rows.tolist()] for column in cells]
     values = task.encode(cells, lambda at: locate(rows[at]))
+    if settings.task == settings.metric == "auto":
+        refuse_soft_labels(
+            cells, values != task.scored_targets(values), lambda at: locate(rows[at])
+        )
     task.review_labels(cells, values, are_new=not known)
     return Targets(task, rows, values)
+
+
+def refuse_soft_labels(columns: LabelColumns, is_soft: np.ndarray, locate: RowLocator) -> None:
+    """Where no metric or task asks for soft labels, a fraction among classes is a slip."""
+    if is_soft.any():
+        row, column = np.argwhere(is_soft)[0]
+        raise InputError(
+            f"{locate(row)}: {brief_repr(columns[column][row])} is not a class. Correct it. To "
+            "train on soft labels, name a metric for classes, such as --metric auc."
+        )
 
 
 def separator_for(column: list[str], settings: RunSettings, kind: type[Task] | None) -> str:

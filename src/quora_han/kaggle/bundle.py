@@ -58,6 +58,8 @@ LOCAL_ONLY = (
     "classifier",
     "cli",
     "data.frames",
+    "estimator",
+    "regressor",
     "serving",
     "kaggle.bundle",
     "kaggle.client",

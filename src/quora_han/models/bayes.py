@@ -13,7 +13,7 @@ from quora_han.models.linear import FEWEST_DOCUMENTS, LinearLearner, TfidfMatrix
 
 # For each class, every feature is taken to have this much TF-IDF weight at the base rates already.
 SMOOTHING = 0.02
-# What a vote counts for among the terms, the n-grams and the figures of likeness. A word's n-grams
+# What a vote counts for among the terms, the n-grams and the figures. A word's n-grams
 # all say much the same.
 BLOCK_SCALES = (0.8, 0.3, 0.8)
 # Features that occur only once are kept if the tokens times the outputs are no more than this.

@@ -34,7 +34,7 @@ class DenseLayerLearner(PenalisedLearner[Features]):
         components = PrincipalComponents(matrix, fitting.rows, fitting.row_weights)
         problem = self.problem(components, fitting)
         if self.chooses_penalty and fitting.groups is None:
-            problem.c = suitable_c(components, self.task, fitting)
+            problem.c = suitable_c(components, self.task, fitting.targets, fitting.row_weights)
         elif self.chooses_penalty:  # The closed form would count on the rest of a row's group.
             problem.c = searched_c(problem, fitting, TOLERANCE)
         fitting.step_budget.begin()
@@ -91,13 +91,15 @@ class PrincipalComponents:
         return np.vstack([rotated_back, bias]).astype(np.float32)
 
 
-def suitable_c(components: PrincipalComponents, task: Task, fitting: FitInputs) -> float:
+def suitable_c(
+    components: PrincipalComponents, task: Task, targets: np.ndarray, weights: np.ndarray
+) -> float:
     """The inverse penalty for these rows: high where the targets follow cleanly, and low in noise.
 
     On uncorrelated columns, ridge regression has its cross-validated error in closed form for every
     penalty (Golub, Heath and Wahba 1979). The task converts the best one to suit its own loss.
     """
-    targets, weights = task.link_targets(fitting.targets), fitting.row_weights
+    targets = task.link_targets(targets)
     rows = len(targets)
     centred = targets - (weights * targets).mean(axis=0)
     squares = components.squares[:-1]

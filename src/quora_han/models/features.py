@@ -5,8 +5,8 @@
 - A transformer reads `PackedStrings`.
 - A layer on a frozen encoder reads `encodings`.
 
-These forms have an entry for each text. A pair's two texts follow each other, and `pairs.py` has
-what the linear models make of them.
+These forms have an entry for each text. A pair's two texts follow each other.
+`row_features.py` has what the linear models make of a whole row.
 
 Each form is made once, for all the members that ask for it with the same rules. An exported model
 makes its features here too, so this module needs only numpy.
@@ -246,8 +246,8 @@ class HashedWords:
     words: np.ndarray  # (words,): the hash of each word of the vocabulary, in lower case.
     grams: np.ndarray  # The hashes of each word's character n-grams, end to end.
     gram_offsets: np.ndarray  # (words + 1,): where each word's part of `grams` starts.
-    # (documents, figures): how alike its two texts are, if each document was made of a pair.
-    likeness: np.ndarray | None = None
+    # (documents, figures), all 0 or more: a pair's likeness, or a text's size. Usually none.
+    figures: np.ndarray | None = None
 
     def select(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The documents' token ids, the offsets at which documents start, and hashes (tokens, 2).

@@ -14,7 +14,7 @@ from quora_han.models.dense_layer import DenseLayerLearner, layer_logits
 from quora_han.models.encoder_sources import pinned_encoder
 from quora_han.models.features import Texts
 from quora_han.models.learner import FitInputs, FitResult, Parts, Predictor, Weights
-from quora_han.models.pairs import RowEncodings, row_encodings
+from quora_han.models.row_features import RowEncodings, row_encodings
 from quora_han.models.sentence_encoder import EncoderChoice
 
 

@@ -2,7 +2,8 @@
 
 The features come in two blocks, each scaled to about unit length: "terms" are words and pairs of
 neighbouring words, and "grams" are character n-grams. A feature is known only by its hash.
-A pair of texts also has a few figures of their "likeness". Under a regression, the model is ridge.
+A few "figures" may join them: how alike a pair's texts are, or in a regression the text's size.
+There the model is ridge regression.
 
 The block of n-grams is kept as a product, (documents, words) @ (words, n-grams). Multiplied out,
 it would take gigabytes at the competition's size.
@@ -24,8 +25,8 @@ from quora_han.models.learner import (
     Weights,
 )
 from quora_han.models.linear_fit import Centred
-from quora_han.models.pairs import row_words
 from quora_han.models.penalty import PenalisedLearner, searched_c
+from quora_han.models.row_features import row_words
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
@@ -33,7 +34,8 @@ if TYPE_CHECKING:
 # L-BFGS stops after this many iterations, unless it has converged sooner.
 LINEAR_ITERATIONS = 60
 # It has converged when a step would lower the mean loss by less than this.
-TOLERANCE = 1e-3
+TOLERANCE = 1e-4
+MANY_CLASSES_TOLERANCE = 1e-3  # There a step costs far more, and the last ones change no answer.
 # The past steps that L-BFGS remembers. Each takes two arrays as large as the weights.
 LBFGS_HISTORY = 6
 # A feature must occur in this many documents. A rarer one could only memorise its own row.
@@ -51,7 +53,7 @@ class LinearLearner(PenalisedLearner[HashedWords]):
 
     def prepare(self, texts: Texts) -> HashedWords:
         """Tokenise the texts, and hash each distinct word and its character n-grams."""
-        return row_words(texts, TextRules.of(self.member))
+        return row_words(texts, TextRules.of(self.member), self.task.follows_text_size)
 
     def steps(self, rows: int) -> int:
         """A step is one iteration of L-BFGS over all the rows."""
@@ -76,10 +78,11 @@ class LinearLearner(PenalisedLearner[HashedWords]):
             return self.fit_two_classes(tfidf, fitting)
         centred = Centred(tfidf, len(fitting.rows))
         problem = self.problem(centred, fitting)
+        tolerance = MANY_CLASSES_TOLERANCE if self.task.competing_outputs > 1 else TOLERANCE
         if self.chooses_penalty and not self.task.has_usual_penalty:
-            problem.c = searched_c(problem, fitting, TOLERANCE)
+            problem.c = searched_c(problem, fitting, tolerance)
         fitting.step_budget.begin()
-        weights = problem.solve(TOLERANCE, fitting.step_budget.advance)
+        weights = problem.solve(tolerance, fitting.step_budget.advance)
         weights[-1] -= centred.shift(weights)
         return weights.ravel()
 
@@ -134,8 +137,8 @@ class LinearLearner(PenalisedLearner[HashedWords]):
         coefficients = [coefficients_by_block(model, outputs) for model in models]
         intercepts = np.stack([own["intercept"] for own in coefficients])
         parts: Parts = {"bias.npy": intercepts}
-        if self.texts_per_row > 1:
-            parts["likeness.npy"] = np.stack([own["likeness"] for own in coefficients])
+        if coefficients[0]["figures"].size:
+            parts["figures.npy"] = np.stack([own["figures"] for own in coefficients])
         for block in ("terms", "grams"):
             hashes = np.unique(np.concatenate([model[block] for model in models]))
             table = np.zeros((len(hashes), len(models), outputs + 1), float_type)
@@ -164,8 +167,8 @@ def coefficients_by_block(model: Weights, outputs: int) -> dict[str, np.ndarray]
     """A model's coefficients: (features, outputs) for each block, and the intercept (outputs,)."""
     terms = len(model["terms"])
     weights = model["weights"].reshape(-1, outputs)
-    of_terms, of_grams, likeness = np.split(weights[:-1], [terms, terms + len(model["grams"])])
-    return {"terms": of_terms, "grams": of_grams, "likeness": likeness, "intercept": weights[-1]}
+    of_terms, of_grams, figures = np.split(weights[:-1], [terms, terms + len(model["grams"])])
+    return {"terms": of_terms, "grams": of_grams, "figures": figures, "intercept": weights[-1]}
 
 
 class NgramTable:
@@ -175,9 +178,9 @@ class NgramTable:
         self.hashed = hashed
         tokens, self.token_offsets, self.term_hashes = hashed.select(documents)
         self.words = presence_matrix(tokens, self.token_offsets, len(hashed.words))
-        self.likeness = np.empty((len(documents), 0), np.float32)
-        if hashed.likeness is not None:
-            self.likeness = hashed.likeness[documents]
+        self.figures = np.empty((len(documents), 0), np.float32)
+        if hashed.figures is not None:
+            self.figures = hashed.figures[documents]
 
     def term_matrix(self, hashes: np.ndarray) -> "csr_matrix":
         """Which of the sorted `hashes` each document has, as (documents, len(hashes))."""
@@ -210,7 +213,7 @@ class NgramTable:
 class TfidfMatrix:
     """The matrix (documents, width) of TF-IDF features, which is kept only as its factors.
 
-    Its columns are the terms, the n-grams, any figures of likeness, and ones for the intercept.
+    Its columns are the terms, the n-grams, any figures, and ones for the intercept.
     """
 
     def __init__(self, table: NgramTable, vocabulary: Weights) -> None:
@@ -219,8 +222,8 @@ class TfidfMatrix:
         self.grams = table.gram_matrix(vocabulary["grams"])  # (words, grams)
         self.terms.data *= vocabulary["terms_idf"][self.terms.indices]
         self.grams.data *= vocabulary["grams_idf"][self.grams.indices]
-        self.likeness = table.likeness  # (documents, figures)
-        self.block_widths = [block.shape[1] for block in (self.terms, self.grams, self.likeness)]
+        self.figures = table.figures  # (documents, figures)
+        self.block_widths = [block.shape[1] for block in (self.terms, self.grams, self.figures)]
         self.width = sum(self.block_widths) + 1
 
         term_squares = self.terms.power(2) @ np.ones(self.terms.shape[1])
@@ -232,11 +235,11 @@ class TfidfMatrix:
     def logits(self, weights: np.ndarray) -> np.ndarray:
         """The matrix times `weights` (width, outputs), as (documents, outputs) of their type."""
         blocks = np.split(weights.astype(np.float32, copy=False), np.cumsum(self.block_widths))
-        of_terms, of_grams, of_likeness, _ = blocks
+        of_terms, of_grams, of_figures, _ = blocks
         logits = self.term_scale.astype(weights.dtype) * (self.terms @ of_terms)
         logits += self.gram_scale.astype(weights.dtype) * (self.words @ (self.grams @ of_grams))
-        if of_likeness.size:
-            logits += np.einsum("ij,jk->ik", self.likeness, of_likeness)
+        if of_figures.size:
+            logits += np.einsum("ij,jk->ik", self.figures, of_figures)
         logits += weights[-1]
         return logits
 
@@ -248,15 +251,16 @@ class TfidfMatrix:
 
         terms = self.terms.T @ scaled(self.term_scale)
         grams = self.grams.T @ (self.words.T @ scaled(self.gram_scale))
-        likeness = np.einsum("ij,ik->jk", self.likeness, errors)
-        return np.concatenate([terms, grams, likeness, [errors.sum(axis=0)]])
+        figures = np.einsum("ij,ik->jk", self.figures, errors)
+        return np.concatenate([terms, grams, figures, [errors.sum(axis=0)]])
 
     def column_squares(self) -> np.ndarray:
         """Each column's sum of squares, (width,), as if no two words of a text shared an n-gram."""
         terms = self.terms.power(2).T @ self.term_scale**2
         grams = self.grams.power(2).T @ (self.words.T @ self.gram_scale**2)
-        likeness = (self.likeness**2).sum(axis=0)
-        return np.concatenate([terms.ravel(), grams.ravel(), likeness, [len(self.term_scale)]])
+        # These columns are dense, so centring does change them.
+        figures = self.figures.var(axis=0) * len(self.figures)
+        return np.concatenate([terms.ravel(), grams.ravel(), figures, [len(self.term_scale)]])
 
 
 def presence_matrix(columns: np.ndarray, offsets: np.ndarray, width: int) -> "csr_matrix":

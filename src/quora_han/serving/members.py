@@ -27,7 +27,7 @@ from quora_han.models.features import (
     word_encoder,
 )
 from quora_han.models.onnx_session import open_graph
-from quora_han.models.pairs import row_encodings, row_words
+from quora_han.models.row_features import row_encodings, row_words
 from quora_han.models.sentence_encoder import EncoderChoice, open_tokenizer
 from quora_han.models.table import TablePredictor, side_table
 from quora_han.serving.file import PartReader
@@ -109,14 +109,17 @@ class LinearModels:
         self.term_table = widened_if_small(parts.array("terms-table.npy"))
         self.grams = parts.array("grams.npy")
         self.gram_table = widened_if_small(parts.array("grams-table.npy"))
-        # For pairs, the weights (models, figures, outputs) of the two texts' likeness.
-        self.likeness = parts.array("likeness.npy") if "likeness.npy" in parts else None
+        # The weights (models, figures, outputs) of a pair's likeness, or of a text's size.
+        self.figures = parts.array("figures.npy") if "figures.npy" in parts else None
 
     def logits(self, texts: Texts) -> np.ndarray:
         """The logits of `texts`, as (models, rows, outputs)."""
-        hashed = row_words(texts, self.rules)
-        if len(texts.strings) == 1:
-            return self.lone_logits(hashed)[:, None]
+        hashed = row_words(texts, self.rules, self.figures is not None)
+        logits = self.lone_logits(hashed) if len(texts.rows) == 1 else self.bulk_logits(hashed)
+        return logits if self.figures is None else logits + hashed.figures @ self.figures
+
+    def bulk_logits(self, hashed: HashedWords) -> np.ndarray:
+        """The bias plus the terms' and the n-grams' part, as (models, rows, outputs)."""
         gram_features = columns_of(hashed.grams, self.grams)
 
         def logits_of(rows: np.ndarray) -> np.ndarray:
@@ -137,17 +140,16 @@ class LinearModels:
             return logits.swapaxes(0, 1)
 
         lengths = np.diff(hashed.corpus.token_offsets())
-        logits = logits_by_group(logits_of, np.ones_like(lengths), lengths)
-        return logits if self.likeness is None else logits + hashed.likeness @ self.likeness
+        return logits_by_group(logits_of, np.ones_like(lengths), lengths)
 
     def lone_logits(self, hashed: HashedWords) -> np.ndarray:
-        """The same for a single text, as (models, outputs), in a third of the time."""
+        """The same for a single row, in a third of the time."""
         tokens, _, terms = hashed.select(np.zeros(1, int))
         grams, offsets = hashed.grams.tolist(), hashed.gram_offsets.tolist()
         grams_by_word = (set(grams[offsets[at] : offsets[at + 1]]) for at in set(tokens.tolist()))
         term_sums = sum_known(self.term_table, self.terms, set(terms.ravel().tolist()))
         gram_sums = sum_known(self.gram_table, self.grams, chain.from_iterable(grams_by_word))
-        return self.bias + normalised(term_sums) + normalised(gram_sums)
+        return (self.bias + normalised(term_sums) + normalised(gram_sums))[:, None]
 
 
 def widened_if_small(table: np.ndarray) -> np.ndarray:

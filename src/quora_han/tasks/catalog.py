@@ -95,8 +95,8 @@ def task_of_fractions(columns: LabelColumns, settings: RunSettings) -> str:
         return soft if are_soft_labels(chain(*columns)) else ""
     keys = Counter(label_key(cell) for cell in chain(*columns) if cell.strip())
     others = keys.total() - keys["0"] - keys["1"]
-    are_slips = others < min(max(settings.folds, STRAY_SHARE * keys.total()), keys["0"], keys["1"])
-    return "" if are_slips else Regression.name
+    few_rows = max(min(settings.folds, LOOK_ALIKE_SHARE * keys.total()), STRAY_SHARE * keys.total())
+    return "" if others < few_rows else Regression.name
 
 
 def infer_task_name(columns: LabelColumns, locate: RowLocator, settings: RunSettings) -> str:

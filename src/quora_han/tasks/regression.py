@@ -60,6 +60,7 @@ class Regression(Task):
     link = "identity"
     ranking_name = "correlation"
     report_template = "report_regression.html"
+    follows_text_size = True
     quantity = "estimate"
     threshold_name = "cut points"
 
@@ -84,7 +85,8 @@ class Regression(Task):
 
     def review_labels(self, columns: LabelColumns, targets: np.ndarray, are_new: bool) -> None:
         """Mention the other reading of numbers that all lie from 0 to 1."""
-        if are_new and targets.min() >= 0 and targets.max() <= 1:
+        are_shares = targets.min() >= 0 and targets.max() <= 1
+        if are_new and are_shares and self.metric == self.default_metric:
             log.info("the targets lie from 0 to 1. If they are soft labels, pass --metric auc")
 
     def check(self, targets: np.ndarray, folds: int, source: Path) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from quora_han.tasks.metrics import RowScorer
 
+BANDS_FACTOR = 0.7  # Times the cube root of the rows. It gives 4 bands for 200, and 9 for 2,000.
 CUT_POINT_ROUNDS = 5  # They settle after two or three.
 
 
@@ -93,18 +94,23 @@ def cut_points(targets: np.ndarray, estimates: np.ndarray, ratings: np.ndarray) 
     """Where one output's estimates, (rows,), pass from each of the sorted `ratings` to the next.
 
     Kappa is a ratio, and it is highest when a row's expected target is moved away from the mean by
-    1 / kappa and then rounded. So a line through the rows and their kappa give all the cut points,
-    which luck moves far less than a search for each one.
+    1 / kappa and then rounded. So the mean target in a few bands of estimates, and the kappa, give
+    all the cut points. Luck moves them less than it would a search for each one.
     """
     midpoints = (ratings[1:] + ratings[:-1]) / 2
     each_once = np.ones(len(targets))
-    _, variance, other_variance, covariance = moments(targets, estimates, each_once)
-    if covariance <= 0:  # The estimates say nothing, so they are only rounded.
+    count = max(2, round(BANDS_FACTOR * len(targets) ** (1 / 3)))
+    bands = np.array_split(np.argsort(estimates, kind="stable"), min(count, len(targets)))
+    centres = np.array([estimates[band].mean() for band in bands])
+    expected = np.sort([targets[band].mean() for band in bands])
+    kappa = pearson_scorer(targets[:, None], estimates[:, None])(each_once)  # A close first guess.
+    if not (kappa > 0 and np.ptp(expected)):  # The estimates say nothing, so they are only rounded.
         return midpoints
-    slope = covariance / other_variance
-    kappa = covariance / np.sqrt(variance * other_variance)  # The correlation is a close guess.
+
     for _ in range(CUT_POINT_ROUNDS):
-        cuts = estimates.mean() + kappa * (midpoints - targets.mean()) / slope
+        wanted = targets.mean() + kappa * (midpoints - targets.mean())
+        beyond = wanted - wanted.clip(expected[0], expected[-1])  # There the line goes on straight.
+        cuts = np.interp(wanted, expected, centres) + beyond * np.ptp(centres) / np.ptp(expected)
         decided = ratings[np.searchsorted(cuts, estimates, "right")]
         kappa = kappa_scorer(targets[:, None], decided[:, None])(each_once)
         if kappa <= 0:

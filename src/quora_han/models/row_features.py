@@ -4,7 +4,7 @@ A linear layer cannot tell by itself whether two texts are alike, so its feature
 exported model makes them here too, so this module needs only numpy.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from quora_han.models.sentence_encoder import EncoderChoice
 ROLE_SALTS = np.array([0, 0x5BD1E995, 0x1B873593], np.uint32)
 SHARED_ROLE = 2
 COMPARED_PAIRS = 5000  # So many are compared at a time, to bound the memory.
-# The few figures of likeness are scaled up, so that the penalty spares them.
-LIKENESS_SCALE = 3
+# The few figures of likeness or of size are scaled up, so that the penalty spares them.
+FIGURE_SCALE = 3
 COSINE_BENDS = np.array([0.2, 0.4, 0.6, 0.8], np.float32)  # A target may bend at these.
 # Beside the difference of two encodings, their product and the two themselves count this much.
 LESSER_SCALE = 0.5
@@ -40,7 +40,7 @@ class ComparedEncodings:
         first, second = self.encodings[rows].swapaxes(0, 1)
         products = first * second
         cosines = products.sum(axis=1, keepdims=True)
-        likeness = LIKENESS_SCALE * np.hstack([cosines, np.maximum(cosines - COSINE_BENDS, 0)])
+        likeness = FIGURE_SCALE * np.hstack([cosines, np.maximum(cosines - COSINE_BENDS, 0)])
         lesser = LESSER_SCALE * np.hstack([products * first.shape[1] ** 0.5, first, second])
         return np.hstack([likeness, np.abs(first - second), lesser])
 
@@ -59,10 +59,28 @@ def row_encodings(texts: Texts, rules: TextRules, choice: EncoderChoice) -> RowE
 
 
 @shared
-def row_words(texts: Texts, rules: TextRules) -> HashedWords:
-    """The rows' hashed words, with one document for each row."""
+def row_words(texts: Texts, rules: TextRules, with_sizes: bool) -> HashedWords:
+    """The rows' hashed words, with one document for each row. A lone text may have its sizes."""
     hashed = hashed_words(texts, rules)
-    return hashed if texts.rows.texts_per_row == 1 else compared_words(hashed)
+    if texts.rows.texts_per_row > 1:
+        return compared_words(hashed)
+    return replace(hashed, figures=text_sizes(hashed.corpus)) if with_sizes else hashed
+
+
+def text_sizes(corpus: Corpus) -> np.ndarray:
+    """What TF-IDF scales away, as (documents, 4). Formulas of readability rest on the same.
+
+    They are the logarithms of the tokens: in all, in a sentence and for each distinct one; and of
+    the characters in a token.
+    """
+    offsets = corpus.token_offsets()
+    tokens = np.diff(offsets)
+    word_lengths = np.array([max(len(word), 1) for word in corpus.vocabulary])
+    characters = np.add.reduceat(word_lengths[corpus.tokens], offsets[:-1])
+    distinct = np.bincount(np.unique(segment_ids(tokens) << 32 | corpus.tokens) >> 32)
+    sentences = np.diff(corpus.document_offsets)
+    sizes = np.column_stack([tokens, tokens / sentences, tokens / distinct, characters / tokens])
+    return (FIGURE_SCALE * np.log(sizes)).astype(np.float32)
 
 
 def compared_words(hashed: HashedWords) -> HashedWords:
@@ -84,7 +102,7 @@ def compared_words(hashed: HashedWords) -> HashedWords:
         words=(ROLE_SALTS[:, None] ^ hashed.words).ravel(),
         grams=(ROLE_SALTS[:, None] ^ hashed.grams).ravel(),
         gram_offsets=offsets_of(np.tile(gram_counts, len(ROLE_SALTS))),
-        likeness=np.concatenate(likeness),
+        figures=np.concatenate(likeness),
     )
 
 
@@ -104,7 +122,7 @@ def compare_block(hashed: HashedWords, pairs: np.ndarray) -> tuple[np.ndarray, n
     by_pair = lengths.reshape(-1, 2)
     figures = np.column_stack([*of_words, *of_grams, by_pair / by_pair.max(axis=1, keepdims=True)])
     roles = np.where(is_shared, SHARED_ROLE, text_of_token % 2)
-    return roles, (LIKENESS_SCALE * figures).astype(np.float32)
+    return roles, (FIGURE_SCALE * figures).astype(np.float32)
 
 
 def overlap(texts: np.ndarray, hashes: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
