@@ -71,14 +71,14 @@ def test_it_learns_every_task(tmp_path, model, task):
     np.testing.assert_allclose(run.predict_proba(TEXTS), written, atol=1e-5)
 
 
-def with_pairs_and_sides(texts, seed):
-    """Rows whose targets need the words, the likeness of two texts, and two side columns."""
+def with_pairs_and_sides(texts, seed, strangers=None):
+    """Rows whose second text is their first, or else one of the first so many texts."""
     random = np.random.default_rng(seed)
     is_same = random.random(len(texts)) < 0.5
     return pd.DataFrame(
         {
             "first": texts,
-            "second": np.where(is_same, texts, random.permutation(texts)),
+            "second": np.where(is_same, texts, random.choice(texts[:strangers], len(texts))),
             "size": np.where(
                 random.random(len(texts)) < 0.1, np.nan, random.normal(size=len(texts))
             ),
@@ -110,7 +110,9 @@ def targets_of(rows, task):
 )
 def test_it_learns_every_task_from_pairs_and_side_columns(tmp_path, model, task):
     short = TRAIN.question_text.str.split().str[:4].str.join(" ")
-    train, test = with_pairs_and_sides(short, 0), with_pairs_and_sides(short[:30], 1)
+    # Only pretraining teaches an encoder to compare, so a random one must know strangers by sight.
+    strangers = 2 if model["model"] == "transformer" else None
+    train, test = with_pairs_and_sides(short, 0, strangers), with_pairs_and_sides(short[:30], 1)
     labels, metric = targets_of(train, task)
     train.assign(**labels).to_csv(tmp_path / "train.csv", index=False)
     test.to_csv(tmp_path / "test.csv", index=False)

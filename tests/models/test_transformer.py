@@ -10,11 +10,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import read_result_table, run_python, tiny_settings
+from conftest import read_result_table, run_python, tiny_member, tiny_settings
 
 import quora_han
 from quora_han import HANClassifier, InputError, RunError, load_settings
 from quora_han.core.sample import SAMPLE
+from quora_han.data.rows import Rows
+from quora_han.data.text_rules import TextRules
+from quora_han.models.features import Texts, packed_strings
+from quora_han.tasks.binary import Binary
 from quora_han.training.blending import blend_runs
 
 TRAIN, TEST = (pd.read_csv(SAMPLE / f"{name}.csv") for name in ("train", "test"))
@@ -149,3 +153,21 @@ def test_the_default_encoder_is_fetched_by_name(tmp_path, tiny_encoder):
     written = read_result_table(tmp_path / "test.csv").probability[:3]
     alone = [run.predict_proba([text])[0] for text in TEST.question_text[:3]]
     np.testing.assert_allclose(alone, written, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_pair_is_read_as_the_tokenisers_pair(tiny_encoder):
+    from quora_han.models.transformer_torch import EncoderModel, transformers
+
+    member = tiny_member(model="transformer", encoder=tiny_encoder)
+    model = EncoderModel.pretrained(Path(tiny_encoder), member, Binary(), seed=0)
+    first, second = ["why is it", "how"], ["what", "do you know"]
+    features = packed_strings(
+        Texts(Rows(first, second), [member], None, None), TextRules.of(member)
+    )
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_encoder)
+    inputs = tokenizer(first, second, return_tensors="pt", return_token_type_ids=True)
+    states = model.network.encoder(**inputs)[0]
+    expected = model.network.last(states.mean(1)).detach().numpy()
+    np.testing.assert_allclose(model.logits(features, np.arange(2)), expected, atol=1e-5)
