@@ -10,7 +10,7 @@ export QUORA_HAN_INPUT := $(value INPUT)
 export QUORA_HAN_STORE := $(value STORE)
 
 .PHONY: help install submit test test-all lint lock notebook bundle download upload-vectors \
-	push kaggle-submit bench growth contest ablation rehearsal
+	push kaggle-submit bench growth contest gpu-check ablation rehearsal
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-15s %s\n", $$1, $$2}' Makefile
@@ -76,6 +76,11 @@ contest: $(READY) ## Count the GPU step's copies, simulate the two hours, and th
 	$(BIN)/python -m benchmarks.gpu_step
 	$(BIN)/python -m benchmarks.contest
 	$(BIN)/python -m benchmarks.budget
+
+# It installs nothing, so that it runs on a borrowed machine that has only PyTorch's libraries.
+gpu-check: ## Train on the GPU with PyTorch, and compare with the CPU. ARGS may name an encoder's folder
+	PYTHONPATH="$$PWD/src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 \
+		$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 ablation: $(READY) ## Rebuild the tables in docs/scores.md, on the questions in INPUT
 	$(BIN)/python -m benchmarks.ablation $(ARGS)

@@ -84,7 +84,7 @@ def assumed_cost(job: Job, gpu_speed: float) -> Cost:
     """What a whole job is assumed to take."""
     steps = job.learner.steps(FOLD_ROWS)
     train_seconds = steps * STEP_SECONDS[job.learner.member.name]
-    if job.learner.uses_gpu:
+    if job.learner.gpu_library:
         return Cost(steps, train_seconds / gpu_speed, NETWORK_OTHER_SECONDS / gpu_speed)
     return Cost(steps, train_seconds, LINEAR_OTHER_SECONDS)
 

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+from quora_han.models.devices import PYTORCH, TENSORFLOW
 from quora_han.models.learner import FitResult, StepBudget
 from quora_han.training.jobs import Cost, Job, JobResult
 from quora_han.training.plan import Budget, PlannedModel
@@ -34,6 +35,9 @@ class SimulatedWorker:
     simulation: "Simulation"
     has_gpu: bool
     training_seconds: float = 0.0  # Spent on jobs other than probes.
+
+    def __post_init__(self) -> None:
+        self.gpu_libraries = (TENSORFLOW, PYTORCH) if self.has_gpu else ()
 
     def submit(self, job: Job) -> Future[JobResult]:
         """Start the job."""

@@ -75,101 +75,103 @@ def main():
 # The files, word for word =========================================================================
 #
 #  Line  File
-#   174  quora_han/__init__.py
-#   264  quora_han/core/__init__.py
-#   268  quora_han/core/cache.py
-#   297  quora_han/core/code_digest.py
-#   375  quora_han/core/config.py
-#   690  quora_han/core/errors.py
-#   754  quora_han/core/files.py
-#   917  quora_han/core/logs.py
-#  1091  quora_han/core/plugins.py
-#  1338  quora_han/core/presets.py
-#  1494  quora_han/core/process.py
-#  1623  quora_han/core/ragged.py
-#  1672  quora_han/core/settings.py
-#  2566  quora_han/core/watchdog.py
-#  2618  quora_han/data/__init__.py
-#  2622  quora_han/data/columns.py
-#  2998  quora_han/data/corpus.py
-#  3325  quora_han/data/dataset.py
-#  3641  quora_han/data/delimited.py
-#  4005  quora_han/data/identities.py
-#  4067  quora_han/data/input_files.py
-#  4311  quora_han/data/inputs.py
-#  4524  quora_han/data/language.py
-#  4569  quora_han/data/preview.py
-#  4772  quora_han/data/prose.py
-#  5112  quora_han/data/questions.py
-#  5372  quora_han/data/record_tables.py
-#  5668  quora_han/data/rows.py
-#  5908  quora_han/data/side_columns.py
-#  6085  quora_han/data/streams.py
-#  6214  quora_han/data/submission.py
-#  6569  quora_han/data/table_files.py
-#  6839  quora_han/data/tables.py
-#  6971  quora_han/data/targets.py
-#  7134  quora_han/data/text_rules.py
-#  7543  quora_han/data/vector_files.py
-#  7751  quora_han/data/vector_formats.py
-#  8222  quora_han/data/vector_lookup.py
-#  8462  quora_han/data/vector_sets.py
-#  8705  quora_han/data/vector_store.py
-#  9047  quora_han/data/workbook.py
-#  9125  quora_han/kaggle/__init__.py
-#  9129  quora_han/kaggle/kernel.py
-#  9398  quora_han/models/__init__.py
-#  9402  quora_han/models/bayes.py
-#  9458  quora_han/models/catalog.py
-#  9512  quora_han/models/dense_layer.py
-#  9629  quora_han/models/encoder_cache.py
-#  9754  quora_han/models/encoder_sources.py
-#  9898  quora_han/models/encoder_torch.py
-#  9966  quora_han/models/encoders.py
-# 10115  quora_han/models/features.py
-# 10454  quora_han/models/frozen.py
-# 10519  quora_han/models/learner.py
-# 10767  quora_han/models/linear.py
-# 11046  quora_han/models/linear_fit.py
-# 11245  quora_han/models/neural/__init__.py
-# 11261  quora_han/models/neural/backend.py
-# 11417  quora_han/models/neural/engine.py
-# 11806  quora_han/models/neural/fit.py
-# 12033  quora_han/models/neural/layers.py
-# 12379  quora_han/models/neural/learner.py
-# 12506  quora_han/models/neural/networks.py
-# 12904  quora_han/models/neural/recurrent.py
-# 13425  quora_han/models/penalty.py
-# 13503  quora_han/models/row_features.py
-# 13647  quora_han/models/sentence_encoder.py
-# 13836  quora_han/models/table.py
-# 14021  quora_han/models/transformer.py
-# 14120  quora_han/models/transformer_torch.py
-# 14611  quora_han/tasks/__init__.py
-# 14615  quora_han/tasks/binary.py
-# 14829  quora_han/tasks/blend.py
-# 14973  quora_han/tasks/catalog.py
-# 15131  quora_han/tasks/classification.py
-# 15502  quora_han/tasks/label_cells.py
-# 15822  quora_han/tasks/labels.py
-# 15993  quora_han/tasks/metrics.py
-# 16187  quora_han/tasks/multiclass.py
-# 16338  quora_han/tasks/multilabel.py
-# 16428  quora_han/tasks/numbers.py
-# 16519  quora_han/tasks/regression.py
-# 16824  quora_han/tasks/regression_metrics.py
-# 16945  quora_han/tasks/task.py
-# 17277  quora_han/training/__init__.py
-# 17281  quora_han/training/folder.py
-# 17494  quora_han/training/jobs.py
-# 17701  quora_han/training/plan.py
-# 17887  quora_han/training/prepare.py
-# 18176  quora_han/training/records.py
-# 18426  quora_han/training/results.py
-# 18715  quora_han/training/scheduler.py
-# 19017  quora_han/training/stages.py
-# 19274  quora_han/training/teaching.py
-# 19469  quora_han/training/workers.py
+#   176  quora_han/__init__.py
+#   266  quora_han/core/__init__.py
+#   270  quora_han/core/cache.py
+#   299  quora_han/core/code_digest.py
+#   377  quora_han/core/config.py
+#   692  quora_han/core/errors.py
+#   756  quora_han/core/files.py
+#   920  quora_han/core/logs.py
+#  1095  quora_han/core/plugins.py
+#  1342  quora_han/core/presets.py
+#  1498  quora_han/core/process.py
+#  1627  quora_han/core/ragged.py
+#  1676  quora_han/core/settings.py
+#  2570  quora_han/core/watchdog.py
+#  2622  quora_han/data/__init__.py
+#  2626  quora_han/data/columns.py
+#  3007  quora_han/data/corpus.py
+#  3334  quora_han/data/dataset.py
+#  3650  quora_han/data/delimited.py
+#  4014  quora_han/data/identities.py
+#  4076  quora_han/data/input_files.py
+#  4333  quora_han/data/inputs.py
+#  4546  quora_han/data/language.py
+#  4591  quora_han/data/preview.py
+#  4794  quora_han/data/prose.py
+#  5134  quora_han/data/questions.py
+#  5394  quora_han/data/record_tables.py
+#  5690  quora_han/data/rows.py
+#  5930  quora_han/data/side_columns.py
+#  6108  quora_han/data/streams.py
+#  6237  quora_han/data/submission.py
+#  6602  quora_han/data/table_files.py
+#  6872  quora_han/data/tables.py
+#  7004  quora_han/data/targets.py
+#  7175  quora_han/data/text_rules.py
+#  7584  quora_han/data/vector_files.py
+#  7792  quora_han/data/vector_formats.py
+#  8263  quora_han/data/vector_lookup.py
+#  8503  quora_han/data/vector_sets.py
+#  8746  quora_han/data/vector_store.py
+#  9088  quora_han/data/workbook.py
+#  9166  quora_han/kaggle/__init__.py
+#  9170  quora_han/kaggle/kernel.py
+#  9439  quora_han/models/__init__.py
+#  9443  quora_han/models/bayes.py
+#  9499  quora_han/models/catalog.py
+#  9553  quora_han/models/dense_layer.py
+#  9670  quora_han/models/devices.py
+#  9705  quora_han/models/encoder_cache.py
+#  9830  quora_han/models/encoder_sources.py
+#  9975  quora_han/models/encoder_torch.py
+# 10043  quora_han/models/encoders.py
+# 10227  quora_han/models/features.py
+# 10566  quora_han/models/frozen.py
+# 10631  quora_han/models/learner.py
+# 10879  quora_han/models/linear.py
+# 11158  quora_han/models/linear_fit.py
+# 11357  quora_han/models/neural/__init__.py
+# 11373  quora_han/models/neural/backend.py
+# 11538  quora_han/models/neural/engine.py
+# 11927  quora_han/models/neural/fit.py
+# 12161  quora_han/models/neural/layers.py
+# 12507  quora_han/models/neural/learner.py
+# 12629  quora_han/models/neural/networks.py
+# 13027  quora_han/models/neural/probe.py
+# 13076  quora_han/models/neural/recurrent.py
+# 13597  quora_han/models/penalty.py
+# 13675  quora_han/models/row_features.py
+# 13820  quora_han/models/sentence_encoder.py
+# 14009  quora_han/models/table.py
+# 14227  quora_han/models/transformer.py
+# 14323  quora_han/models/transformer_torch.py
+# 14874  quora_han/tasks/__init__.py
+# 14878  quora_han/tasks/binary.py
+# 15093  quora_han/tasks/blend.py
+# 15237  quora_han/tasks/catalog.py
+# 15397  quora_han/tasks/classification.py
+# 15768  quora_han/tasks/label_cells.py
+# 16088  quora_han/tasks/labels.py
+# 16259  quora_han/tasks/metrics.py
+# 16453  quora_han/tasks/multiclass.py
+# 16611  quora_han/tasks/multilabel.py
+# 16701  quora_han/tasks/numbers.py
+# 16808  quora_han/tasks/regression.py
+# 17142  quora_han/tasks/regression_metrics.py
+# 17263  quora_han/tasks/task.py
+# 17596  quora_han/training/__init__.py
+# 17600  quora_han/training/folder.py
+# 17813  quora_han/training/jobs.py
+# 18027  quora_han/training/plan.py
+# 18213  quora_han/training/prepare.py
+# 18502  quora_han/training/records.py
+# 18752  quora_han/training/results.py
+# 19041  quora_han/training/scheduler.py
+# 19344  quora_han/training/stages.py
+# 19601  quora_han/training/teaching.py
+# 19796  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -754,7 +756,6 @@ def unused_name(stem: str, taken: set[str]) -> str:
 FILES["quora_han/core/files.py"] = r'''
 """Files that appear whole or not at all, their format versions, and one writer for a folder."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -785,7 +786,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         yield partial
         # Without this, a power cut could keep the rename and lose the content.
-        with partial.open("rb") as written:
+        with partial.open("r+b") as written:
             os.fsync(written.fileno())
         partial.replace(path)
     finally:
@@ -855,6 +856,8 @@ def folder_lock(folder: Path, *, wait: bool = False) -> Iterator[None]:
 
     If another process holds the lock, `wait` chooses between waiting for it and refusing.
     """
+    import fcntl  # Not at the top: Windows lacks it, and serving takes no lock.
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()
@@ -924,7 +927,6 @@ run's own log file too. Each thread has its own listeners, so two runs keep thei
 import io
 import logging
 import re
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -1080,6 +1082,8 @@ def stage(name: str, costs: StageCosts) -> Iterator[None]:
 
 def peak_memory_gib() -> float:
     """This process's peak resident memory. On Linux, `stage` can restart the count."""
+    import resource  # Not at the top: Windows lacks it, and serving measures no memory.
+
     lifetime_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if sys.platform == "darwin":
         return lifetime_peak / 2**30  # macOS counts bytes, and Linux KiB.
@@ -2672,10 +2676,7 @@ def with_columns(
 ) -> RunSettings:
     """The settings, with an inferred column in place of each default one that does not suit."""
     settings = with_lists_split(settings, train)
-    if settings.pair_columns and settings.text_column != RunSettings.text_column:
-        raise InputError(
-            "Pass --text or --pair, not both: the one joins texts, the other compares."
-        )
+    check_text_or_pair(settings)
     if lacks_default(train, settings, "id_column"):
         settings = replace(settings, id_column=likely_id(test or train, settings, sample))
     if lacks_default(train, settings, "text_column") and not settings.pair_columns:
@@ -2684,6 +2685,14 @@ def with_columns(
     if lacks_target or is_target_doubtful(train, settings, test, sample):
         settings = replace(settings, label_column=likely_labels(train, settings, test, sample))
     return settings
+
+
+def check_text_or_pair(settings: RunSettings) -> None:
+    """Refuse settings that name both a text and a pair."""
+    if settings.pair_columns and settings.text_column != RunSettings.text_column:
+        raise InputError(
+            "Pass --text or --pair, not both: the one joins texts, the other compares."
+        )
 
 
 def with_columns_of_run(settings: RunSettings, path: Path, given: Json) -> RunSettings:
@@ -4068,6 +4077,7 @@ FILES["quora_han/data/input_files.py"] = r'''
 """Finds a competition's training table, test table and sample submission, by their names."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -4135,6 +4145,13 @@ def find_input_files(source: Path, settings: RunSettings, require_test: bool = F
             train = others[0]
             log.info("training on %s, the folder's only table", train)
         train, test = tables_by_role(folder, train, test, require_test)
+        if test and not settings.sample_file:
+            sample = find_sample(folder, test)
+        if train and sample and not (test or require_test or tables_for(folder, "test")):
+            log.warning(
+                f"{folder} has {sample.name}, but no test file was found, so no submission is "
+                "written. Name it with --set test_file=NAME"
+            )
 
     missing = []
     if train is None:
@@ -4174,12 +4191,18 @@ def find_table(folder: Path, stem: str) -> Path | None:
     return None
 
 
-def find_sample(folder: Path) -> Path | None:
-    """The folder's sample submission, under its usual name or else the shortest like it."""
+def find_sample(folder: Path, test: Path | None = None) -> Path | None:
+    """The folder's sample submission, under its usual name or else the shortest like it.
+
+    One that has the test file's numbers wins, as for the second stage of a contest.
+    """
     stems = {path.name.partition(".")[0] for path in folder.glob("*")}
     likely = sorted(filter(SAMPLE_NAME.search, stems), key=lambda stem: (len(stem), stem))
     tables = (find_table(folder, stem) for stem in ("sample_submission", *likely))
-    return next(filter(None, tables), None)
+    samples = list(filter(None, tables))
+    if test and (stage := set(filter(str.isdigit, name_words(test)))):
+        samples.sort(key=lambda sample: not stage.issubset(name_words(sample)))
+    return next(iter(samples), None)
 
 
 def table_stem(path: Path) -> str:
@@ -4200,9 +4223,8 @@ def tables_for(folder: Path, role: str) -> list[Path]:
 
     def has_role(path: Path) -> bool:
         words = name_words(path)
-        is_passed_over = PASSED_OVER_WORDS[role].intersection(words) or SAMPLE_NAME.search(
-            path.name
-        )
+        held = [word for before, word in pairwise(["", *words]) if before not in ("no", "without")]
+        is_passed_over = PASSED_OVER_WORDS[role].intersection(held) or SAMPLE_NAME.search(path.name)
         return any(map(ROLE_WORDS[role].fullmatch, words)) and not is_passed_over
 
     stems = dict.fromkeys(map(table_stem, filter(has_role, visible_files(folder))))
@@ -5916,7 +5938,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from quora_han.core.errors import InputError, brief_list
+from quora_han.core.errors import InputError, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import MAX_SIDE_COLUMNS, MISSING_LABELS, RunSettings, column_names
 from quora_han.data.columns import ID_NAME, unclaimed_columns
@@ -6039,13 +6061,14 @@ def review_side_columns(dataset: Dataset) -> list[SideColumnRecord]:
         if is_unusable.sum() > (1 - LEAST_USABLE_SHARE) * filled:
             log.warning(
                 f"the side column {name!r} teaches little: its cells, such as "
-                f"{cells[is_unusable.argmax()]!r:.40}, are not plain numbers, and seldom recur"
+                f"{brief_repr(cells[is_unusable.argmax()])}, are not plain numbers, and seldom "
+                "recur"
             )
-    if giveaways := [repr(record["name"]) for record in records if record["gives_away"]]:
-        log.warning(
-            f"the side column {brief_list(giveaways)} alone almost gives the label away. If it is "
-            "known only after the label is, the score is false: leave it out of --features"
-        )
+        if record["gives_away"]:
+            log.warning(
+                f"the side column {name!r} alone almost gives the label away. If it is known only "
+                "after the label is, the score is false: leave it out of --features"
+            )
     return records
 
 
@@ -6433,7 +6456,8 @@ class SampleSubmission:
             raise InputError(
                 f"{self.path} and the test file differ in {len(unmatched)} ids, such as "
                 f"{min(unmatched)!r}. Their first ids are {ids[0]!r} and {test_ids[0]!r}. Spell "
-                f"them alike, download both again, or remove {self.path.name}."
+                f"them alike, download both again, or remove {self.path.name}. If another file is "
+                "the sample, name it in the setting sample_file."
             )
         self.check_length(len(test_ids))
         return np.array([row_of_id[sample_id] for sample_id in ids])
@@ -6443,7 +6467,8 @@ class SampleSubmission:
         if len(self.columns[0]) != test_rows:
             raise InputError(
                 f"{self.path} has {len(self.columns[0])} rows, and the test file {test_rows}. "
-                f"Download both again, or remove {self.path.name}."
+                f"Download both again, or remove {self.path.name}. If another file is the sample, "
+                "name it in the setting sample_file."
             )
 
     # The columns
@@ -6481,6 +6506,14 @@ class SampleSubmission:
 
         `in_training` holds the keys of the training table's columns.
         """
+        others = [
+            at for at in answers if self.keys[at] in in_training and not self.names_answer(at)
+        ]
+        if others and None in answers.values():
+            log.warning(
+                f"{self.path} asks for {self.listed(others)}, which the training table has too, "
+                "but this run learns another column. Its answers go there; check --label"
+            )
         columns = dict(enumerate(self.columns))
         placeholders = [
             place
@@ -6581,7 +6614,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path, PosixPath, PurePosixPath
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryFile
 from typing import IO, Any, ClassVar, Protocol
 
@@ -6809,7 +6842,7 @@ class PipeReader(io.RawIOBase):
         return content
 
 
-class PipePath(PosixPath):
+class PipePath(type(Path())):  # type: ignore[misc]  # Before Python 3.12, Path itself will not do.
     """A pipe that the readers can take for a path."""
 
     pipe: int  # Its file descriptor.
@@ -7024,11 +7057,15 @@ def read_targets(
     if task is None:
         task = task_of_labels(cells, locate, settings, task_name)
 
+    if task.needs_every_column:
+        is_empty = np.any([rows_with(column, {""}) for column in cells], axis=0)
+        if is_empty.all():
+            raise InputError(f"{locate(0)}: no row has all of its targets. Check label_column.")
     if not (task.has_label_lists and empty_is_an_answer(cells)):
         is_missing |= is_empty
     rows = np.flatnonzero(~is_missing)
     if is_missing.any():
-        warn_of_unlabelled(columns, np.flatnonzero(is_missing), locate)
+        warn_of_unlabelled(columns, np.flatnonzero(is_missing), locate, task)
         cells = [[column[row] for row in rows.tolist()] for column in cells]
     values = task.encode(cells, lambda at: locate(rows[at]))
     if settings.task == settings.metric == "auto":
@@ -7113,7 +7150,9 @@ def empty_is_an_answer(columns: LabelColumns) -> bool:
     return len(columns) == 1 or not any(rows_with(one, set(NO_WORDS)).any() for one in columns)
 
 
-def warn_of_unlabelled(columns: LabelColumns, rows: np.ndarray, locate: RowLocator) -> None:
+def warn_of_unlabelled(
+    columns: LabelColumns, rows: np.ndarray, locate: RowLocator, task: Task
+) -> None:
     """Count the rows that are set aside, by what their label says."""
     spellings = Counter(",".join(column[row].strip() for column in columns) for row in rows)
     found = [
@@ -7125,6 +7164,8 @@ def warn_of_unlabelled(columns: LabelColumns, rows: np.ndarray, locate: RowLocat
         remedy = "If empty means no, write 0"
     if any(spelling.strip(",") for spelling in spellings):
         remedy = "If such a spelling is a class, leave it out of the setting missing_labels"
+    if task.needs_every_column:
+        remedy = "A row needs a number for every target"
     log.warning(
         f"{locate(rows[0])}: {len(rows):,} rows have no label, and are set aside "
         f"({brief_list(found, 4)}). {remedy}"
@@ -9379,8 +9420,8 @@ def require_encoder(root: Path, member: Settings) -> None:
         revision = f" at revision {member.encoder_revision}" if member.encoder_revision else ""
         raise missing_source(
             root,
-            f"The encoder {member.encoder}{revision} is not attached. Attach a dataset with its "
-            "config.json, tokenizer and model.safetensors (`quora-han kaggle push` does), or "
+            f"The encoder {member.encoder}{revision} is not attached. Attach a source with its "
+            "config.json, tokeniser and weights (`quora-han kaggle push` does), or "
             'choose a preset without an encoder: KERNEL_PRESET = "ensemble".',
         ) from None
 
@@ -9626,6 +9667,41 @@ def suitable_c(
     return float(task.inverse_penalty(RIDGE_PENALTIES[best], errors[best]))
 '''
 
+FILES["quora_han/models/devices.py"] = r'''
+"""The libraries that can train on a GPU, and a trial of whether each really does in this process.
+
+A GPU that the driver lists may fail one library and serve the other. So each is tried on its own,
+by a real training step, and one that fails keeps to the CPU for the rest of the process.
+"""
+
+from typing import NamedTuple
+
+from quora_han.core.logs import log_only_to
+
+TENSORFLOW = "TensorFlow"
+PYTORCH = "PyTorch"
+
+
+class Trial(NamedTuple):
+    """How a library's training step went."""
+
+    fault: str  # Why it could not run on the GPU, or "" if it did.
+    notes: list[str]  # What it logged, such as a faster path that failed.
+
+
+def try_gpu(library: str) -> Trial:
+    """Import the library, and have it take a training step on this process's GPU."""
+    notes: list[str] = []
+    with log_only_to(lambda record: notes.append(record.getMessage())):
+        if library == TENSORFLOW:
+            from quora_han.models.neural.probe import tensorflow_gpu_fault
+
+            return Trial(tensorflow_gpu_fault(), notes)
+        from quora_han.models.transformer_torch import torch_gpu_fault
+
+        return Trial(torch_gpu_fault(), notes)
+'''
+
 FILES["quora_han/models/encoder_cache.py"] = r'''
 """Encodes a run's texts: each distinct one once, with progress, and never twice for one user."""
 
@@ -9765,7 +9841,7 @@ from quora_han.core.files import Json
 from quora_han.core.logs import log
 from quora_han.core.process import KERNEL_INPUT
 from quora_han.core.settings import MINILM
-from quora_han.models.encoders import find_encoder, pooling_file, require_extra
+from quora_han.models.encoders import find_encoder, is_kaggle_model, pooling_file, require_extra
 from quora_han.models.sentence_encoder import (
     DESCRIPTION_FILE,
     ONNX_FILE,
@@ -9879,8 +9955,9 @@ def prefix_of(name: str, folder: Path) -> str:
         if prompts.get(key):
             return prompts[key]
     origin = read_config(folder / "config.json").get("_name_or_path", "")
+    names = [own if is_kaggle_model(own) else Path(own).name for own in (name, origin)]
     for pattern, prefix in KNOWN_PREFIXES.items():
-        if any(re.search(pattern, Path(own).name.lower()) for own in (name, origin)):
+        if any(re.search(pattern, own.lower()) for own in names):
             return prefix
     return ""
 
@@ -9977,15 +10054,19 @@ from quora_han.core.errors import InputError
 from quora_han.core.logs import log
 from quora_han.core.process import KERNEL_INPUT
 
-WEIGHT_FILES = "model*.safetensors"
-# The files of an encoder that are fetched, digested and uploaded. None is code or a pickle.
-ENCODER_FILES = ("*.json", "*.txt", "*.model", WEIGHT_FILES)
+# An encoder's config and tokeniser, which are fetched, digested and uploaded with its weights.
+DESCRIBING_FILES = ("*.json", "*.txt", "*.model")
+SAFETENSORS_FILES = "model*.safetensors"
+PICKLED_FILES = "pytorch_model*.bin"  # Used only where there are no safetensors, as for DeBERTa-v3.
+# The handle of a model that Kaggle hosts: OWNER/MODEL/FRAMEWORK/VARIATION/VERSION.
+KAGGLE_MODEL = re.compile(r"(\w[\w.-]*/){4}\d+")
 # Where sentence-transformers saves an encoder's pooling, and its name in a dataset, which is flat.
 POOLING_FILE = "1_Pooling/config.json"
 FLAT_POOLING_FILE = "1_Pooling.config"
 LONGEST_WINDOW = 512  # A frozen encoder reads no more tokens at once, since their cost is squared.
 # A revision that starts with this is the digest of a folder. Any other is one of the hub's.
 FOLDER_REVISION = "sha256:"
+ENCODER_PREFIX = "quora-han-encoder-"  # It starts the name of each dataset that holds an encoder.
 # The most characters that Kaggle allows in a dataset's name.
 LONGEST_SLUG = 50
 
@@ -10036,9 +10117,12 @@ def local_folder(name: str) -> Path | None:
 
 
 def attached_encoder(name: str, kernel_input: Path) -> Path | None:
-    """The dataset that `kaggle push` made of the encoder, or else the only encoder attached."""
-    datasets = [*kernel_input.glob("*"), *kernel_input.glob("datasets/*/*")]
-    encoders = sorted({folder.resolve() for folder in datasets if holds_encoder(folder)})
+    """The Kaggle model or the dataset that `kaggle push` attached, or else the only encoder."""
+    if KAGGLE_MODEL.fullmatch(name):
+        return mounted_model(name.lower(), kernel_input)
+    places = ("*", "datasets/*/*", "models/*/*/*/*/*")
+    mounts = [folder for place in places for folder in kernel_input.glob(place)]
+    encoders = sorted({folder.resolve() for folder in mounts if holds_encoder(folder)})
     for folder in encoders:
         if folder.name == encoder_slug(name):
             return folder
@@ -10048,18 +10132,37 @@ def attached_encoder(name: str, kernel_input: Path) -> Path | None:
     return None
 
 
+def mounted_model(handle: str, kernel_input: Path) -> Path | None:
+    """A Kaggle model's encoder, which may be in a subfolder. An older layout has no owner."""
+    for mount in (kernel_input / "models" / handle, kernel_input / handle.partition("/")[2]):
+        folders = [config.parent for config in mount.rglob("config.json")]
+        if encoders := list(filter(holds_encoder, folders)):
+            return min(encoders)
+    return None
+
+
+def is_kaggle_model(name: str) -> bool:
+    """Whether `name` is the handle of a model that Kaggle hosts, and no folder on this machine."""
+    return bool(KAGGLE_MODEL.fullmatch(name)) and not Path(name).is_dir()
+
+
 def download_encoder(name: str, revision: str) -> Path:
     """Fetch the encoder's files into the hub's cache, unless they are there. Gives their folder."""
     require_extra("huggingface_hub")
     from huggingface_hub import snapshot_download
 
-    try:
+    def fetch(weight_files: str) -> Path:
         folder = snapshot_download(
             name,
             revision=revision or None,
-            allow_patterns=[*ENCODER_FILES, POOLING_FILE],
+            allow_patterns=[*DESCRIBING_FILES, POOLING_FILE, weight_files],
             ignore_patterns="[!1]*/*",  # Other folders hold copies of the model in other formats.
         )
+        return Path(folder)
+
+    try:
+        folder = fetch(SAFETENSORS_FILES)
+        return folder if has_safetensors(folder) else fetch(PICKLED_FILES)
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
         cause = " ".join(str(error).split())
         raise InputError(
@@ -10068,26 +10171,35 @@ def download_encoder(name: str, revision: str) -> Path:
             "there is a network, and pass --set encoder=DIR. In a kernel, `quora-han kaggle push` "
             "attaches it."
         ) from None
-    return Path(folder)
+
+
+def has_safetensors(folder: Path) -> bool:
+    """Whether the folder has weights as safetensors."""
+    return any(folder.glob(SAFETENSORS_FILES))
 
 
 def holds_encoder(folder: Path) -> bool:
-    """Whether the folder has a model's config, and its weights as safetensors."""
-    return (folder / "config.json").is_file() and any(folder.glob(WEIGHT_FILES))
+    """Whether the folder has a model's config and its weights."""
+    has_weights = has_safetensors(folder) or any(folder.glob(PICKLED_FILES))
+    return has_weights and (folder / "config.json").is_file()
 
 
 def check_holds_encoder(folder: Path, name: str) -> None:
-    """Refuse a folder from which no encoder can be loaded safely."""
+    """Refuse a folder from which no encoder can be loaded."""
     if not holds_encoder(folder):
         raise InputError(
-            f"encoder={name}: it lacks config.json or model.safetensors. Other weights are pickles "
-            "and could run code. If you trust it, convert it with save_pretrained."
+            f"encoder={name}: it lacks config.json, or weights in model.safetensors or "
+            "pytorch_model.bin. Name a model in the format that transformers saves."
         )
+    # Without this library, transformers tries another format, and advises installing tiktoken.
+    if any(folder.glob("*.model")) and not (folder / "tokenizer.json").is_file():
+        require_extra("sentencepiece")
 
 
 def encoder_files(folder: Path) -> list[Path]:
     """The files in the folder that belong to the encoder, in a fixed order."""
-    paths = (path for pattern in ENCODER_FILES for path in folder.glob(pattern))
+    patterns = (*DESCRIBING_FILES, SAFETENSORS_FILES if has_safetensors(folder) else PICKLED_FILES)
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
     return sorted(path for path in paths if path.is_file())
 
 
@@ -10109,7 +10221,7 @@ def folder_revision(folder: Path) -> str:
 def encoder_slug(name: str) -> str:
     """The name of the Kaggle dataset that `kaggle push` makes of the encoder."""
     short = re.sub(r"[^a-z0-9]+", "-", Path(name).name.lower()).strip("-")
-    return f"quora-han-encoder-{short}"[:LONGEST_SLUG].strip("-")
+    return f"{ENCODER_PREFIX}{short}"[:LONGEST_SLUG].strip("-")
 '''
 
 FILES["quora_han/models/features.py"] = r'''
@@ -10665,7 +10777,7 @@ class Learner(ABC, Generic[Features]):
 
     uses_vectors: ClassVar[bool] = False  # It reads word vectors.
     uses_encoder: ClassVar[bool] = False  # It starts from the pretrained `encoder`.
-    uses_gpu: ClassVar[bool] = False  # It trains on a GPU, if there is one.
+    gpu_library: ClassVar[str] = ""  # The library with which it can train on a GPU, if any.
     can_be_student: ClassVar[bool] = False  # `train --teacher RUN` gives it soft labels.
     # The kind of member, in `serving/members.py`, that reads its `exported_parts`.
     exported_kind: ClassVar[str | None] = None
@@ -10715,9 +10827,9 @@ class Learner(ABC, Generic[Features]):
         """This learner with other values for some settings, as for a trial of `tune`."""
         return replace(self, member=Member.from_flat(self.member.flat() | values))
 
-    def gpu_fault(self) -> str:
-        """Why this process cannot train the model on its GPU, or "" if it can."""
-        return ""
+    def free_gpu_memory(self) -> None:
+        """Give back what a job held on the GPU, whose next job may be another library's."""
+        return None
 
     def tensorboard_events(self, features: Features, history: list[dict[str, float]]) -> bytes:
         """The content of a fit's TensorBoard file. Empty if the model has none."""
@@ -11269,6 +11381,7 @@ All four read the same weights, so a network that trained on one can predict on 
 - "cudnn", on a GPU: the same in float32.
 - "plain", on a GPU: Keras' layers without cuDNN, for when cuDNN fails.
 
+Where the GPU fails all three of its paths, the work ends up on the CPU's.
 A path's name is shown in the log and stored in a run's metrics.
 """
 
@@ -11276,7 +11389,8 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import TypeAlias, TypeVar
 
 from quora_han.core.errors import InputError, RunError
@@ -11303,8 +11417,10 @@ IMPORTING_PROCESS = os.getpid()
 ERROR_EXCERPT = 300
 # Held while a network is built or traced, so that only one thread does that at a time.
 BUILD_LOCK = threading.RLock()
-# The compute paths that this process has given up on.
-FAILED_PATHS: set[str] = set()
+# The compute paths that this process has given up on, and why.
+FAILED_PATHS: dict[str, str] = {}
+# These come from the work, such as a fit that diverges or a batch too large, and not from the GPU.
+FAULTS_OF_THE_WORK = (InputError, RunError, tf.errors.ResourceExhaustedError)
 # The options that make TensorFlow run a graph as it was written.
 NO_GRAPH_OPTIMISER = tf.compat.v1.ConfigProto(
     graph_options={"rewrite_options": {"disable_meta_optimizer": True}}
@@ -11322,24 +11438,20 @@ def check_tensorflow_is_usable() -> None:
         )
 
 
+@cache
 def has_gpu() -> bool:
-    """Whether TensorFlow sees a GPU."""
-    return bool(tf.config.list_logical_devices("GPU"))
-
-
-def tensorflow_gpu_fault() -> str:
-    """Say why TensorFlow cannot compute on a GPU here, or return "" if it can."""
-    name = f"TensorFlow {tf.__version__}"
-    if not tf.test.is_built_with_cuda():
-        return f"this {name} was built without CUDA"
-    cuda = tf.sysconfig.get_build_info().get("cuda_version") or 12
+    """Whether TensorFlow sees a GPU. One that it cannot even start is hidden from it."""
     try:
-        if not has_gpu():
-            return f"{name} cannot load the CUDA {cuda} libraries or driver that it needs"
-        tf.matmul([[1.0]], [[1.0]]).numpy()
+        return bool(tf.config.list_logical_devices("GPU"))
     except (tf.errors.OpError, RuntimeError) as error:
-        return f"{name} fails on the GPU: {error}"[:ERROR_EXCERPT]
-    return ""
+        log.warning(f"TensorFlow cannot start the GPU ({excerpt(error)})")
+        tf.config.set_visible_devices([], "GPU")
+        return False
+
+
+def excerpt(error: Exception) -> str:
+    """The end of an error, on one line. That is where TensorFlow gives the cause."""
+    return " ".join(str(error).split())[-ERROR_EXCERPT:]
 
 
 def compute_paths(mixed_precision: bool) -> list[str]:
@@ -11347,8 +11459,8 @@ def compute_paths(mixed_precision: bool) -> list[str]:
     if not has_gpu():
         return ["packed"]
     if mixed_precision:
-        return ["mixed", "cudnn", "plain"]
-    return ["cudnn", "plain"]
+        return ["mixed", "cudnn", "plain", "packed"]
+    return ["cudnn", "plain", "packed"]
 
 
 def on_best_path(mixed_precision: bool, work: Callable[[str], Result]) -> Result:
@@ -11358,20 +11470,28 @@ def on_best_path(mixed_precision: bool, work: Callable[[str], Result]) -> Result
     fails, the fault lies with the work: the last error is raised, and no path is given up on.
     """
     check_tensorflow_is_usable()
-    paths = [path for path in compute_paths(mixed_precision) if path not in FAILED_PATHS]
-    failed = []
-    for path in paths:
+    failed = {}
+    for path in compute_paths(mixed_precision):
+        if path in FAILED_PATHS:
+            continue
         try:
-            result = work(path)
+            with placed_for(path):
+                result = work(path)
             break
         except Exception as error:
-            if path == paths[-1]:
+            # The CPU would take hours to meet a fault of the work again.
+            if path == "packed" or (path == "plain" and isinstance(error, FAULTS_OF_THE_WORK)):
                 raise
-            one_line = " ".join(str(error).split())
-            log.warning(f"the {path} path failed ({one_line[-ERROR_EXCERPT:]})")
-            failed.append(path)
+            failed[path] = excerpt(error)
+            outcome = ", so the CPU does the work" if path == "plain" else ""
+            log.warning(f"the {path} path failed ({failed[path]}){outcome}")
     FAILED_PATHS.update(failed)
     return result
+
+
+def placed_for(path: str) -> AbstractContextManager[object]:
+    """Within the block, the CPU's path keeps this thread's tensors off any GPU."""
+    return tf.device("CPU") if path == "packed" and has_gpu() else nullcontext()
 
 
 @contextmanager
@@ -11389,7 +11509,8 @@ def execution_for(path: str) -> Iterator[None]:
             executor_type="SINGLE_THREADED_EXECUTOR", config_proto=NO_GRAPH_OPTIMISER
         )
     try:
-        yield
+        with placed_for(path):
+            yield
     finally:
         context.function_call_options = options_before
 
@@ -11823,7 +11944,13 @@ from quora_han.core.ragged import split_by_size
 from quora_han.core.settings import Member
 from quora_han.models.features import BatchMaker, EmbeddedCorpus
 from quora_han.models.learner import FitInputs, FitResult, Learner, Predictor, Weights, check_finite
-from quora_han.models.neural.backend import check_tensorflow_is_usable, on_best_path, prefetch, tf
+from quora_han.models.neural.backend import (
+    Tensor,
+    check_tensorflow_is_usable,
+    on_best_path,
+    prefetch,
+    tf,
+)
 from quora_han.models.neural.engine import GraphSpec, StepInputs, borrowed_trainer, forward_pass_for
 from quora_han.models.neural.layers import commonest_words
 from quora_han.tasks.task import Task
@@ -11956,9 +12083,8 @@ class NetworkPredictor(Predictor[EmbeddedCorpus]):
         self.member = member
         self.task = task
         self.tuned_words = json.loads(weights["tuned_words"].item())
-        self.weights = {
-            name: tf.constant(value) for name, value in weights.items() if name != "tuned_words"
-        }
+        self.weights = {name: value for name, value in weights.items() if name != "tuned_words"}
+        self.tensors: dict[str, list[Tensor]] = {}  # The weights on each compute path's device.
 
     def logits(self, features: EmbeddedCorpus, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (rows, outputs). Texts of similar length are batched together for speed."""
@@ -11989,7 +12115,9 @@ class NetworkPredictor(Predictor[EmbeddedCorpus]):
                 f"The weights of {self.member.name} do not fit its settings. Copy the run again, "
                 "and load any plug-in as it was in training."
             )
-        weights = [self.weights[name] for name in forward_pass.shapes]
+        if path not in self.tensors:
+            self.tensors[path] = [tf.constant(self.weights[name]) for name in forward_pass.shapes]
+        weights = self.tensors[path]
         make_batch = BatchMaker(features, self.tuned_words)
 
         def pack(rows: np.ndarray) -> StepInputs:
@@ -12387,6 +12515,7 @@ from functools import partial
 
 import numpy as np
 
+from quora_han.models.devices import TENSORFLOW
 from quora_han.models.features import EmbeddedCorpus, Texts
 from quora_han.models.learner import (
     FitInputs,
@@ -12403,7 +12532,7 @@ class NetworkLearner(Learner[EmbeddedCorpus]):
     """What all networks share. They read word vectors, and TensorFlow trains them in batches."""
 
     uses_vectors = True
-    uses_gpu = True
+    gpu_library = TENSORFLOW
     can_be_student = True
 
     def prepare(self, texts: Texts) -> EmbeddedCorpus:
@@ -12429,12 +12558,6 @@ class NetworkLearner(Learner[EmbeddedCorpus]):
         from quora_han.models.neural.fit import NetworkPredictor
 
         return NetworkPredictor(self.member, self.task, weights)
-
-    def gpu_fault(self) -> str:
-        """Why TensorFlow cannot use this process's GPU, or "" if it can."""
-        from quora_han.models.neural.backend import tensorflow_gpu_fault
-
-        return tensorflow_gpu_fault()
 
     def tensorboard_events(
         self, features: EmbeddedCorpus, history: list[dict[str, float]]
@@ -12899,6 +13022,55 @@ def check_plugin_model(name: str, model: keras.Model, dim: int) -> None:
             "Pass mask=mask to recurrent and attention layers, and zero the padding before a "
             "convolution or a pooling: states * ops.expand_dims(ops.cast(mask, 'float32'), -1)."
         )
+'''
+
+FILES["quora_han/models/neural/probe.py"] = r'''
+"""Finds out whether TensorFlow can train on this process's GPU.
+
+A matrix product proves little: it passes without cuDNN, and without the libdevice with which
+TensorFlow compiles an optimiser's arithmetic. So the probe is a step of a small HAN with a CNN.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from quora_han.core.config import DataShape, load_settings, resolve_member
+from quora_han.models.neural import backend
+from quora_han.models.neural.backend import tf
+from quora_han.models.neural.engine import GraphSpec, Trainer
+from quora_han.tasks.binary import Binary
+
+PROBE_WIDTH = 8  # Of the word vectors, and of each layer.
+
+
+@cache
+def tensorflow_gpu_fault() -> str:
+    """Say why TensorFlow cannot train on a GPU here, or return "" if it can."""
+    name = f"TensorFlow {tf.__version__}"
+    if backend.has_gpu():
+        path = backend.on_best_path(mixed_precision=True, work=take_step)
+        return (
+            f"{name} fails on the GPU: {backend.FAILED_PATHS['plain']}" if path == "packed" else ""
+        )
+    if not tf.test.is_built_with_cuda():
+        return f"this {name} was built without CUDA"
+    cuda = tf.sysconfig.get_build_info().get("cuda_version") or 12
+    return f"{name} cannot load the CUDA {cuda} libraries or driver that it needs"
+
+
+def take_step(path: str) -> str:
+    """Train a small network for one step on a compute path, and return the path."""
+    settings = load_settings("standard", units=PROBE_WIDTH, attention_units=PROBE_WIDTH)
+    member = resolve_member("probe", settings, DataShape(rows=1000), {})
+    spec = GraphSpec(member, Binary(), PROBE_WIDTH, path)
+    with backend.BUILD_LOCK:
+        trainer = Trainer(spec)
+    trainer.start(np.random.default_rng(0))
+    step_inputs = trainer.pack(spec.example_batch(), np.ones((1, 1)), seed=(0, 0))
+    trainer.step(step_inputs, member.learning_rate)
+    trainer.loss_sum.numpy()  # A GPU reports a fault only when its result is fetched.
+    return path
 '''
 
 FILES["quora_han/models/neural/recurrent.py"] = r'''
@@ -13524,6 +13696,7 @@ SHARED_ROLE = 2
 COMPARED_PAIRS = 5000  # So many are compared at a time, to bound the memory.
 # The few figures of likeness or of size are scaled up, so that the penalty spares them.
 FIGURE_SCALE = 3
+LONGEST_WORD = 20  # A longer token counts as this, lest one link pass for a text of hard words.
 COSINE_BENDS = np.array([0.2, 0.4, 0.6, 0.8], np.float32)  # A target may bend at these.
 # Beside the difference of two encodings, their product and the two themselves count this much.
 LESSER_SCALE = 0.5
@@ -13578,7 +13751,7 @@ def text_sizes(corpus: Corpus) -> np.ndarray:
     """
     offsets = corpus.token_offsets()
     tokens = np.diff(offsets)
-    word_lengths = np.array([max(len(word), 1) for word in corpus.vocabulary])
+    word_lengths = np.clip([len(word) for word in corpus.vocabulary], 1, LONGEST_WORD)
     characters = np.add.reduceat(word_lengths[corpus.tokens], offsets[:-1])
     distinct = np.bincount(np.unique(segment_ids(tokens) << 32 | corpus.tokens) >> 32)
     sentences = np.diff(corpus.document_offsets)
@@ -13842,12 +14015,16 @@ comes from a fold's training rows, and an exported model predicts with the same 
 """
 
 import json
+import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Self, TypedDict
 
 import numpy as np
 
+from quora_han.core.errors import brief_repr
+from quora_han.core.logs import log
 from quora_han.data.columns import ID_NAME
 from quora_han.data.side_columns import category_key, side_number
 from quora_han.models.dense_layer import DenseLayerLearner, layer_logits
@@ -13863,6 +14040,7 @@ MOST_CATEGORIES = 500  # Of one column. The rarer ones count as unseen.
 MOST_CATEGORY_CELLS = 200_000_000  # With many rows, fewer categories are kept.
 # A column of numbers that has no more values than this may hold codes, so each is a category too.
 MOST_CODES = 30
+NOTABLE_UNREADABLE_SHARE = 0.1
 
 
 class Column(NamedTuple):
@@ -13945,6 +14123,31 @@ def column_features(column: Column, coding: ColumnCoding) -> np.ndarray:
     return np.hstack(features, dtype=np.float32)[column.codes]
 
 
+def unreadable_cell(column: Column, coding: ColumnCoding) -> str:
+    """An example, if many of the cells in a column of numbers are not numbers; or else ""."""
+    if not coding["quantiles"]:
+        return ""
+    known = {"", *coding["categories"]}
+    is_unreadable = np.array(
+        [
+            math.isnan(side_number(cell, coding["decimal_comma"]))
+            and category_key(cell) not in known
+            for cell in column.cells
+        ]
+    )
+    are_many = is_unreadable[column.codes].sum() > NOTABLE_UNREADABLE_SHARE * len(column.codes)
+    return column.cells[is_unreadable.argmax()] if are_many else ""
+
+
+@lru_cache(maxsize=1000)  # Each fold's model meets the same cells, and one warning is enough.
+def warn_of_unreadable(name: str, cell: str) -> None:
+    """Say that the cells like this one tell the model nothing."""
+    log.warning(
+        f"the side column {name!r} was numbers in training, so cells such as {brief_repr(cell)} "
+        "count as missing. Write them as plain numbers"
+    )
+
+
 def number_features(numbers: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     """Each number, its rank and the bumps, as (numbers, 2 + BUMPS). NaN gets their means."""
 
@@ -14015,6 +14218,9 @@ class TablePredictor(Predictor[SideTable]):
 
     def logits(self, features: SideTable, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (len(rows), outputs)."""
+        for name, coding in self.coding["side"].items():
+            if cell := unreadable_cell(features.side[name].take(rows), coding):
+                warn_of_unreadable(name, cell)
         return layer_logits(CodedTable(features, self.coding), rows, self.weights)
 '''
 
@@ -14033,6 +14239,7 @@ import numpy as np
 from quora_han.core.logs import log
 from quora_han.core.settings import Settings
 from quora_han.data.text_rules import TextRules
+from quora_han.models.devices import PYTORCH
 from quora_han.models.encoders import find_encoder, require_extra
 from quora_han.models.features import PackedStrings, Texts, packed_strings
 from quora_han.models.learner import (
@@ -14053,7 +14260,7 @@ class TransformerLearner(Learner[PackedStrings]):
     """`model=transformer`: the pretrained `encoder`, fine-tuned under a new last layer."""
 
     uses_encoder = True
-    uses_gpu = True
+    gpu_library = PYTORCH
     can_be_student = True
     exported_kind = "encoders"
 
@@ -14084,9 +14291,9 @@ class TransformerLearner(Learner[PackedStrings]):
 
     def fit(self, features: PackedStrings, fitting: FitInputs) -> FitResult:
         """Fine-tune the encoder with PyTorch."""
-        from quora_han.models.transformer_torch import fit_transformer
+        from quora_han.models.transformer_torch import FineTuning
 
-        return fit_transformer(self.member, self.task, features, fitting)
+        return FineTuning(self.member, self.task, features, fitting).run()
 
     def load(self, weights: Weights) -> Predictor[PackedStrings]:
         """The fine-tuned encoder. It needs none of the pretrained one's files."""
@@ -14095,15 +14302,11 @@ class TransformerLearner(Learner[PackedStrings]):
 
         return EncoderModel.restored(weights, self.member, self.task)
 
-    def gpu_fault(self) -> str:
-        """Why PyTorch cannot use this process's GPU, or "" if it can."""
-        from quora_han.models.transformer_torch import torch
+    def free_gpu_memory(self) -> None:
+        """PyTorch keeps the memory of freed tensors until it is asked for it."""
+        from quora_han.models.transformer_torch import empty_gpu_cache
 
-        if not torch.cuda.is_available():
-            return f"PyTorch {torch.__version__} finds no GPU that it can use"
-        # This raises if PyTorch sees the GPU but cannot run anything on it.
-        torch.ones(1, device="cuda").sum().item()
-        return ""
+        empty_gpu_cache()
 
     def search_ranges(self) -> SearchRanges:
         """How fast and how long the encoder is fine-tuned."""
@@ -14126,13 +14329,16 @@ the libraries always load in an order that is safe beside TensorFlow.
 
 from __future__ import annotations
 
+import gc
 import json
 import math
+import pickle
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -14144,7 +14350,7 @@ from quora_han.core.logs import log
 from quora_han.core.process import PROCESS_IS_OURS
 from quora_han.core.ragged import offsets_of, ragged_take
 from quora_han.core.settings import Member
-from quora_han.models.encoders import find_encoder
+from quora_han.models.encoders import find_encoder, has_safetensors
 from quora_han.models.features import LONGEST_TOKEN, PackedStrings
 from quora_han.models.learner import (
     TENSOR_FILE,
@@ -14200,9 +14406,46 @@ if PROCESS_IS_OURS.is_set():
     transformers.logging.disable_progress_bar()
 
 
+@cache
+def torch_gpu_fault() -> str:
+    """Say why PyTorch cannot train on a GPU here, or return "" if it can.
+
+    It lists a GPU for which its build has no kernels, so only a real step can tell.
+    """
+    name = f"PyTorch {torch.__version__}"
+    if not torch.cuda.is_available():
+        if torch.version.cuda is None:
+            return f"this {name} was built without CUDA"
+        return f"{name} finds no GPU that its CUDA {torch.version.cuda} can use"
+    try:
+        take_step("cuda")
+    except Exception as error:  # CUDA's faults come as errors of several kinds.
+        cause = " ".join(str(error).split())
+        log.warning(f"{name} fails on the GPU ({cause:.300}), so the CPU does the work")
+        return f"{name} fails on the GPU: {cause:.300}"
+    return ""
+
+
+def take_step(device: str) -> None:
+    """One step of attention and AdamW. It draws no random number, so no generator moves."""
+    with torch.inference_mode(False), torch.enable_grad():
+        weight = torch.eye(8, device=device, requires_grad=True)
+        states = (weight @ weight)[None, None]
+        torch.nn.functional.scaled_dot_product_attention(states, states, states).sum().backward()
+        torch.optim.AdamW([weight], fused=True).step()
+        weight.sum().item()  # A GPU reports a fault only when its result is fetched.
+
+
 def torch_device() -> torch.device:
-    """The GPU if PyTorch can use one, or else the CPU."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """The GPU if PyTorch can train on it, or else the CPU."""
+    return torch.device("cpu" if torch_gpu_fault() else "cuda")
+
+
+def empty_gpu_cache() -> None:
+    """Give the driver the memory of every tensor that is no longer in use."""
+    if not torch_gpu_fault():
+        gc.collect()  # A model's modules refer to each other.
+        torch.cuda.empty_cache()
 
 
 @contextmanager
@@ -14211,7 +14454,8 @@ def seeded_torch(seed: int) -> Iterator[None]:
 
     A process has only one such generator, so threads take turns.
     """
-    with TORCH_RANDOM_LOCK, torch.random.fork_rng(range(torch.cuda.device_count())):
+    gpus = 0 if torch_gpu_fault() else torch.cuda.device_count()
+    with TORCH_RANDOM_LOCK, torch.random.fork_rng(range(gpus)):
         torch.manual_seed(seed)
         yield
 
@@ -14230,11 +14474,16 @@ class EncoderModel(Predictor[PackedStrings]):
     """An encoder, its tokeniser, and a linear last layer on the mean of the encoder's states."""
 
     def __init__(
-        self, encoder: transformers.PreTrainedModel, tokenizer: tokenizers.Tokenizer, outputs: int
+        self,
+        encoder: transformers.PreTrainedModel,
+        tokenizer: tokenizers.Tokenizer,
+        outputs: int,
+        mixed_precision: bool,
     ) -> None:
         self.tokenizer = tokenizer
         self.padding_id = getattr(encoder.config, "pad_token_id", None) or 0
         self.device = torch_device()
+        self.predicts_in_half = mixed_precision and self.device.type == "cuda"
         last = torch.nn.Linear(encoder.config.hidden_size, outputs)
         self.network = torch.nn.ModuleDict({"encoder": encoder, "last": last})
         self.network.to(self.device, torch.float32).eval()
@@ -14250,7 +14499,7 @@ class EncoderModel(Predictor[PackedStrings]):
                     f"encoder={member.encoder} cannot be used ({error!s:.200}). Name an encoder "
                     "that transformers knows, with its tokeniser. Code from the hub is never run."
                 ) from None
-            return cls(encoder, tokenizer, task.outputs)
+            return cls(encoder, tokenizer, task.outputs, member.mixed_precision)
 
     @classmethod
     def restored(cls, weights: Weights, member: Member, task: Task) -> Self:
@@ -14261,7 +14510,7 @@ class EncoderModel(Predictor[PackedStrings]):
             # Building the layers draws random numbers, which must not move the caller's generator.
             with seeded_torch(0):
                 encoder = transformers.AutoModel.from_config(config, trust_remote_code=False)
-                model = cls(encoder, tokenizer, task.outputs)
+                model = cls(encoder, tokenizer, task.outputs, member.mixed_precision)
             model.network.load_state_dict(safetensors.torch.load(weights[TENSOR_FILE].tobytes()))
         except (KeyError, RuntimeError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(
@@ -14356,11 +14605,19 @@ class EncoderModel(Predictor[PackedStrings]):
         A CPU predicts in float32, so that a text's result does not depend on the rest of its batch.
         """
         tokens = self.tokenise(features, rows)
-        by_length = np.argsort(np.diff(tokens.offsets), kind="stable")
-        logits = np.empty((len(rows), self.network.last.out_features), np.float32)
-        on_gpu = self.device.type == "cuda"
-        with torch.inference_mode(), torch.autocast(self.device.type, enabled=on_gpu):
-            for start in range(0, len(rows), PREDICTED_ROWS):
+        logits = self.predict(tokens, np.arange(len(rows)), self.predicts_in_half)
+        if self.predicts_in_half:  # Some encoders' states are too large for float16.
+            overflowed = np.flatnonzero(~np.isfinite(logits).all(axis=1))
+            logits[overflowed] = self.predict(tokens, overflowed, in_half=False)[overflowed]
+        return logits
+
+    def predict(self, tokens: TokenIds, texts: np.ndarray, in_half: bool) -> np.ndarray:
+        """A row of logits for each text of `tokens`. Only those numbered `texts` are filled in."""
+        lengths = np.diff(tokens.offsets)
+        by_length = texts[np.argsort(lengths[texts], kind="stable")]
+        logits = np.empty((len(lengths), self.network.last.out_features), np.float32)
+        with torch.inference_mode(), torch.autocast(self.device.type, torch.float16, in_half):
+            for start in range(0, len(texts), PREDICTED_ROWS):
                 batch = by_length[start : start + PREDICTED_ROWS]
                 for part, part_logits in self.passes(tokens, batch):
                     logits[part] = part_logits.cpu().numpy()
@@ -14390,9 +14647,14 @@ def read_pretrained(
 
     if torch_device().type == "cpu":
         options["attn_implementation"] = "eager"  # With dropout, a CPU's fused attention is slower.
-    encoder, loading = transformers.AutoModel.from_pretrained(
-        folder, use_safetensors=True, output_loading_info=True, **options
-    )
+    # Older weights are a pickle. With `weights_only`, PyTorch reads its tensors and runs no code.
+    options |= {"use_safetensors": has_safetensors(folder), "weights_only": True}
+    try:
+        encoder, loading = transformers.AutoModel.from_pretrained(
+            folder, output_loading_info=True, **options
+        )
+    except pickle.UnpicklingError:
+        raise ValueError("its pytorch_model.bin is damaged, or holds more than tensors") from None
 
     # transformers would carry on with random weights, or with a tokeniser that knows no word.
     missing = [key for key in loading["missing_keys"] if "pooler" not in key]
@@ -14401,11 +14663,22 @@ def read_pretrained(
     if tokenizer.get_vocab_size() <= len(wrapper.all_special_ids):
         raise ValueError("it has no tokenizer.json")
 
-    if hasattr(config, "max_position_embeddings"):
-        max_tokens = min(max_tokens, config.max_position_embeddings - 2)  # RoBERTa skips two.
     tokenizer.no_padding()
-    tokenizer.enable_truncation(max_tokens)
+    tokenizer.enable_truncation(min(max_tokens, most_positions(encoder) or max_tokens))
     return encoder, tokenizer
+
+
+def most_positions(encoder: transformers.PreTrainedModel) -> int | None:
+    """How many tokens the encoder can place, or None if it has no limit."""
+    config = encoder.config
+    positions = getattr(config, "max_position_embeddings", 0)
+    # DeBERTa-v3 names a number of positions, but reads only the distances between tokens.
+    if positions <= 0 or not getattr(config, "position_biased_input", True):
+        return None
+    table = getattr(getattr(encoder, "embeddings", None), "position_embeddings", None)
+    padding_id = getattr(table, "padding_idx", None)
+    # RoBERTa and its kin number their positions from just after the padding id.
+    return positions if padding_id is None else positions - padding_id - 1
 
 
 def parts_of_like_length(lengths: np.ndarray, device: str) -> list[np.ndarray]:
@@ -14482,16 +14755,6 @@ def random_batches(random: np.random.Generator, rows: int, count: int) -> Iterat
     """Batches of row numbers without end: each epoch is a new shuffle, cut into `count` batches."""
     while True:
         yield from np.array_split(random.permutation(rows), count)
-
-
-def fit_transformer(
-    member: Member, task: Task, features: PackedStrings, fitting: FitInputs
-) -> FitResult:
-    """Fine-tune the member's encoder on `fitting.rows`."""
-    try:
-        return FineTuning(member, task, features, fitting).run()
-    finally:
-        torch.cuda.empty_cache()  # The GPU's next job may be TensorFlow's.
 
 
 class FineTuning:
@@ -14716,7 +14979,8 @@ class Binary(SigmoidOutputs):
         if rows == 0:
             raise InputError(
                 f"{source}: one class only, as no row is {kind}. Add rows of both classes, "
-                "or check the settings label_column and positive_label."
+                "or check the settings label_column and positive_label. Fractions count as "
+                "positive from 0.5 on; to predict the fractions themselves, pass --metric rmse."
             )
         if rows < folds:
             raise InputError(
@@ -14985,7 +15249,7 @@ from quora_han.tasks.label_cells import could_be_numbered_labels
 from quora_han.tasks.labels import NO_WORDS, YES_WORDS, count_classes, label_key
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.tasks.multilabel import Multilabel
-from quora_han.tasks.numbers import are_soft_labels, holds_fractions
+from quora_han.tasks.numbers import are_shares_of_one, are_soft_labels, holds_fractions
 from quora_han.tasks.regression import Regression
 from quora_han.tasks.task import LabelColumns, RowLocator, Task
 
@@ -15064,6 +15328,8 @@ def task_of_fractions(columns: LabelColumns, settings: RunSettings) -> str:
     if may_be_lists and could_be_numbered_labels(set(columns[0])):
         return ""
     if settings.metric != "auto":
+        if are_shares_of_one(columns):
+            return Multiclass.name
         soft = Binary.name if len(columns) == 1 else Multilabel.name
         return soft if are_soft_labels(chain(*columns)) else ""
     keys = Counter(label_key(cell) for cell in chain(*columns) if cell.strip())
@@ -15198,7 +15464,7 @@ class Classification(Task):
     def review_labels(self, columns: LabelColumns, targets: np.ndarray, are_new: bool) -> None:
         """Mention soft labels, spellings that were merged, and a class that may mean no label."""
         if (targets != self.scored_targets(targets)).any():
-            log.info("soft labels: they train as they are, and are cut at 0.5 to be scored")
+            log.info("soft labels: they train as they are, and are rounded to be scored")
         elif are_new and len(columns) == 1:
             spellings = list(dict.fromkeys(columns[0]))
             if self.has_label_lists:
@@ -16203,14 +16469,14 @@ from quora_han.tasks.labels import (
     warn_of_rare,
 )
 from quora_han.tasks.metrics import Predictions, target_rate
-from quora_han.tasks.numbers import numbers_in
+from quora_han.tasks.numbers import are_shares_of_one, numbers_in
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
 LONGEST_RATING_SCALE = 11  # From 0 to 10.
 
 
 class Multiclass(ManyOutputs):
-    """Targets are one-hot. No class is the positive one, so `positive_weight` has no effect."""
+    """Targets are one-hot, or shares. No class is positive, so `positive_weight` has no effect."""
 
     name = "multiclass"
     default_metric = "accuracy"
@@ -16226,10 +16492,13 @@ class Multiclass(ManyOutputs):
         return sorted_classes(columns[0], locate)
 
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
-        """From one column of class names, or from a column of 0 and 1 for each class."""
+        """From one column of class names, or from a column of 0 and 1, or of shares, for each."""
         if len(columns) == 1:
             numbers = class_numbers(columns[0], self.classes, locate)
             return np.eye(self.outputs, dtype=np.int8)[numbers]
+        if len(columns) == self.outputs and are_shares_of_one(columns):
+            shares = np.column_stack([numbers_in(cells) for cells in columns])
+            return shares / shares.sum(axis=1, keepdims=True)
         targets = indicator_targets(columns, self.classes, locate)
         wrong = np.flatnonzero(targets.sum(axis=1) != 1)
         if len(wrong):
@@ -16238,6 +16507,10 @@ class Multiclass(ManyOutputs):
                 "Correct the row, or pass --set task=multilabel."
             )
         return targets
+
+    def scored_targets(self, targets: np.ndarray) -> np.ndarray:
+        """A row of shares is scored as its largest one's class."""
+        return np.eye(self.outputs, dtype=np.int8)[targets.argmax(axis=1)]
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         """The classes."""
@@ -16431,13 +16704,15 @@ FILES["quora_han/tasks/numbers.py"] = r'''
 import math
 import re
 from collections.abc import Collection, Iterable
+from itertools import chain
 from unicodedata import normalize
 
 import numpy as np
 
 from quora_han.core.errors import InputError, brief_repr
-from quora_han.tasks.task import RowLocator
+from quora_han.tasks.task import LabelColumns, RowLocator
 
+SHARES_ROUNDING = 0.02  # Shares that were rounded may add up to this much more or less than 1.
 WITH_POINT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 WITH_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", re.ASCII)
 WITH_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][-+]?\d+)?", re.ASCII)
@@ -16484,6 +16759,11 @@ def checked_numbers(cells: list[str], name: str, locate: RowLocator) -> np.ndarr
         return InputError(f"{locate(cells.index(cell))}: {name!r} is {brief_repr(cell)}, {cause}")
 
     numbers = numbers_in(cells)
+    if np.isnan(numbers).all() and len(cells) > 1:
+        raise fault(
+            cells[0],
+            "and no row has a number. Write ordered labels as numbers, or check label_column.",
+        )
     if np.isnan(numbers).any():
         raise fault(
             cells[np.isnan(numbers).argmax()],
@@ -16514,6 +16794,15 @@ def are_soft_labels(cells: Iterable[str]) -> bool:
     """Whether all the filled cells are numbers from 0 to 1, and some lie between the two."""
     distinct = {cell for cell in cells if cell.strip()}
     return holds_fractions(distinct) and all(0 <= number <= 1 for number in numbers_in(distinct))
+
+
+def are_shares_of_one(columns: LabelColumns) -> bool:
+    """Whether these are several columns of soft labels that add up to 1 in each filled row."""
+    if len(columns) < 2 or not are_soft_labels(chain(*columns)):
+        return False
+    shares = np.column_stack([numbers_in(cells) for cells in columns])
+    totals = shares[~np.isnan(shares).all(axis=1)].sum(axis=1)
+    return bool((np.abs(totals - 1) <= SHARES_ROUNDING).all())
 '''
 
 FILES["quora_han/tasks/regression.py"] = r'''
@@ -16550,6 +16839,9 @@ MOST_STRATA = 10
 ROWS_FOR_A_STRATUM = 50
 # An error of this many times the usual one more likely comes from the label than from the model.
 OUTLYING_ERROR = 4
+STRAY_SHARE = 0.01  # Among whole numbers, fractions in fewer of the rows are taken for slips.
+# A target this many times as far from the median as the middle 90% are wide may be a code.
+OUTLYING_TARGET = 20
 
 
 @dataclass(frozen=True)
@@ -16580,6 +16872,7 @@ class Regression(Task):
     ranking_name = "correlation"
     report_template = "report_regression.html"
     follows_text_size = True
+    needs_every_column = True
     quantity = "estimate"
     threshold_name = "cut points"
 
@@ -16615,6 +16908,8 @@ class Regression(Task):
             raise InputError(f"{source}: every row has the same target. Check label_column.")
         for name in np.array(self.classes, object)[is_constant]:
             log.warning(f"{source}: the target {brief_repr(name)} is the same in every row")
+        for name, column in zip(self.classes, targets.T, strict=True):
+            warn_of_odd_target(column, name, source)
         if isinstance(self.threshold, float) or target_rate(self.threshold):
             raise InputError(
                 f"threshold={self.threshold} has no meaning for numbers. Leave it out."
@@ -16640,7 +16935,7 @@ class Regression(Task):
             scales=scales,
             lowest=0.0 if are_amounts else None,
             highest=1.0 if are_amounts and targets.max() <= 1 else None,
-            ratings=[] if self.is_graded else np.unique(targets).tolist(),
+            ratings=[] if self.is_graded else np.unique(targets[~is_stray(targets)]).tolist(),
         )
 
     def stored(self) -> Json:
@@ -16819,6 +17114,29 @@ class Regression(Task):
         """The rows with an error far beyond the usual one."""
         squares = (predictions.probabilities - predictions.targets) ** 2
         return (squares > OUTLYING_ERROR**2 * squares.mean(axis=0)).any(axis=1)
+
+
+def is_stray(targets: np.ndarray) -> np.ndarray:
+    """Whether each target is one of a very few fractions among whole numbers."""
+    is_fraction = targets % 1 != 0
+    return is_fraction & (is_fraction.mean() < STRAY_SHARE)
+
+
+def warn_of_odd_target(targets: np.ndarray, name: str, source: Path) -> None:
+    """Point out a value that is likely a slip, or a code such as -999. One would sway the fit."""
+    if len(strays := targets[is_stray(targets)]):
+        log.warning(
+            f"{source}: nearly all of {name!r} are whole numbers, but {len(strays)} are not, such "
+            f"as {strays[0]:g}. If those are slips, correct them"
+        )
+    low, median, high = np.quantile(targets, (0.05, 0.5, 0.95))
+    farthest = targets[np.abs(targets - median).argmax()]
+    if high > low and abs(farthest - median) > OUTLYING_TARGET * (high - low):
+        log.warning(
+            f"{source}: {name!r} is mostly from {low:g} to {high:g}, but reaches {farthest:g}. If "
+            "that means no value, name it in the setting missing_labels. If the tail is real, "
+            "train on the target's logarithm"
+        )
 '''
 
 FILES["quora_han/tasks/regression_metrics.py"] = r'''
@@ -16996,6 +17314,7 @@ class Task(ABC):
     samples_every_stratum: ClassVar[bool] = False  # `train_rows` must keep enough rows of each.
     has_label_lists: ClassVar[bool] = False  # A cell lists labels, so an empty one is an answer.
     has_usual_penalty: ClassVar[bool] = False  # A linear model need not search for its own.
+    needs_every_column: ClassVar[bool] = False  # One empty label cell leaves a row unlabelled.
     follows_text_size: ClassVar[bool] = False  # As a mark does, so TF-IDF reads that too.
     quantity: ClassVar[str] = "probability"  # What a reader is told that `probabilities` are.
     value_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # Of a probability.
@@ -17501,6 +17820,7 @@ them into memory.
 import math
 import pickle
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17603,7 +17923,13 @@ def run_job(job: Job, scratch: Path, report: Callable[[float], None] = lambda _:
     cpu_before = time.process_time()
     notes: list[str] = []
     with log_only_to(lambda record: notes.append(record.getMessage())):
-        result = fit_and_predict(job, scratch, report)
+        try:
+            result = fit_and_predict(job, scratch, report)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They would keep the model in memory.
+            raise
+        finally:
+            job.learner.free_gpu_memory()
     result.notes = notes
     result.usage = {
         "seconds": time.monotonic() - began,
@@ -18791,7 +19117,7 @@ class Scheduler:
         self.done = self.storage.saved  # Each model's finished folds.
         self.complete_count = len(self.complete())
         self.started: set[PlannedModel] = set()  # Their jobs are queued, so their shares are fixed.
-        # The models to start before the plan is fitted again, by the workers' `has_gpu`.
+        # The models to start before the plan is fitted again, by whether the workers have GPUs.
         self.upcoming: dict[bool, deque[PlannedModel]] = {True: deque(), False: deque()}
         self.model_of: dict[QueuedJob, PlannedModel] = {}
         self.costs: dict[str, Cost] = {}  # The newest measurement of each member.
@@ -18852,7 +19178,7 @@ class Scheduler:
 
     def start_next_model(self, worker: Worker) -> None:
         """Queue the missing folds of the next model that suits `worker`, if there is one."""
-        upcoming = self.upcoming[worker.has_gpu]
+        upcoming = self.upcoming[bool(worker.gpu_libraries)]
         if not upcoming:
             upcoming.extend(self.plan_ahead(worker))
         if upcoming:
@@ -18893,7 +19219,8 @@ class Scheduler:
     def free_at(self, peer: Worker) -> list[float]:
         """When each worker of the same kind as `peer` is expected to come free."""
         now = self.now()
-        times = {id(worker): now for worker in self.workers if worker.has_gpu == peer.has_gpu}
+        peers = [worker for worker in self.workers if worker.gpu_libraries == peer.gpu_libraries]
+        times = {id(worker): now for worker in peers}
         for queued, worker in self.dispatcher.running.values():
             cost = self.costs.get(self.model_of[queued].member)
             if cost and id(worker) in times and not queued.job.probe:
@@ -19483,7 +19810,7 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import (
     FIRST_COMPLETED,
     BrokenExecutor,
@@ -19506,6 +19833,7 @@ from quora_han.core.process import (
     visible_gpus,
     worker_devices,
 )
+from quora_han.models.devices import Trial, try_gpu
 from quora_han.models.learner import Learner
 from quora_han.training.jobs import Job, JobResult, run_job
 
@@ -19522,7 +19850,7 @@ shared_progress: ctypes.c_double
 class Worker(Protocol):
     """A place where one job runs at a time."""
 
-    has_gpu: bool
+    gpu_libraries: Collection[str]  # Those that can train on its GPU. None, if it has no GPU.
 
     def submit(self, job: Job) -> Future[JobResult]:
         """Start the job. If the worker dies, the future raises BrokenExecutor."""
@@ -19539,11 +19867,11 @@ class JobStopped(BaseException):
 
 
 class ThreadWorker:
-    """Runs jobs on a thread of this process. `device` names its GPU, or is empty for the CPU."""
+    """Runs jobs on a thread of this process."""
 
-    def __init__(self, scratch: Path, device: str) -> None:
+    def __init__(self, scratch: Path, gpu_libraries: Collection[str]) -> None:
         self.scratch = scratch
-        self.has_gpu = bool(device)
+        self.gpu_libraries = gpu_libraries
         self.executor = ThreadPoolExecutor(1)
         self.share_done = 0.0
         self.closed = False
@@ -19575,10 +19903,16 @@ class ProcessWorker:
     The process sees only the GPU `device`, or none if that is empty. It calls `set_up` first.
     """
 
-    def __init__(self, scratch: Path, device: str, set_up: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        scratch: Path,
+        device: str,
+        gpu_libraries: Collection[str],
+        set_up: Callable[[], object],
+    ) -> None:
         self.scratch = scratch
         self.device = device
-        self.has_gpu = bool(device)
+        self.gpu_libraries = gpu_libraries
         self.set_up = set_up
         self.share_done = multiprocessing.RawValue("d", 0.0)
         self.start()
@@ -19675,53 +20009,69 @@ def local_workers(
 
     `learners` has one entry for each job to come, and `scratch` holds those jobs' data. Each worker
     process calls `set_up` as it starts. With `set_up=None` all the workers are threads, and a lone
-    worker always is one. If a GPU proves unusable, CPU workers are opened instead.
+    worker always is one. The jobs of a library that cannot use the GPUs go to the CPU's workers.
     """
-    gpu_learners = [learner for learner in learners if learner.uses_gpu]
-    cpu_jobs = len(learners) - len(gpu_learners)
-    usable_gpus = visible_gpus() if gpu_learners else []
+    job_libraries = [learner.gpu_library for learner in learners]
+    libraries = [name for name in dict.fromkeys(job_libraries) if name]
+    gpus = visible_gpus() if libraries else []
     if set_up is None:
-        usable_gpus = usable_gpus[:1]  # Only a process can be given a GPU of its own.
+        gpus = gpus[:1]  # Only a process can be given a GPU of its own.
 
-    for gpus in (usable_gpus, []):  # The second try, without GPUs, cannot fail the check.
-        devices = worker_devices(workers, gpus, len(gpu_learners), cpu_jobs)
-        with opened_workers(scratch, devices, set_up) as opened:
-            if fault := find_gpu_fault(opened, gpu_learners):
-                log.warning("no GPU can be used, so the CPU cores do the work: %s", fault)
+    while True:  # A fault changes which workers are needed, and may have killed one.
+        gpu_jobs = sum(library in libraries for library in job_libraries)
+        devices = worker_devices(workers, gpus, gpu_jobs, len(learners) - gpu_jobs)
+        with opened_workers(scratch, devices, tuple(libraries), set_up) as opened:
+            if failed := next((name for name in libraries if not trains_on_gpus(opened, name)), ""):
+                libraries.remove(failed)
                 continue
             processes = sum(isinstance(worker, ProcessWorker) for worker in opened)
             where = f"{processes} worker processes" if processes else "this process"
-            log.info("devices: %d cores, %d GPUs; jobs run in %s", core_count(), len(gpus), where)
+            gpu_count = len(gpus) if libraries else 0
+            log.info("devices: %d cores, %d GPUs; jobs run in %s", core_count(), gpu_count, where)
             yield opened
             return
 
 
 @contextmanager
 def opened_workers(
-    scratch: Path, devices: Sequence[str], set_up: Callable[[], object] | None
+    scratch: Path,
+    devices: Sequence[str],
+    libraries: Collection[str],
+    set_up: Callable[[], object] | None,
 ) -> Iterator[list[LocalWorker]]:
-    """Open a worker on each device, and close them all afterwards."""
+    """Open a worker on each device, and close them all afterwards. GPUs serve the `libraries`."""
     with ExitStack() as stack:
         opened: list[LocalWorker] = []
         for device in devices:
+            own_libraries = libraries if device else ()
             if set_up and len(devices) > 1:
-                opened.append(ProcessWorker(scratch, device, set_up))
+                opened.append(ProcessWorker(scratch, device, own_libraries, set_up))
             else:
-                opened.append(ThreadWorker(scratch, device))
+                opened.append(ThreadWorker(scratch, own_libraries))
             stack.callback(opened[-1].close)
         yield opened
 
 
-def find_gpu_fault(workers: Sequence[LocalWorker], gpu_learners: Sequence[Learner[Any]]) -> str:
-    """Have every GPU worker try its GPU. Returns why one of them cannot train, or "" if all can."""
-    checks = [
-        worker.executor.submit(gpu_learners[0].gpu_fault) for worker in workers if worker.has_gpu
-    ]
-    faults = [str(check.exception() or check.result()) for check in checks]
-    fault = max(faults, default="")  # Any message sorts after the empty one.
-    if fault and (cuda := re.search(r"CUDA Version: [\d.]+", ask_driver())):
-        fault += f" (the driver reports {cuda[0]})"
-    return fault
+def trains_on_gpus(workers: Sequence[LocalWorker], library: str) -> bool:
+    """Whether the library can train on the GPU of every worker that has one. If not, warn."""
+    started = [one.executor.submit(try_gpu, library) for one in workers if one.gpu_libraries]
+    trials = [outcome_of(future, library) for future in started]
+    if fault := next((trial.fault for trial in trials if trial.fault), ""):
+        if cuda := re.search(r"CUDA Version: [\d.]+", ask_driver()):
+            fault += f" (the driver reports {cuda[0]})"
+        log.warning("no GPU can be used by %s, so the CPU cores do its work: %s", library, fault)
+        return False
+    for note in dict.fromkeys(note for trial in trials for note in trial.notes):
+        log.warning("%s", note)
+    return True
+
+
+def outcome_of(future: Future[Trial], library: str) -> Trial:
+    """Wait for a trial. A faulty CUDA library may end the whole process that tries it."""
+    error = future.exception()
+    if isinstance(error, BrokenExecutor):
+        return Trial(f"{library} crashed the process that tried it", [])
+    return Trial(describe_failure(error), []) if error else future.result()
 
 
 @dataclass(eq=False)
@@ -19766,9 +20116,11 @@ class Dispatcher:
             yield [queued for queued in collected if queued is not None]
 
     def lane(self, job: Job) -> list[Worker]:
-        """The workers that may take `job`: those of its kind, GPU or CPU, or all if none is."""
-        suited = [worker for worker in self.workers if worker.has_gpu == job.learner.uses_gpu]
-        return suited or list(self.workers)
+        """The workers that may take `job`: the GPUs that it can use, else the CPUs, else all."""
+        library = job.learner.gpu_library
+        on_gpus = [worker for worker in self.workers if library in worker.gpu_libraries]
+        on_cpus = [worker for worker in self.workers if not worker.gpu_libraries]
+        return on_gpus or on_cpus or list(self.workers)
 
     def start_jobs(self) -> None:
         """Give each idle worker a job, if there is one for it."""

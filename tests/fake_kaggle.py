@@ -7,6 +7,7 @@ every request itself, and forwards none.
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -114,6 +115,8 @@ class FakeKaggle:
             "test.csv": b"qid,question_text\na,Who?\nb,How?\n",
             "embeddings.zip": zipped({"glove.txt": "Why 0.5\n"}),
         }
+        self.rules = {"evaluationMetric": "", "isKernelsSubmissionsOnly": False}
+        self.models = {}  # By handle: the folder of a model that Kaggle hosts.
         self.archive = None  # Bytes to serve in place of a zip of `competition_files`.
         self.executes_kernels = False  # If not, each pushed version gets `next_session`.
         self.next_session = Session()
@@ -174,6 +177,8 @@ class FakeKaggle:
             write_files(mounts / "competitions" / competition, self.competition_files)
         for dataset in request.get("datasetDataSources", []):
             write_files(mounts / "datasets" / dataset, self.datasets[dataset][-1])
+        for handle in request.get("modelDataSources", []):
+            shutil.copytree(self.models[handle], mounts / "models" / handle.lower())
         script = machine / "script.py"
         script.write_text(request["text"], encoding="utf-8")
         done = run_without_package([script], working, mounts, hidden=self.missing_libraries)
@@ -200,6 +205,9 @@ class FakeKaggle:
         return {"status": "ok", "ref": "ref", "url": "http://localhost/dataset"}
 
     # The API, under its own names.
+
+    def GetCompetition(self, request):
+        return self.rules
 
     def DownloadDataFiles(self, request):
         return Redirect(self.offer("archive.zip", self.archive or zipped(self.competition_files)))

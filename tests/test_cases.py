@@ -16,7 +16,7 @@ from quora_han.core.settings import RunSettings
 from quora_han.data.inputs import read_inputs
 from quora_han.data.text_rules import TextRules, split_sentences
 from quora_han.data.vector_sets import locate_vector_file
-from quora_han.kaggle.recipe import METADATA_FILE
+from quora_han.kaggle.metadata import METADATA_FILE
 from quora_han.training.run import rows_of_run
 
 CASES = ROOT / "tests/fixtures/cases"

@@ -421,3 +421,55 @@ def test_naive_bayes_joins_a_blend_only_under_log_loss():
     assert members("quick", metric="log_loss") == ["frozen", "tfidf", "bayes"]
     assert members("quick", metric="auc") == ["frozen", "tfidf"]
     assert "bayes" in members("best", metric="log_loss") and "bayes" not in members("ensemble")
+
+
+# Tables that would go wrong in silence
+
+
+def test_a_stray_fraction_is_no_rating_and_a_code_for_no_value_is_pointed_out(tmp_path, capsys):
+    table = reviews(240, 0).drop(columns="price").astype({"stars": float})
+    table.loc[3, "stars"] = 3.5
+    run = train(table, tmp_path / "run", metric="qwk", label_column="stars")
+    assert run.task.ratings == [1, 2, 3, 4, 5] and "such as 3.5" in capsys.readouterr().err
+    table.loc[3, "stars"] = -999
+    train(table, tmp_path / "coded", metric="rmse", label_column="stars")
+    assert "mostly from 1 to 5, but reaches -999" in capsys.readouterr().err
+
+
+def test_a_row_that_lacks_one_of_its_targets_is_set_aside(tmp_path):
+    table = reviews(60, 0)
+    table.loc[3, "price"] = np.nan
+    run = train(table, tmp_path, label_column=("price", "stars"))
+    assert len(run.oof()) == 59 and "r0-3" not in set(run.oof().qid)
+
+
+def test_shares_that_add_up_to_one_are_classes(tmp_path):
+    table = reviews(120, 0)
+    shares = np.exp(np.outer(table.stars - 3, [-1, 0, 1]))
+    table[["low", "tie", "high"]] = (shares / shares.sum(axis=1, keepdims=True)).round(3)
+    run = train(table, tmp_path, metric="log_loss", label_column=("low", "tie", "high"))
+    probabilities = run.predict_proba(["awful tea", "superb tea"])
+    np.testing.assert_allclose(probabilities.sum(axis=1), 1)
+    assert probabilities.argmax(axis=1).tolist() == [0, 2]
+
+
+def test_a_side_column_that_is_no_longer_numbers_draws_one_warning(rated, capsys):
+    run, test = rated
+    run.predict(test)
+    assert "count as missing" not in capsys.readouterr().err
+    run.predict(test.assign(visits=test.visits.astype(str) + " times"))
+    assert capsys.readouterr().err.count("'visits' was numbers in training") == 1
+
+
+def test_a_sample_that_asks_for_another_of_the_training_columns_draws_a_warning(tmp_path, capsys):
+    contest(tmp_path, reviews, ["stars"], ["price"])
+    read_inputs(tmp_path, load_settings(label_column="stars"))
+    assert "learns another column" not in capsys.readouterr().err
+    read_inputs(tmp_path, load_settings(label_column="price"))
+    assert "asks for 'stars', which the training table has too" in capsys.readouterr().err
+
+
+def test_one_long_token_does_not_throw_an_estimate_off_the_scale(priced):
+    run, _ = priced
+    short, long = run.predict([f"good soup, tea and pie {'x' * size}" for size in (30, 3000)])
+    assert abs(short - long) < 10

@@ -59,3 +59,16 @@ def test_the_id_may_have_another_name_in_the_test_file(tmp_path, in_train, in_te
     (tmp_path / "sample_submission.csv").write_text(f"{in_test},label\na,0\nb,0\n")
     dataset = read_inputs(tmp_path, load_settings(**settings))
     assert (dataset.test_ids, dataset.submission.rows.tolist()) == (["b", "a"], [1, 0])
+
+
+def test_the_sample_of_the_test_files_stage_wins(tmp_path):
+    names = "train.csv test_stage_2.csv sample_submission_stage_1.csv sample_submission_stage_2.csv"
+    assert found(tmp_path, names).endswith("sample_submission_stage_2.csv")
+
+
+def test_a_test_file_with_no_labels_is_found_and_one_that_is_missed_draws_a_warning(
+    tmp_path, capsys
+):
+    found(tmp_path, "train.csv to_score.csv sample_submission.csv", require_test=False)
+    assert "Name it with --set test_file=NAME" in capsys.readouterr().err
+    assert "test_no_labels.csv" in found(tmp_path, "test_no_labels.csv")

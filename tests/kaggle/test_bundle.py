@@ -18,7 +18,8 @@ from quora_han.kaggle.bundle import (
     raw_string,
     read_recipe,
 )
-from quora_han.kaggle.recipe import KernelName, Recipe, new_recipe
+from quora_han.kaggle.metadata import KernelName
+from quora_han.kaggle.recipe import Recipe, new_recipe
 
 PACKAGE = ROOT / "src/quora_han"
 QUOTES = "'" * 3

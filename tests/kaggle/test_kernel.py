@@ -370,6 +370,7 @@ def test_a_smoke_test_whose_gpu_is_unusable_says_why_and_fails(tmp_path):
     assert re.search(r"(?m)^han +CPU +[\d,]+ .*\nlinear +CPU +[\d,]+ ", done.stdout), done.stdout
     for phrase in ("CUDA Version: 13.0", "would fit 2 of 2 models", "got none: han ran on the CPU"):
         assert phrase in done.stdout
+    assert "--docker-image NAME" in done.stdout and '"torch" and push with --starter' in done.stdout
 
 
 def uv(*arguments):

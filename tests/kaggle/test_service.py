@@ -22,7 +22,10 @@ from conftest import ROOT, write_task
 from fake_kaggle import COMPETITION, DROP, SUBMISSION, FakeKaggle, Session, write_files, zipped
 from warm_client import WarmClient
 
+import quora_han
 from quora_han.cli.main import main
+from quora_han.cli.options import chosen_settings
+from quora_han.core.contest import ContestRules
 from quora_han.core.errors import RunError
 from quora_han.data.vector_files import VectorFile
 from quora_han.data.vector_sets import locate_vector_file
@@ -580,3 +583,145 @@ def test_a_call_that_never_answers_is_ended(fake, monkeypatch):
             pytest.raises(client.KaggleError, match="no answer"),
         ):
             client.run_client("kernels", "status", "dummy/quora-han/1")
+
+
+# The first real push.
+
+METADATA = Path("kernel-metadata.json")
+MODEL = "keras/deberta-v3/Transformers/base/2"
+OTHER = ("--competition", "spooky")
+
+
+def edit_metadata(**changes):
+    METADATA.write_text(json.dumps(json.loads(METADATA.read_text()) | changes))
+
+
+def test_what_the_user_wrote_in_the_metadata_is_sent_and_what_we_attached_is_not(fake, kaggle):
+    make_store()
+    kaggle(*PUSH, *OTHER, "--vectors", "store", "--docker-image", "gcr.io/old@sha256:1")
+    assert json.loads(METADATA.read_text())["dataset_sources"] == [DATASET]
+    edit_metadata(
+        dataset_sources=[DATASET, "friend/lexicon"],
+        model_sources=["friend/bert/pytorch/small/1"],
+        machine_shape="NvidiaL4",
+        enable_internet=True,
+    )
+    shutil.rmtree("runs")  # As in a fresh copy of the project.
+    pushed = kaggle(*PUSH, "--competition", COMPETITION)
+    sent = fake.requests["SaveKernel"][-1]
+    assert sent["datasetDataSources"] == ["friend/lexicon"]
+    assert sent["modelDataSources"] == ["friend/bert/pytorch/small/1"]
+    assert sent["competitionDataSources"] == [COMPETITION]
+    assert (sent["dockerImage"], sent["machineShape"]) == ("gcr.io/old@sha256:1", "NvidiaL4")
+    assert not sent["enableInternet"] and "enable_internet is set back to false" in pushed.err
+    assert "attaches friend/lexicon, friend/bert" in pushed.err
+
+    kaggle(*PUSH, "--docker-image", "")
+    assert "dockerImage" not in fake.requests["SaveKernel"][-1]
+    edit_metadata(dataset_sources="friend/lexicon")
+    assert '"dataset_sources" must be a list' in kaggle(*PUSH, code=2).err
+
+
+def test_a_hosted_encoder_is_attached_without_an_upload_until_the_preset_changes(fake, kaggle):
+    assert "uses none" in kaggle(*PUSH, "--kaggle-model", MODEL, code=2).err
+    hosted = (*PUSH, "--preset", "transformer", "--kaggle-model")
+    assert "number of a version" in kaggle(*hosted, MODEL.removesuffix("/2"), code=2).err
+    kaggle(*hosted, MODEL)
+    kaggle(*PUSH)
+    kaggle(*PUSH, "--preset", "ensemble")
+    attached = [sent.get("modelDataSources") for sent in fake.requests["SaveKernel"]]
+    assert attached == [[MODEL], [MODEL], None] and not fake.datasets
+
+
+@slow
+def test_the_kernel_trains_on_the_hosted_encoder(fake, kaggle, tiny_encoder, tmp_path):
+    sample = files("quora_han") / "sample"
+    fake.competition_files = {n: (sample / n).read_bytes() for n in ("train.csv", "test.csv")}
+    fake.executes_kernels = True
+    fake.models[MODEL] = shutil.copytree(tiny_encoder, tmp_path / "hosted/bert").parent
+    small = [f"--set={pair}" for pair in ("folds=2", "epochs=1", "time_budget=0")]
+    kaggle(*PUSH, "--preset", "transformer", "--kaggle-model", MODEL, *small)
+    assert f"encoder: {MODEL} at sha256:" in (OUTPUT / "run/train.log").read_text()
+
+
+def test_a_dry_run_says_what_would_happen_and_neither_calls_nor_writes(fake, kaggle, monkeypatch):
+    make_store()
+    before = sorted(Path().rglob("*"))
+    monkeypatch.setattr(client, "launch", None)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    options = ("--preset", "best", "--vectors", "store", "--set", "time_budget=32400")
+    out = kaggle(*PUSH, *OTHER, *options, "--dry-run").out
+    assert f"uploads   {DATASET}: 0.0 MB from store" in out and f"attaches  {DATASET}" in out
+    assert "all-MiniLM-L6-v2 from Hugging Face" in out and "attaches  spooky" in out
+    assert "up to 9.0 hours of GPU quota" in out
+    assert "no GPU quota" in kaggle("push", "--preset", "tfidf", "--dry-run").out
+    assert "needs word vectors" in kaggle("push", *OTHER, "--dry-run", code=2).err
+    assert sorted(Path().rglob("*")) == before
+
+
+@pytest.mark.parametrize(("budget", "hours"), [(9 * 3600, 9), (0, 12)])
+def test_push_and_submit_wait_for_as_long_as_the_kernel_may_run(
+    fake, kaggle, monkeypatch, budget, hours
+):
+    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 1e6)
+    fake.script["GetKernelSessionStatus"] = [RUNNING] * 2
+    pushed = kaggle(*PUSH, f"--set=time_budget={budget}", code=1)
+    assert f"still running after {(hours + 4) * 3600} s" in pushed.err
+    kaggle("push", "--resume")
+    fake.script["GetSubmission"] = [404] * 2
+    assert f"still pending after {(hours + 3) * 3600} s" in kaggle("submit", code=1).err
+
+
+def test_an_upload_that_is_never_listed_is_given_up_and_sent_again(fake, kaggle, monkeypatch):
+    make_store()
+    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 1e6)
+    fake.script["CreateDataset"] = [{"status": "ok", "ref": "ref", "url": "http://localhost/"}]
+    failed = kaggle(*PUSH, "--vectors", "store", code=1)
+    assert "not listed after 1800 s" in failed.err and "quota" in failed.err and not fake.sessions
+    assert kaggle(*UPLOAD).out == f"{DATASET}\n" and len(fake.requests["CreateDataset"]) == 2
+
+
+def test_the_contests_metric_becomes_the_default_of_its_folder_and_its_kernel(
+    fake, kaggle, tmp_path, capsys
+):
+    folder = write_task(tmp_path / "task", "multiclass")
+    fake.competition_files = {path.name: path.read_bytes() for path in folder.glob("*.csv")}
+    fake.rules = {"evaluationMetric": "Multiclass Loss", "isKernelsSubmissionsOnly": True}
+    assert "which is metric=log_loss" in kaggle("download", *OTHER).err
+    assert fake.requests["GetCompetition"] == [{"competitionName": "spooky"}]
+
+    settings = chosen_settings(Path("input"), "quick", None, ())
+    assert settings.metric == "log_loss" and "bayes" in settings.named_members()
+    assert chosen_settings(Path("input"), None, None, ("metric=auc",)).metric == "auc"
+    run = quora_han.train("input", "run", quora_han.load_settings("tfidf", folds=2))
+    assert run.task.metric == "log_loss"
+    assert "metric=log_loss" in kaggle("push", "--preset", "tfidf", "--dry-run").out
+    other = kaggle("push", "--preset", "tfidf", "--metric", "accuracy", "--dry-run")
+    assert "which is log_loss, but metric=accuracy" in other.err
+    assert "takes only a kernel's output" in kaggle("submit", "--run", "run", code=2).err
+
+
+def test_a_metric_that_is_not_ours_or_not_told_is_asked_for(fake, kaggle):
+    fake.rules["evaluationMetric"] = "MAP@{K}"
+    assert "MAP@{K}, which is none of our metrics" in kaggle("download", *OTHER).err
+    assert chosen_settings(Path("input"), None, None, ()).metric == "auto"
+    fake.script["GetCompetition"] = [403]
+    assert "pass --metric" in kaggle("download", *OTHER, "--force").err
+    assert Path("input/train.csv").is_file()
+
+
+@pytest.mark.parametrize(
+    ("name", "metric"),
+    [
+        ("Area Under Receiver Operating Characteristic Curve", "auc"),
+        ("Mean Columnwise Root Mean Squared Error", "rmse"),
+        ("MCSpearmanR", "spearman"),
+        ("QuadraticWeightedKappa", "qwk"),
+        ("F-Score (Macro)", "macro_f1"),
+        ("Categorization Accuracy", "accuracy"),
+        ("Root Mean Squared Logarithmic Error", None),
+        ("Jigsaw Bias AUC", None),
+    ],
+)
+def test_only_a_metric_that_is_really_ours_is_taken(name, metric):
+    assert ContestRules(name).defaults().get("metric") == metric

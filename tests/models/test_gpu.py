@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import quora_han
 from benchmarks.gpu_step import count_copies, keras_sees_a_gpu, step_graph, steps_for_each_word
+from quora_han import RunError
 from quora_han.core.config import DataShape, resolve_member
 from quora_han.core.sample import SAMPLE
 from quora_han.data.corpus import build_corpus
@@ -24,7 +25,7 @@ from quora_han.tasks.binary import Binary
 def pretend_gpu(monkeypatch):
     """The GPU's paths are taken, and run on the CPU."""
     monkeypatch.setattr(backend, "has_gpu", lambda: True)
-    monkeypatch.setattr(backend, "FAILED_PATHS", set())
+    monkeypatch.setattr(backend, "FAILED_PATHS", {})
 
 
 @pytest.mark.slow
@@ -73,6 +74,7 @@ def test_each_item_lands_once_on_each_side_and_no_group_is_empty(lengths, groups
     [
         ({"mixed"}, ["mixed", "cudnn", "cudnn"]),
         ({"mixed", "cudnn"}, ["mixed", "cudnn", "plain", "plain"]),
+        ({"mixed", "cudnn", "plain"}, ["mixed", "cudnn", "plain", "packed", "packed"]),
     ],
 )
 def test_the_fallback_goes_step_by_step_and_is_remembered(pretend_gpu, broken, tried):
@@ -91,6 +93,28 @@ def test_a_fault_on_every_path_is_not_blamed_on_any(pretend_gpu):
     with pytest.raises(ZeroDivisionError):
         backend.on_best_path(True, lambda path: 1 / 0)
     assert backend.on_best_path(True, str) == "mixed"
+
+
+@pytest.mark.parametrize(
+    "error", [RunError("nan"), tf.errors.ResourceExhaustedError(None, None, "")]
+)
+def test_a_fit_that_diverges_or_is_too_large_is_not_repeated_on_the_cpu(pretend_gpu, error):
+    def work(path):
+        seen.append(path)
+        raise error
+
+    seen = []
+    with pytest.raises(type(error)):
+        backend.on_best_path(True, work)
+    assert seen == ["mixed", "cudnn", "plain"] and not backend.FAILED_PATHS
+
+
+def test_beside_a_gpu_the_cpus_path_is_pinned_to_the_cpu(pretend_gpu):
+    def device_on(path):
+        with backend.execution_for(path):
+            return backend.eager_context.context().device_name
+
+    assert device_on("packed").endswith("CPU:0") and device_on("cudnn") == ""
 
 
 def test_prefetching_keeps_the_order():

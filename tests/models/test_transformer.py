@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import sys
+from fnmatch import fnmatch
 from itertools import combinations
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from quora_han import HANClassifier, InputError, RunError, load_settings
 from quora_han.core.sample import SAMPLE
 from quora_han.data.rows import Rows
 from quora_han.data.text_rules import TextRules
+from quora_han.models.encoders import find_encoder
 from quora_han.models.features import Texts, packed_strings
 from quora_han.tasks.binary import Binary
 from quora_han.training.blending import blend_runs
@@ -36,12 +38,12 @@ def test_without_the_extra_the_install_command_comes_before_any_work(tmp_path, m
 
 
 @pytest.mark.slow
-def test_an_encoder_that_is_absent_pickled_or_changed_is_refused(tmp_path, tiny_encoder):
-    pickled = shutil.copytree(tiny_encoder, tmp_path / "pickled")
-    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
+def test_an_encoder_that_is_absent_without_weights_or_changed_is_refused(tmp_path, tiny_encoder):
+    for_flax = shutil.copytree(tiny_encoder, tmp_path / "flax")
+    (for_flax / "model.safetensors").rename(for_flax / "flax_model.msgpack")
     for settings, message in [
         (settings_for(tmp_path / "absent"), "not a folder, and it cannot be fetched"),
-        (settings_for(pickled), "could run code"),
+        (settings_for(for_flax), "lacks config.json, or weights"),
         (settings_for(tiny_encoder, encoder_revision="sha256:0"), "not those of encoder_revision"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -171,3 +173,114 @@ def test_a_pair_is_read_as_the_tokenisers_pair(tiny_encoder):
     states = model.network.encoder(**inputs)[0]
     expected = model.network.last(states.mean(1)).detach().numpy()
     np.testing.assert_allclose(model.logits(features, np.arange(2)), expected, atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def tiny_deberta(tmp_path_factory, tiny_encoder):
+    """A random model in the files that DeBERTa-v3 ships: a pickle, and SentencePiece's alone."""
+    import sentencepiece
+
+    from quora_han.models.transformer_torch import seeded_torch, torch, transformers
+
+    folder = tmp_path_factory.mktemp("deberta")
+    special = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
+    with (folder / "spm.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(TRAIN.question_text),
+            model_writer=file,
+            vocab_size=400,
+            minloglevel=2,
+            **{f"{role}_id": number for number, role in enumerate(special)},
+            **{f"{role}_piece": piece for role, piece in special.items()},
+        )
+    (folder / "tokenizer_config.json").write_text('{"do_lower_case": false, "vocab_type": "spm"}')
+    config = {
+        "model_type": "deberta-v2",
+        "vocab_size": 410,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "max_position_embeddings": 512,
+        "relative_attention": True,
+        "position_buckets": 256,
+        "norm_rel_ebd": "layer_norm",
+        "share_att_key": True,
+        "pos_att_type": "p2c|c2p",
+        "max_relative_positions": -1,
+        "position_biased_input": False,
+        "type_vocab_size": 0,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    with seeded_torch(0):
+        encoder = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config))
+    tensors = {f"deberta.{name}": tensor for name, tensor in encoder.state_dict().items()}
+    tensors["mask_predictions.classifier.bias"] = torch.zeros(1)
+    torch.save(tensors, folder / "pytorch_model.bin")
+    return folder
+
+
+@pytest.mark.slow
+def test_deberta_v3_trains_reads_past_512_tokens_and_exports(tmp_path, tiny_deberta):
+    run = quora_han.train(SAMPLE, tmp_path / "run", settings_for(tiny_deberta, max_tokens=2000))
+    assert not list(run.path.rglob("*.bin")) and list(run.path.rglob("*.safetensors"))
+    texts = ["Why?", "why " * 600 + "is it", "why " * 600 + "do men hate " * 50]
+    expected = run.predict_proba(texts)
+    assert expected[1] != expected[2]
+    quora_han.export_model(run, tmp_path / "model")
+    exported = quora_han.load_model(tmp_path / "model").predict_proba(texts)
+    np.testing.assert_allclose(exported, expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_pickle_that_holds_code_is_refused_and_not_run(tmp_path, tiny_deberta, monkeypatch):
+    from quora_han.models.transformer_torch import torch
+
+    class Touches:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    folder = shutil.copytree(tiny_deberta, tmp_path / "encoder")
+    torch.save({"weight": Touches()}, folder / "pytorch_model.bin")
+    with pytest.raises(RunError, match="holds more than tensors"):
+        quora_han.train(SAMPLE, tmp_path / "run", settings_for(folder))
+    assert not (tmp_path / "ran").exists()
+
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    with pytest.raises(InputError, match=r"needs sentencepiece\. Run `make install"):
+        quora_han.train(SAMPLE, tmp_path / "other", settings_for(tiny_deberta))
+
+
+def test_pickled_weights_are_fetched_only_where_the_hub_has_no_others(tmp_path, monkeypatch):
+    def snapshot_download(name, allow_patterns, **options):
+        for file in on_hub:
+            if any(fnmatch(file, pattern) for pattern in allow_patterns):
+                (tmp_path / name / file).parent.mkdir(exist_ok=True)
+                (tmp_path / name / file).touch()
+        return tmp_path / name
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    for name, weights in (("old", "pytorch_model.bin"), ("new", "model.safetensors")):
+        on_hub = {"config.json", "pytorch_model.bin", weights, "training_args.bin"}
+        fetched = find_encoder(name, "").folder
+        assert {path.name for path in fetched.iterdir()} == {"config.json", weights}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "padding_id", "limit"), [("bert", 0, 40), ("roberta", 1, 38), ("roberta", 3, 36)]
+)
+def test_the_length_limit_is_the_most_that_the_encoder_can_place(
+    tiny_encoder, kind, padding_id, limit
+):
+    from quora_han.models.transformer_torch import most_positions, torch, transformers
+
+    sizes = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        kind, max_position_embeddings=40, pad_token_id=padding_id, **sizes
+    )
+    encoder = transformers.AutoModel.from_config(config)
+    assert most_positions(encoder) == limit
+    encoder(torch.full((1, limit), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        encoder(torch.full((1, limit + 1), 5))

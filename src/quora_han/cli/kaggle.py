@@ -4,7 +4,7 @@ Each function imports what it needs itself, so that `--help` loads no numpy.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from quora_han.cli.options import (
     shorthand_options,
 )
 from quora_han.core.config import load_settings, parse_overrides
-from quora_han.core.logs import log
+from quora_han.core.logs import log, printable
 
 if TYPE_CHECKING:
     from quora_han.kaggle.recipe import Competition, Recipe
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 HOUR = 3600  # In seconds.
+QUEUE_SECONDS = 4 * HOUR  # What a push allows for Kaggle's queue, beside the run itself.
+SCORING_SECONDS = 3 * HOUR  # What a submission allows, beside any second run of the kernel.
 
 owner_option = click.option(
     "--owner",
@@ -47,16 +49,19 @@ version_option = click.option(
 )
 
 
-def timeout_option(default: int, subject: str) -> Decorator:
-    """The --timeout option of a command that waits for `subject`."""
+def timeout_option(subject: str, default: str) -> Decorator:
+    """The --timeout option of a command that waits for `subject`. Unless given, it is None."""
     return click.option(
         "--timeout",
         metavar="SECONDS",
         type=click.IntRange(min=0),
-        default=default,
-        show_default=True,
-        help=f"How long to wait for {subject}.",
+        help=f"How long to wait for {subject}. Default: {default}.",
     )
+
+
+def seconds(timeout: int | None, default: float) -> float:
+    """The --timeout if it was given, since 0 is a choice too, or else the default."""
+    return default if timeout is None else timeout
 
 
 def recipe_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,6 +79,12 @@ def recipe_options(function: Callable[..., Any]) -> Callable[..., Any]:
             metavar="KEY=VALUE",
             multiple=True,
             help="Change one setting. Repeats.",
+        ),
+        click.option(
+            "--kaggle-model", metavar="HANDLE", help="Use an encoder that Kaggle hosts: no upload."
+        ),
+        click.option(
+            "--docker-image", metavar="NAME", help='Pin the image on Kaggle, until it is set to "".'
         ),
         shorthand_options(*SHORTHANDS),
         plugin_option(expose=True),
@@ -93,6 +104,8 @@ class RecipeOptions:
     from_run: Path | None
     pairs: tuple[str, ...]
     plugins: tuple[Path, ...]
+    kaggle_model: str | None
+    docker_image: str | None
 
     def for_full_kernel(self) -> list[str]:
         """The names of the given options that only the full kernel takes."""
@@ -100,22 +113,37 @@ class RecipeOptions:
             "--preset": self.preset,
             "--config": self.config,
             "--from-run": self.from_run,
-            "--set": self.pairs,
+            "--set or its shorthand": self.pairs,
             "--plugin": self.plugins,
+            "--kaggle-model": self.kaggle_model,
         }
         return [name for name, value in values.items() if value]
 
     def recipe(self, competition: "Competition", *, keep_last: bool) -> "Recipe":
         """What the options ask for. With `keep_last`, no options mean what was last bundled."""
-        from quora_han.kaggle.project import last_bundled, starter_recipe
-        from quora_han.kaggle.recipe import for_competition
+        from quora_han.kaggle.metadata import warn_of_edits
+        from quora_han.kaggle.project import (
+            last_bundled,
+            own_metadata,
+            remembered_rules,
+            starter_recipe,
+        )
+        from quora_han.kaggle.recipe import for_competition, with_kaggle_model
 
         given = self.for_full_kernel()
         if self.starter and given:
             raise not_for_the_starter(given[0])
         if self.starter or (keep_last and not given and last_bundled().starter):
-            return for_competition(starter_recipe(), competition)
-        return for_competition(self.full_recipe(competition, keep_last), competition)
+            recipe = starter_recipe()
+        else:
+            recipe = self.full_recipe(competition, keep_last)
+            changes = remembered_rules(competition).changes_to(recipe.combined())
+            recipe = replace(recipe, settings=recipe.settings | changes)
+        if self.kaggle_model is not None:
+            recipe = with_kaggle_model(recipe, self.kaggle_model)
+        recipe = for_competition(replace(recipe, docker_image=self.docker_image), competition)
+        warn_of_edits(own_metadata(), competition)
+        return recipe
 
     def full_recipe(self, competition: "Competition", keep_last: bool) -> "Recipe":
         """The full kernel's settings: from a run, a config, the last bundle or a preset."""
@@ -163,6 +191,7 @@ def chosen_competition(slug: str | None) -> "Competition":
 @click.option("--check", is_flag=True, help="Write nothing, and fail if the files are stale.")
 def bundle(owner: str | None, slug: str | None, check: bool, **choices: Any) -> None:
     """Write kernel/kernel.py and kernel-metadata.json from the source."""
+    from quora_han.kaggle.metadata import METADATA_FILE
     from quora_han.kaggle.project import (
         bundled_competition,
         check_bundle,
@@ -171,7 +200,6 @@ def bundle(owner: str | None, slug: str | None, check: bool, **choices: Any) -> 
         write_bundle,
     )
     from quora_han.kaggle.push import usual_datasets
-    from quora_han.kaggle.recipe import METADATA_FILE
 
     competition = bundled_competition() if check and not slug else chosen_competition(slug)
     name = last_name(owner)
@@ -211,8 +239,8 @@ def download(folder: Path, force: bool, slug: str | None) -> None:
 @kaggle.command("upload-vectors", cls=Command)
 @click.argument("store", type=FOLDER)
 @owner_option
-@timeout_option(HOUR, "Kaggle to process the files")
-def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
+@timeout_option("Kaggle to process the files", "an hour")
+def upload_vectors(store: Path, owner: str | None, timeout: int | None) -> None:
     """Upload a vector store as a private dataset, unless it is unchanged."""
     from quora_han.data.vector_store import open_store
     from quora_han.kaggle.client import resolve_owner
@@ -220,7 +248,8 @@ def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
     from quora_han.kaggle.project import last_name
 
     upload = store_upload(open_store(store))
-    click.echo(upload_dataset(upload, resolve_owner(last_name(owner).owner), timeout))
+    account = resolve_owner(last_name(owner).owner)
+    click.echo(upload_dataset(upload, account, seconds(timeout, HOUR)))
 
 
 @kaggle.command(cls=Command)
@@ -248,7 +277,8 @@ def upload_vectors(store: Path, owner: str | None, timeout: int) -> None:
     show_default=True,
     help="The submission is checked against the competition's files here, if there are any.",
 )
-@timeout_option(6 * HOUR, "the kernel, queue included")
+@click.option("--dry-run", is_flag=True, help="Say what would be sent and spent, and stop there.")
+@timeout_option("the kernel", "its time_budget, and 4 hours for the queue")
 def push(
     owner: str | None,
     slug: str | None,
@@ -257,18 +287,20 @@ def push(
     resume: bool,
     number: int | None,
     input_dir: Path,
-    timeout: int,
+    dry_run: bool,
+    timeout: int | None,
     **choices: Any,
 ) -> None:
     """Bundle, run the kernel on Kaggle, then download and check its output.
 
     Unless given settings, it keeps the kernel and settings last bundled. It submits nothing.
     """
-    if resume and (owner or slug or smoke or stores or any(choices.values())):
+    if resume and (owner or slug or smoke or stores or dry_run or any(choices.values())):
         raise click.UsageError("--resume pushes nothing, so it takes no options for a new version.")
     if number and not resume:
         raise click.UsageError("--version goes with --resume. Kaggle numbers new versions itself.")
 
+    from quora_han.kaggle.dry_run import describe_push
     from quora_han.kaggle.project import last_name
     from quora_han.kaggle.push import follow_version, known_version, push_project
 
@@ -278,19 +310,30 @@ def push(
         recipe = RecipeOptions(**choices).recipe(chosen_competition(slug), keep_last=True)
         if recipe.starter and (smoke or stores):
             raise not_for_the_starter("--smoke" if smoke else "--vectors")
-        version = push_project(last_name(owner), recipe, stores, smoke=smoke, timeout=timeout)
-    click.echo(follow_version(version, input_dir, timeout))
+        name = last_name(owner)
+        if dry_run:
+            click.echo(printable(describe_push(name, recipe, stores, smoke=smoke)))
+            return
+        for_uploads = seconds(timeout, QUEUE_SECONDS)
+        version = push_project(name, recipe, stores, smoke=smoke, timeout=for_uploads)
+    wait = seconds(timeout, QUEUE_SECONDS + version.longest_run())
+    click.echo(follow_version(version, input_dir, wait))
 
 
 @kaggle.command(cls=Command)
 @version_option
 @click.option("--message", "-m", default="", help="A note for Kaggle's list of submissions.")
 @click.option("--again", is_flag=True, help="Spend a submission even if this version has had one.")
-@timeout_option(3 * HOUR, "the score")
+@timeout_option("the score", "3 hours, and a kernel's time_budget")
 @competition_option
 @click.option("--run", type=FOLDER, metavar="RUN", help="Upload this run's submission.csv instead.")
 def submit(
-    number: int | None, message: str, again: bool, timeout: int, slug: str | None, run: Path | None
+    number: int | None,
+    message: str,
+    again: bool,
+    timeout: int | None,
+    slug: str | None,
+    run: Path | None,
 ) -> None:
     """Submit a finished version and print its score. This spends one of the day's submissions."""
     if run and number:
@@ -302,6 +345,10 @@ def submit(
     if run:
         entry = file_entry(run, chosen_competition(slug))
         remember_competition(entry.competition)
+        wait = seconds(timeout, SCORING_SECONDS)
     else:
-        entry = version_entry(known_version(number, slug))
-    click.echo(submit_entry(entry, message, timeout, again=again))
+        version = known_version(number, slug)
+        entry = version_entry(version)
+        # Kaggle may run the kernel again, on rows that it keeps hidden.
+        wait = seconds(timeout, SCORING_SECONDS + version.longest_run())
+    click.echo(submit_entry(entry, message, wait, again=again))

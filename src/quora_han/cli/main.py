@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import click
 
+from quora_han.cli.doctor import doctor
 from quora_han.cli.kaggle import bundle, kaggle
 from quora_han.cli.options import command, plugin_option
 from quora_han.cli.runs import compare, evaluate, explain, export, mistakes, predict, report, runs
@@ -148,6 +149,7 @@ def wrapped(text: str, indent: str = "") -> str:
         blend,
         tune,
         settings,
+        doctor,
         bundle,
         kaggle,
     ],

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from quora_han.core.config import load_settings, parse_overrides
+from quora_han.core.config import combine_settings, parse_overrides, read_config
+from quora_han.core.contest import ContestRules
 from quora_han.core.errors import COMMAND
 from quora_han.core.plugins import load_plugin
 from quora_han.core.presets import PRESETS
@@ -188,9 +189,13 @@ def chosen_input(input_dir: Path | None, sample: bool) -> Path:
     raise click.UsageError("Pass either --input DIR or --sample.")
 
 
-def chosen_settings(preset: str | None, config: Path | None, pairs: tuple[str, ...]) -> Settings:
-    """The settings that `--preset`, `--config` and `--set` give together."""
-    return load_settings(preset or "standard", config, **parse_overrides(pairs))
+def chosen_settings(
+    source: Path, preset: str | None, config: Path | None, pairs: tuple[str, ...]
+) -> Settings:
+    """The settings that `--preset`, `--config` and `--set` give together for this input."""
+    defaults = ContestRules.of_folder(source).defaults()
+    from_file = read_config(config) if config else {}
+    return combine_settings(preset or "standard", defaults, from_file, parse_overrides(pairs))
 
 
 def chosen_workers(workers: int | None, scheduler: str | None) -> "WorkerChoice":

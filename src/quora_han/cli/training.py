@@ -91,7 +91,7 @@ def train(
     folder = chosen_input(input_dir, sample)
     # `make submit` is for Quora's contest first, and that bars the encoder of the preset `quick`.
     if preset or config or (options["require_test"] and holds_quora_files(folder, pairs)):
-        settings = chosen_settings(preset, config, pairs)
+        settings = chosen_settings(folder, preset, config, pairs)
     else:
         resumed = options["out"] if options["resume"] else None
         is_taught = bool(options["teacher"])
@@ -121,7 +121,7 @@ def holds_quora_files(folder: Path, pairs: tuple[str, ...]) -> bool:
     from quora_han.data.inputs import InputTables, is_quora
 
     with log_only_to():  # Training reads the tables again, and says what it finds.
-        tables = InputTables(folder, chosen_settings(None, None, pairs), require_test=True)
+        tables = InputTables(folder, chosen_settings(folder, None, None, pairs), require_test=True)
     return is_quora(tables.settings)
 
 
@@ -198,7 +198,7 @@ def tune(
     A setting given with --set is not searched. The same command again resumes the study.
     """
     folder = chosen_input(input_dir, sample)
-    settings = chosen_settings(preset, config, pairs)
+    settings = chosen_settings(folder, preset, config, pairs)
     if not find_spec("optuna"):
         raise RunError("tune needs Optuna. Install it with `pip install '.[tune]'`.")
     from quora_han.training.tuning import tune_settings

@@ -1,6 +1,5 @@
 """Files that appear whole or not at all, their format versions, and one writer for a folder."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -31,7 +30,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         yield partial
         # Without this, a power cut could keep the rename and lose the content.
-        with partial.open("rb") as written:
+        with partial.open("r+b") as written:
             os.fsync(written.fileno())
         partial.replace(path)
     finally:
@@ -101,6 +100,8 @@ def folder_lock(folder: Path, *, wait: bool = False) -> Iterator[None]:
 
     If another process holds the lock, `wait` chooses between waiting for it and refusing.
     """
+    import fcntl  # Not at the top: Windows lacks it, and serving takes no lock.
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()

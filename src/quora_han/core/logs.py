@@ -7,7 +7,6 @@ run's own log file too. Each thread has its own listeners, so two runs keep thei
 import io
 import logging
 import re
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -163,6 +162,8 @@ def stage(name: str, costs: StageCosts) -> Iterator[None]:
 
 def peak_memory_gib() -> float:
     """This process's peak resident memory. On Linux, `stage` can restart the count."""
+    import resource  # Not at the top: Windows lacks it, and serving measures no memory.
+
     lifetime_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if sys.platform == "darwin":
         return lifetime_peak / 2**30  # macOS counts bytes, and Linux KiB.

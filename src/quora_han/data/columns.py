@@ -50,10 +50,7 @@ def with_columns(
 ) -> RunSettings:
     """The settings, with an inferred column in place of each default one that does not suit."""
     settings = with_lists_split(settings, train)
-    if settings.pair_columns and settings.text_column != RunSettings.text_column:
-        raise InputError(
-            "Pass --text or --pair, not both: the one joins texts, the other compares."
-        )
+    check_text_or_pair(settings)
     if lacks_default(train, settings, "id_column"):
         settings = replace(settings, id_column=likely_id(test or train, settings, sample))
     if lacks_default(train, settings, "text_column") and not settings.pair_columns:
@@ -62,6 +59,14 @@ def with_columns(
     if lacks_target or is_target_doubtful(train, settings, test, sample):
         settings = replace(settings, label_column=likely_labels(train, settings, test, sample))
     return settings
+
+
+def check_text_or_pair(settings: RunSettings) -> None:
+    """Refuse settings that name both a text and a pair."""
+    if settings.pair_columns and settings.text_column != RunSettings.text_column:
+        raise InputError(
+            "Pass --text or --pair, not both: the one joins texts, the other compares."
+        )
 
 
 def with_columns_of_run(settings: RunSettings, path: Path, given: Json) -> RunSettings:

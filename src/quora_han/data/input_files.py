@@ -1,6 +1,7 @@
 """Finds a competition's training table, test table and sample submission, by their names."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,6 +69,13 @@ def find_input_files(source: Path, settings: RunSettings, require_test: bool = F
             train = others[0]
             log.info("training on %s, the folder's only table", train)
         train, test = tables_by_role(folder, train, test, require_test)
+        if test and not settings.sample_file:
+            sample = find_sample(folder, test)
+        if train and sample and not (test or require_test or tables_for(folder, "test")):
+            log.warning(
+                f"{folder} has {sample.name}, but no test file was found, so no submission is "
+                "written. Name it with --set test_file=NAME"
+            )
 
     missing = []
     if train is None:
@@ -107,12 +115,18 @@ def find_table(folder: Path, stem: str) -> Path | None:
     return None
 
 
-def find_sample(folder: Path) -> Path | None:
-    """The folder's sample submission, under its usual name or else the shortest like it."""
+def find_sample(folder: Path, test: Path | None = None) -> Path | None:
+    """The folder's sample submission, under its usual name or else the shortest like it.
+
+    One that has the test file's numbers wins, as for the second stage of a contest.
+    """
     stems = {path.name.partition(".")[0] for path in folder.glob("*")}
     likely = sorted(filter(SAMPLE_NAME.search, stems), key=lambda stem: (len(stem), stem))
     tables = (find_table(folder, stem) for stem in ("sample_submission", *likely))
-    return next(filter(None, tables), None)
+    samples = list(filter(None, tables))
+    if test and (stage := set(filter(str.isdigit, name_words(test)))):
+        samples.sort(key=lambda sample: not stage.issubset(name_words(sample)))
+    return next(iter(samples), None)
 
 
 def table_stem(path: Path) -> str:
@@ -133,9 +147,8 @@ def tables_for(folder: Path, role: str) -> list[Path]:
 
     def has_role(path: Path) -> bool:
         words = name_words(path)
-        is_passed_over = PASSED_OVER_WORDS[role].intersection(words) or SAMPLE_NAME.search(
-            path.name
-        )
+        held = [word for before, word in pairwise(["", *words]) if before not in ("no", "without")]
+        is_passed_over = PASSED_OVER_WORDS[role].intersection(held) or SAMPLE_NAME.search(path.name)
         return any(map(ROLE_WORDS[role].fullmatch, words)) and not is_passed_over
 
     stems = dict.fromkeys(map(table_stem, filter(has_role, visible_files(folder))))

@@ -8,7 +8,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from quora_han.core.errors import InputError, brief_list
+from quora_han.core.errors import InputError, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import MAX_SIDE_COLUMNS, MISSING_LABELS, RunSettings, column_names
 from quora_han.data.columns import ID_NAME, unclaimed_columns
@@ -131,13 +131,14 @@ def review_side_columns(dataset: Dataset) -> list[SideColumnRecord]:
         if is_unusable.sum() > (1 - LEAST_USABLE_SHARE) * filled:
             log.warning(
                 f"the side column {name!r} teaches little: its cells, such as "
-                f"{cells[is_unusable.argmax()]!r:.40}, are not plain numbers, and seldom recur"
+                f"{brief_repr(cells[is_unusable.argmax()])}, are not plain numbers, and seldom "
+                "recur"
             )
-    if giveaways := [repr(record["name"]) for record in records if record["gives_away"]]:
-        log.warning(
-            f"the side column {brief_list(giveaways)} alone almost gives the label away. If it is "
-            "known only after the label is, the score is false: leave it out of --features"
-        )
+        if record["gives_away"]:
+            log.warning(
+                f"the side column {name!r} alone almost gives the label away. If it is known only "
+                "after the label is, the score is false: leave it out of --features"
+            )
     return records
 
 

@@ -219,7 +219,8 @@ class SampleSubmission:
             raise InputError(
                 f"{self.path} and the test file differ in {len(unmatched)} ids, such as "
                 f"{min(unmatched)!r}. Their first ids are {ids[0]!r} and {test_ids[0]!r}. Spell "
-                f"them alike, download both again, or remove {self.path.name}."
+                f"them alike, download both again, or remove {self.path.name}. If another file is "
+                "the sample, name it in the setting sample_file."
             )
         self.check_length(len(test_ids))
         return np.array([row_of_id[sample_id] for sample_id in ids])
@@ -229,7 +230,8 @@ class SampleSubmission:
         if len(self.columns[0]) != test_rows:
             raise InputError(
                 f"{self.path} has {len(self.columns[0])} rows, and the test file {test_rows}. "
-                f"Download both again, or remove {self.path.name}."
+                f"Download both again, or remove {self.path.name}. If another file is the sample, "
+                "name it in the setting sample_file."
             )
 
     # The columns
@@ -267,6 +269,14 @@ class SampleSubmission:
 
         `in_training` holds the keys of the training table's columns.
         """
+        others = [
+            at for at in answers if self.keys[at] in in_training and not self.names_answer(at)
+        ]
+        if others and None in answers.values():
+            log.warning(
+                f"{self.path} asks for {self.listed(others)}, which the training table has too, "
+                "but this run learns another column. Its answers go there; check --label"
+            )
         columns = dict(enumerate(self.columns))
         placeholders = [
             place

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path, PosixPath, PurePosixPath
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryFile
 from typing import IO, Any, ClassVar, Protocol
 
@@ -240,7 +240,7 @@ class PipeReader(io.RawIOBase):
         return content
 
 
-class PipePath(PosixPath):
+class PipePath(type(Path())):  # type: ignore[misc]  # Before Python 3.12, Path itself will not do.
     """A pipe that the readers can take for a path."""
 
     pipe: int  # Its file descriptor.

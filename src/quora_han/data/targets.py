@@ -53,11 +53,15 @@ def read_targets(
     if task is None:
         task = task_of_labels(cells, locate, settings, task_name)
 
+    if task.needs_every_column:
+        is_empty = np.any([rows_with(column, {""}) for column in cells], axis=0)
+        if is_empty.all():
+            raise InputError(f"{locate(0)}: no row has all of its targets. Check label_column.")
     if not (task.has_label_lists and empty_is_an_answer(cells)):
         is_missing |= is_empty
     rows = np.flatnonzero(~is_missing)
     if is_missing.any():
-        warn_of_unlabelled(columns, np.flatnonzero(is_missing), locate)
+        warn_of_unlabelled(columns, np.flatnonzero(is_missing), locate, task)
         cells = [[column[row] for row in rows.tolist()] for column in cells]
     values = task.encode(cells, lambda at: locate(rows[at]))
     if settings.task == settings.metric == "auto":
@@ -142,7 +146,9 @@ def empty_is_an_answer(columns: LabelColumns) -> bool:
     return len(columns) == 1 or not any(rows_with(one, set(NO_WORDS)).any() for one in columns)
 
 
-def warn_of_unlabelled(columns: LabelColumns, rows: np.ndarray, locate: RowLocator) -> None:
+def warn_of_unlabelled(
+    columns: LabelColumns, rows: np.ndarray, locate: RowLocator, task: Task
+) -> None:
     """Count the rows that are set aside, by what their label says."""
     spellings = Counter(",".join(column[row].strip() for column in columns) for row in rows)
     found = [
@@ -154,6 +160,8 @@ def warn_of_unlabelled(columns: LabelColumns, rows: np.ndarray, locate: RowLocat
         remedy = "If empty means no, write 0"
     if any(spelling.strip(",") for spelling in spellings):
         remedy = "If such a spelling is a class, leave it out of the setting missing_labels"
+    if task.needs_every_column:
+        remedy = "A row needs a number for every target"
     log.warning(
         f"{locate(rows[0])}: {len(rows):,} rows have no label, and are set aside "
         f"({brief_list(found, 4)}). {remedy}"

@@ -21,7 +21,7 @@ from typing import IO, NamedTuple, TypedDict, TypeVar
 
 from quora_han.core.errors import RunError
 from quora_han.core.logs import log, printable
-from quora_han.kaggle.recipe import PLACEHOLDER_OWNER
+from quora_han.kaggle.metadata import PLACEHOLDER_OWNER
 
 LAUNCHER = Path(__file__).with_name("launcher.py")
 # These environment variables make the client print its Authorization header.
@@ -51,6 +51,10 @@ class KaggleError(RunError):
     def outcome_unknown(self) -> bool:
         """Whether Kaggle may have acted on the request in spite of the failure."""
         return self.status is None or self.status >= 500
+
+
+class StateTimeout(RunError):
+    """A wait that was given up early, since its subject stayed in a state that should be brief."""
 
 
 class Refusal(TypedDict, total=False):
@@ -230,7 +234,7 @@ def wait_for(
     """Call `poll` until it has a result, and log each change in the state of `subject`.
 
     `poll` returns the state's name, and the result or None. `state_timeouts` gives up sooner than
-    `timeout` in some states. Both count seconds from this call.
+    `timeout` in some states, with a `StateTimeout`. Both count seconds from this call.
     """
     state_timeouts = state_timeouts or {}
     began = monotonic()
@@ -246,5 +250,6 @@ def wait_for(
         limit = min(timeout, state_timeouts.get(state, timeout))
         seconds_left = began + limit - monotonic()
         if seconds_left <= 0:
-            raise RunError(f"{subject} is still {state} after {limit:.0f} s.")
+            kind = StateTimeout if limit < timeout else RunError
+            raise kind(f"{subject} is still {state} after {limit:.0f} s.")
         sleep(min(next(delays), seconds_left))

@@ -16,15 +16,25 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypedDict
 
 from quora_han.core.cache import user_cache
+from quora_han.core.contest import CONTEST_FILE, ContestRules
 from quora_han.core.errors import InputError, RunError
 from quora_han.core.files import folder_lock, remove_all, write_json, write_text
 from quora_han.core.logs import log
+from quora_han.core.settings import Settings
 from quora_han.data.input_files import tables_for
 from quora_han.data.vector_store import STORE_FILES, VectorStore
-from quora_han.kaggle.client import KaggleError, require, run_client, wait_for, with_retries
+from quora_han.kaggle.client import (
+    KaggleError,
+    StateTimeout,
+    require,
+    run_client,
+    wait_for,
+    with_retries,
+)
 from quora_han.kaggle.kernel import QUORA
-from quora_han.kaggle.project import read_ledger, recall, record
-from quora_han.kaggle.recipe import Competition, slugify
+from quora_han.kaggle.metadata import VECTORS_PREFIX, slugify
+from quora_han.kaggle.project import UPLOAD_KEY, recall, record, remember_rules
+from quora_han.kaggle.recipe import Competition
 from quora_han.models.encoders import (
     FLAT_POOLING_FILE,
     encoder_files,
@@ -33,10 +43,9 @@ from quora_han.models.encoders import (
     pooling_file,
 )
 
-UPLOAD_KEY = "upload of "  # In the ledger, before a dataset's owner/slug.
-VECTORS_PREFIX = "quora-han-vectors-"
 LONGEST_SLUG = 50  # Kaggle's limit for a dataset.
 NOT_LISTED = "not listed"  # Our name for the state of a version that Kaggle does not show.
+LISTING_SECONDS = 1800  # A version that is still not listed after this long is given up.
 FAILED_STATES = {"failed", "deleted"}
 
 QUORA_FILES = ("train.csv", "test.csv", "embeddings.zip")
@@ -157,7 +166,15 @@ def wait_for_processing(dataset: str, version: int, before: DatasetStatus, timeo
         return status.state, None
 
     try:
-        return wait_for(f"{dataset}, version {version}", poll, timeout)
+        return wait_for(
+            f"{dataset}, version {version}", poll, timeout, {NOT_LISTED: LISTING_SECONDS}
+        )
+    except StateTimeout as error:
+        record(UPLOAD_KEY + dataset, None)
+        raise RunError(
+            f"{error}\nKaggle may have dropped the upload, as it does over the quota for private "
+            "datasets. Check that at https://www.kaggle.com/settings, then run the command again."
+        ) from None
     except RunError as error:
         raise RunError(f"{error}\nRun the command again to keep waiting.") from None
 
@@ -197,15 +214,6 @@ def send_files(upload: Upload, dataset: str, *, exists: bool) -> None:
     require(r"Dataset (version )?is being created", stdout, "The upload failed.")
 
 
-def uploaded_datasets() -> list[str]:
-    """The owner/slug of each dataset that this project has uploaded, in order of first upload."""
-    return [
-        key.removeprefix(UPLOAD_KEY)
-        for key, entry in read_ledger().items()
-        if key.startswith(UPLOAD_KEY) and entry
-    ]
-
-
 # Downloading a competition's files.
 
 
@@ -225,6 +233,7 @@ def download_competition(folder: Path, competition: Competition, *, force: bool 
             raise
         move_files(names, unpacked, folder, force)
         shutil.rmtree(staging)
+        record_rules(folder, competition)
         if competition.is_quora:
             (folder / COMPETITION_MARKER).unlink(missing_ok=True)
         else:
@@ -234,6 +243,27 @@ def download_competition(folder: Path, competition: Competition, *, force: bool 
     missing = [start for start in expected if not any(start in name.lower() for name in names)]
     if missing:
         log.warning("Kaggle's archive holds no %s.", " or ".join(missing))
+
+
+def record_rules(folder: Path, competition: Competition) -> None:
+    """Keep what Kaggle says of the competition: beside its files, and in the ledger for a kernel.
+
+    The files are of use without it, so a failure is only a warning.
+    """
+    (folder / CONTEST_FILE).unlink(missing_ok=True)
+    if competition.is_quora:  # Our defaults are its rules.
+        return
+    try:
+        stdout = with_retries(lambda: run_client("competitions", "rules", competition.slug))
+        rules = ContestRules(*json.loads(require(r"^\[.*\]$", stdout, "Kaggle gave no rules.")[0]))
+    except RunError as error:
+        log.warning("The contest's metric is not known, so pass --metric when you train. %s", error)
+        return
+    rules.save(folder)
+    remember_rules(competition, rules)
+    rules.changes_to(Settings())
+    if rules.is_kernels_only:
+        log.info("It takes only a kernel's output, from `quora-han kaggle push`.")
 
 
 def is_downloaded(folder: Path, competition: Competition) -> bool:

@@ -250,8 +250,8 @@ def require_encoder(root: Path, member: Settings) -> None:
         revision = f" at revision {member.encoder_revision}" if member.encoder_revision else ""
         raise missing_source(
             root,
-            f"The encoder {member.encoder}{revision} is not attached. Attach a dataset with its "
-            "config.json, tokenizer and model.safetensors (`quora-han kaggle push` does), or "
+            f"The encoder {member.encoder}{revision} is not attached. Attach a source with its "
+            "config.json, tokeniser and weights (`quora-han kaggle push` does), or "
             'choose a preset without an encoder: KERNEL_PRESET = "ensemble".',
         ) from None
 

@@ -5,6 +5,8 @@
 The client prints neither a reason that is nested in the answer's body, nor the HTTP status beside
 a reason. So this watches the client's requests, and writes both to REFUSAL_FILE as JSON. The file
 holds {} if the last request succeeded or got no answer.
+
+It adds one command, `competitions rules SLUG`, for two facts that the client never prints.
 """
 
 import json
@@ -40,6 +42,18 @@ def refusal_in(response: requests.Response) -> dict[str, int | str]:
     return {"status": status, "reason": str(reason)}
 
 
+def print_rules(slug: str) -> None:
+    """Print a competition's metric, and whether it takes only kernels, as JSON."""
+    import kaggle  # Importing it logs in, so only the launched program does.
+    from kagglesdk.competitions.types.competition_api_service import ApiGetCompetitionRequest
+
+    request = ApiGetCompetitionRequest()
+    request.competition_name = slug
+    with kaggle.api.build_kaggle_client() as client:
+        found = client.competitions.competition_api_client.get_competition(request)
+    print(json.dumps([found.evaluation_metric, found.is_kernels_submissions_only]))
+
+
 def main(refusal_file: Path) -> None:
     """Run the client on the arguments in `sys.argv`."""
     send = requests.Session.send
@@ -51,7 +65,10 @@ def main(refusal_file: Path) -> None:
         return response
 
     requests.Session.send = send_and_record
-    runpy.run_module("kaggle", run_name="__main__", alter_sys=True)
+    if sys.argv[-3:-1] == ["competitions", "rules"]:
+        print_rules(sys.argv[-1])
+    else:
+        runpy.run_module("kaggle", run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

@@ -8,32 +8,38 @@ import json
 import shlex
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from quora_han.core.contest import ContestRules
 from quora_han.core.errors import InputError, RunError
 from quora_han.core.files import Json, folder_lock, read_versioned_json, write_json, write_text
 from quora_han.core.plugins import load_plugin
 from quora_han.kaggle.bundle import build_script, check_size, read_recipe
+from quora_han.kaggle.metadata import (
+    METADATA_FILE,
+    Bundled,
+    KernelName,
+    kernel_metadata,
+    read_metadata,
+    users_own,
+)
 from quora_han.kaggle.recipe import (
     DEFAULT_PRESET,
     KERNEL_DEFAULTS,
     KERNEL_FILE,
-    METADATA_FILE,
     STARTER_FILE,
-    Bundled,
     Competition,
-    KernelName,
     Recipe,
-    kernel_metadata,
     new_recipe,
-    read_metadata,
 )
 
 KAGGLE_RUNS = Path("runs/kaggle")
 LEDGER_FILE = KAGGLE_RUNS / "ledger.json"
 LEDGER_VERSION = 1
+UPLOAD_KEY = "upload of "  # In the ledger, before a dataset's owner/slug.
 
 
 def last_bundled() -> Bundled:
@@ -85,17 +91,31 @@ def package_source() -> Path:
     return local if local.is_dir() else installed
 
 
+def next_metadata(name: KernelName, recipe: Recipe, datasets: Sequence[str]) -> Json:
+    """The metadata for the recipe and these datasets, with what the user wrote in the project's."""
+    return kernel_metadata(name, recipe, datasets, own_metadata())
+
+
+def own_metadata() -> Json:
+    """What the user wrote in the project's metadata."""
+    settings: Json = {}
+    with suppress(InputError, OSError):  # Bundling is the remedy for a kernel that cannot be read.
+        settings = read_recipe(KERNEL_FILE).settings
+    return users_own(last_bundled(), uploaded_datasets(), settings)
+
+
 def write_bundle(
     folder: Path, name: KernelName, recipe: Recipe, datasets: Sequence[str] = ()
 ) -> None:
     """Fill `folder` with what `kaggle kernels push` needs. The user's starter is only ever read."""
+    metadata = next_metadata(name, recipe, datasets)  # It reads the kernel that is replaced.
     code_file = folder / recipe.code_file
     if not recipe.starter:
         write_text(code_file, build_script(package_source(), recipe))
     elif code_file.resolve() != STARTER_FILE.resolve():
         code_file.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(STARTER_FILE, code_file)
-    write_json(folder / METADATA_FILE, kernel_metadata(name, recipe, datasets))
+    write_json(folder / METADATA_FILE, metadata)
 
 
 def check_bundle(name: KernelName, recipe: Recipe, datasets: Sequence[str] = ()) -> None:
@@ -108,7 +128,7 @@ def check_bundle(name: KernelName, recipe: Recipe, datasets: Sequence[str] = ())
         script = build_script(package_source(), recipe)
         if code_file.read_text(encoding="utf-8") != script:
             raise RunError(f"{code_file} is stale. {remedy}")
-    if json.loads(METADATA_FILE.read_bytes()) != kernel_metadata(name, recipe, datasets):
+    if json.loads(METADATA_FILE.read_bytes()) != next_metadata(name, recipe, datasets):
         raise RunError(f"{METADATA_FILE} is stale. {remedy}")
 
 
@@ -117,6 +137,8 @@ def bundle_command(recipe: Recipe) -> str:
     words = ["quora-han", "bundle"]
     if recipe.starter:
         words.append("--starter")
+    if recipe.docker_image is not None:
+        words += ["--docker-image", recipe.docker_image]
     if recipe.competition != bundled_competition():
         words += ["--competition", recipe.competition.slug]
     for path in recipe.plugins:
@@ -149,6 +171,15 @@ def record(key: str, value: Any) -> None:
         write_json(LEDGER_FILE, read_ledger() | {key: value})
 
 
+def uploaded_datasets() -> list[str]:
+    """The owner/slug of each dataset that this project has uploaded, in order of first upload."""
+    return [
+        key.removeprefix(UPLOAD_KEY)
+        for key, entry in read_ledger().items()
+        if key.startswith(UPLOAD_KEY) and entry
+    ]
+
+
 def remembered_competition() -> Competition:
     """The competition last named: to a download since the last bundle, or else to that bundle."""
     slug = recall("competition")
@@ -160,3 +191,13 @@ def remember_competition(competition: Competition) -> None:
     slug = None if competition == bundled_competition() else competition.slug
     if slug != recall("competition"):
         record("competition", slug)
+
+
+def remembered_rules(competition: Competition) -> ContestRules:
+    """What Kaggle said of the competition when it was downloaded from this folder."""
+    return ContestRules(**recall(f"rules of {competition.slug}") or {})
+
+
+def remember_rules(competition: Competition, rules: ContestRules) -> None:
+    """Keep the rules for `bundle`, `push` and `submit`, which read no input folder."""
+    record(f"rules of {competition.slug}", asdict(rules))

@@ -34,14 +34,13 @@ from quora_han.kaggle.client import (
     with_retries,
 )
 from quora_han.kaggle.datasets import (
-    VECTORS_PREFIX,
     Upload,
     encoder_upload,
     store_upload,
     upload_dataset,
-    uploaded_datasets,
 )
 from quora_han.kaggle.kernel import QUORA, SMOKE_MARKER
+from quora_han.kaggle.metadata import METADATA_FILE, VECTORS_PREFIX, KernelName
 from quora_han.kaggle.project import (
     KAGGLE_RUNS,
     last_name,
@@ -49,15 +48,17 @@ from quora_han.kaggle.project import (
     record,
     remember_competition,
     remembered_competition,
+    uploaded_datasets,
     write_bundle,
 )
-from quora_han.kaggle.recipe import KernelName, Recipe
+from quora_han.kaggle.recipe import Recipe
 from quora_han.kaggle.validation import check_against_sample, check_submission
 from quora_han.models.encoders import encoder_slug
 
 FINAL_STATES = {"COMPLETE", "ERROR", "CANCEL_ACKNOWLEDGED"}
 NOT_STARTED = "not started"  # Our name for the state of a version that is not even queued.
 START_SECONDS = 900  # A version that is still not started after this long is given up.
+KAGGLE_SESSION_SECONDS = 12 * 3600  # Kaggle stops any kernel after this long.
 LOG_TAIL_LINES = 30  # How much of a failed version's log is shown.
 CHECK_THE_OWNER = "Check that this version exists, and that you are logged in as its owner."
 VECTORS_NEEDED = (
@@ -89,6 +90,10 @@ class Version:
         """The local folder for its output, which exists only once its submission is checked."""
         return KAGGLE_RUNS / self.owner / f"{self.slug}-v{self.number}"
 
+    def longest_run(self) -> float:
+        """The seconds for which it may run: its time budget, or else all that Kaggle allows."""
+        return recall(f"time budget of {self}") or KAGGLE_SESSION_SECONDS
+
     @property
     def resume_command(self) -> str:
         """The command that follows this version again."""
@@ -115,8 +120,7 @@ def push_project(
     """
     stores, encoders = uploads_for(recipe, store_folders)
     name = replace(name, owner=resolve_owner(name.owner))
-    if needs_attached_vectors(recipe) and not stores and not usual_vectors(recipe):
-        raise InputError(VECTORS_NEEDED)
+    check_has_vectors(recipe, stores)
 
     # Bundling comes first, so that a fault in the source shows before a long upload.
     bundled_datasets = usual_datasets(recipe)
@@ -143,10 +147,16 @@ def uploads_for(recipe: Recipe, store_folders: Sequence[Path]) -> tuple[list[Upl
     stores = [store_upload(open_store(folder)) for folder in store_folders]
     if len({store.slug for store in stores}) < len(stores):
         raise InputError("Two of the stores hold vectors of the same name. Attach one of them.")
-    encoders = [encoder_upload(name, revision) for name, revision in recipe.encoders()]
+    encoders = [encoder_upload(name, revision) for name, revision in recipe.uploaded_encoders()]
     if len({encoder.slug for encoder in encoders}) < len(encoders):
         raise InputError("Two encoders have one name. Save one in a folder under another.")
     return stores, encoders
+
+
+def check_has_vectors(recipe: Recipe, stores: Sequence[Upload]) -> None:
+    """Refuse a kernel that would find no word vectors."""
+    if needs_attached_vectors(recipe) and not stores and not usual_vectors(recipe):
+        raise InputError(VECTORS_NEEDED)
 
 
 def needs_attached_vectors(recipe: Recipe) -> bool:
@@ -156,7 +166,7 @@ def needs_attached_vectors(recipe: Recipe) -> bool:
 
 def usual_datasets(recipe: Recipe) -> list[str]:
     """The earlier uploads that a kernel attaches without being asked: its vectors and encoders."""
-    wanted = {encoder_slug(name) for name, _ in recipe.encoders()}
+    wanted = {encoder_slug(name) for name, _ in recipe.uploaded_encoders()}
     encoders = {}  # By slug, so that an encoder that two owners uploaded is attached once.
     if wanted:
         for dataset in uploaded_datasets():
@@ -192,14 +202,15 @@ def push_version(name: KernelName, recipe: Recipe, datasets: Sequence[str]) -> V
     version = Version(name.owner, name.slug, int(pushed[1]), recipe.competition.slug)
     record("last push", asdict(version))
     record(f"push of {version}", version.competition)
+    record(f"time budget of {version}", recipe.time_budget())
 
     # Kaggle starts the version even if it cannot attach one of its sources.
-    if rejected := re.search(r"not valid (dataset|competition) sources.*: (.*)", stdout):
+    if rejected := re.search(r"not valid (dataset|competition|kernel) sources.*: (.*)", stdout):
         kind, sources = rejected.groups()
         if kind == "competition":
             remedy = recipe.competition.accept_the_rules
         else:
-            remedy = "Upload it, then push again."
+            remedy = f"Upload it, or remove it from {METADATA_FILE}, then push again."
         raise RunError(
             f"Kaggle started {version} without the {kind} {sources}, which it calls "
             f"not valid. Cancel that run at {page} to save GPU time. {remedy}"

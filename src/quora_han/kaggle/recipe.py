@@ -1,30 +1,27 @@
-"""What a kernel is made from: its competition, its settings, its name and its metadata."""
+"""What a kernel is made from: its competition, its settings and its plug-ins."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NotRequired, TypedDict
 
 from quora_han.core.config import combine_settings
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json
 from quora_han.core.logs import log
 from quora_han.core.settings import Settings, UnchosenName, has_quora_text
+from quora_han.data.columns import check_text_or_pair
 from quora_han.data.vector_files import COMPETITION_VECTOR_NAMES
 from quora_han.kaggle.kernel import QUORA
 from quora_han.models.catalog import learner_class
+from quora_han.models.encoders import is_kaggle_model
 from quora_han.training.teaching import teachers_by_student
 
 KERNEL_FILE = Path("kernel/kernel.py")
 STARTER_FILE = Path("kernel/starter.py")
-METADATA_FILE = Path("kernel-metadata.json")
-PLACEHOLDER_OWNER = "your-kaggle-username"
 DEFAULT_PRESET = "ensemble"
 KAGGLE_LIMIT_SECONDS = 7200  # What the Quora contest allows a kernel with a GPU.
 KERNEL_DEFAULTS = {"time_budget": KAGGLE_LIMIT_SECONDS - 300}
-GPU_MACHINE = "NvidiaTeslaT4"  # Kaggle's name for its machine with two T4 GPUs.
 
 
 @dataclass(frozen=True)
@@ -62,13 +59,18 @@ class Recipe:
     smoke: bool = False
     competition: Competition = field(default_factory=Competition)
     starter: bool = False  # The starter is sent as it is, so the fields above do not apply to it.
+    docker_image: str | None = None  # None keeps the metadata's own, and "" removes that.
 
     def __str__(self) -> str:
         if self.starter:
             return f"the starter, {STARTER_FILE}"
         parts = [f"preset {self.preset}"]
         for key, value in self.settings.items():
-            parts.append(f"{key}={len(value) if key == 'members' else value}")
+            if key == "members":
+                value = len(value)
+            elif isinstance(value, list | tuple):
+                value = ",".join(map(str, value))
+            parts.append(f"{key}={value}")
         if not self.competition.is_quora:
             parts.append(f"competition {self.competition.slug}")
         parts += [f"plug-in {path}" for path in self.plugins]
@@ -89,7 +91,7 @@ class Recipe:
 
     def uses_gpu(self) -> bool:
         """Whether the kernel should ask for a GPU."""
-        trains_on_gpu = any(learner_class(member).uses_gpu for member in self.members())
+        trains_on_gpu = any(learner_class(member).gpu_library for member in self.members())
         return self.starter or trains_on_gpu or bool(self.encoders())
 
     def uses_vectors(self) -> bool:
@@ -101,11 +103,24 @@ class Recipe:
         members = [one for one in self.members() if learner_class(one).needs_encoder(one)]
         return list(dict.fromkeys((member.encoder, member.encoder_revision) for member in members))
 
+    def kaggle_models(self) -> list[str]:
+        """The handles of the encoders that Kaggle hosts."""
+        return [name for name, _ in self.encoders() if is_kaggle_model(name)]
+
+    def uploaded_encoders(self) -> list[tuple[str, str]]:
+        """The other `encoders`, which go to Kaggle as datasets."""
+        return [(name, revision) for name, revision in self.encoders() if not is_kaggle_model(name)]
+
+    def time_budget(self) -> float:
+        """The seconds within which the kernel means to end, or 0 if it has no such limit."""
+        return KAGGLE_LIMIT_SECONDS if self.starter else self.combined().time_budget
+
 
 def new_recipe(preset: str | None, settings: Json, plugins: Sequence[Path] = ()) -> Recipe:
     """Fill in the kernel's defaults, and check the settings here rather than on Kaggle."""
     recipe = Recipe(preset or DEFAULT_PRESET, KERNEL_DEFAULTS | settings, tuple(plugins))
     combined = recipe.combined()
+    check_text_or_pair(combined)
     if bool(teachers_by_student(combined)) != combined.teach_on_test:
         raise InputError(
             "In a kernel, teachers label the texts of test.csv. Pass --set teach_on_test=true "
@@ -140,6 +155,31 @@ def tested_recipe(tested: Settings, overrides: Json, plugins: Sequence[Path] = (
     return new_recipe("han", settings, plugins)
 
 
+def with_kaggle_model(recipe: Recipe, handle: str) -> Recipe:
+    """The recipe with a model that Kaggle hosts as every member's encoder."""
+    handle = handle.removeprefix("https://www.kaggle.com/models/").strip("/")
+    if not is_kaggle_model(handle):
+        raise InputError(
+            f"{handle!r} is not a Kaggle model's handle. Give OWNER/MODEL/FRAMEWORK/VARIATION/N, "
+            "which ends with the number of a version."
+        )
+    if not recipe.encoders():
+        raise InputError(
+            f"--kaggle-model attaches an encoder, and this kernel uses none ({recipe}). Add "
+            "--preset transformer, quick or best."
+        )
+
+    def without_encoder(values: Json) -> Json:
+        return {
+            key: own for key, own in values.items() if key not in ("encoder", "encoder_revision")
+        }
+
+    settings: Json = without_encoder(recipe.settings) | {"encoder": handle}
+    if "members" in settings:
+        settings["members"] = list(map(without_encoder, settings["members"]))
+    return replace(recipe, settings=settings)
+
+
 def for_competition(recipe: Recipe, competition: Competition) -> Recipe:
     """The recipe for that competition, with a warning for each of Quora's rules that it breaks."""
     if recipe.starter:
@@ -166,102 +206,3 @@ def warn_of_other_vectors(names: Iterable[str]) -> None:
     """Warn if a run used vectors that are not in the Quora contest's embeddings.zip."""
     if other := set(names) - set(COMPETITION_VECTOR_NAMES.values()):
         log.warning("The run used the %s vectors, which the competition does not have.", min(other))
-
-
-def slugify(title: str) -> str:
-    """The slug that Kaggle derives from a title."""
-    return re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-")
-
-
-@dataclass(frozen=True)
-class KernelName:
-    """A kernel's name, held to the rules that Kaggle has and its client does not enforce."""
-
-    owner: str = PLACEHOLDER_OWNER
-    slug: str = "quora-han"
-    title: str = "Quora HAN"
-
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", self.owner):
-            raise InputError(
-                f"{self.owner!r} is not a Kaggle username. Give the name that ends your profile's "
-                "address, as in kaggle.com/NAME."
-            )
-        if not (5 <= len(self.title) <= 50 and self.title.isascii() and len(self.slug) >= 5):
-            raise InputError(
-                f"{METADATA_FILE}: the title {self.title!r} has {len(self.title)} characters, and "
-                f"needs 5 to 50, all ASCII. The slug {self.slug!r} needs at least 5. Change the "
-                "title and the id together."
-            )
-        if slugify(self.title) != self.slug:
-            raise InputError(
-                f"{METADATA_FILE}: Kaggle derives the slug from the title, and {self.title!r} "
-                f"gives {slugify(self.title)!r}, not {self.slug!r}. Make the id and title agree."
-            )
-
-    @property
-    def ref(self) -> str:
-        """The name as Kaggle writes it: owner/slug."""
-        return f"{self.owner}/{self.slug}"
-
-
-class KernelMetadata(TypedDict):
-    """The content of kernel-metadata.json, which tells Kaggle's client what to push."""
-
-    id: str
-    title: str
-    code_file: str
-    language: str
-    kernel_type: str
-    is_private: bool
-    enable_gpu: bool
-    enable_internet: bool
-    machine_shape: NotRequired[str]
-    competition_sources: list[str]
-    dataset_sources: list[str]
-
-
-def kernel_metadata(name: KernelName, recipe: Recipe, datasets: Sequence[str]) -> KernelMetadata:
-    """The metadata of a private kernel without internet, with these datasets attached."""
-    metadata: KernelMetadata = {
-        "id": name.ref,
-        "title": name.title,
-        "code_file": recipe.code_file.as_posix(),
-        "language": "python",
-        "kernel_type": "script",
-        "is_private": True,
-        "enable_gpu": recipe.uses_gpu(),
-        "enable_internet": False,  # The client's default is true, which the contest forbids.
-        "machine_shape": GPU_MACHINE,
-        "competition_sources": [recipe.competition.slug],
-        "dataset_sources": list(datasets),
-    }
-    if not metadata["enable_gpu"]:
-        del metadata["machine_shape"]
-    return metadata
-
-
-@dataclass(frozen=True)
-class Bundled:
-    """The choices that an existing kernel-metadata.json records."""
-
-    name: KernelName = field(default_factory=KernelName)
-    competition: Competition = field(default_factory=Competition)
-    starter: bool = False
-
-
-def read_metadata(path: Path) -> Bundled:
-    """Read and check a metadata file, which the user may have edited."""
-    try:
-        metadata = json.loads(path.read_bytes())
-        owner, slug = metadata["id"].split("/")
-        title = str(metadata["title"])
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise InputError(
-            f'{path}: expected JSON with a "title" and an "id" of the form owner/slug. '
-            "Mend it, or delete it and run `quora-han bundle`."
-        ) from None
-    sources = metadata.get("competition_sources")
-    competition = str(sources[0]) if sources and isinstance(sources, list) else QUORA
-    starter = metadata.get("code_file") == STARTER_FILE.as_posix()
-    return Bundled(KernelName(owner, slug, title), Competition(competition), starter)

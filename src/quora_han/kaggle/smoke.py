@@ -32,7 +32,9 @@ def smoke_test(settings: Settings, started: float, competition: str) -> None:
     if without_gpu := forecast.members_without_gpu():
         raise RunError(
             f"The smoke test asked for a GPU and got none: {', '.join(without_gpu)} ran on the "
-            "CPU. A warning above names any GPU that TensorFlow could not use. Without one, check "
+            "CPU. If a warning above says that TensorFlow cannot use the GPU, pin an older image "
+            "with `quora-han kaggle push --docker-image NAME`, or set the backend in "
+            'kernel/starter.py to "torch" and push with --starter. Without such a warning, check '
             "that your account has a verified phone number and GPU quota left."
         )
     write_text(Path(SMOKE_MARKER), f"This is a smoke test. Do not submit it.\n{report}\n")
@@ -97,4 +99,4 @@ class Forecast:
     def members_without_gpu(self) -> list[str]:
         """The members that should have had a GPU, and did not."""
         on_cpu = [name for name, result in self.results.items() if result.fitted.device == "CPU"]
-        return [name for name in on_cpu if self.jobs[name].learner.uses_gpu]
+        return [name for name in on_cpu if self.jobs[name].learner.gpu_library]

@@ -17,7 +17,7 @@ from quora_han.core.files import folder_lock
 from quora_han.core.logs import log, printable
 from quora_han.kaggle.client import KaggleError, require, run_client, wait_for, with_retries
 from quora_han.kaggle.kernel import SMOKE_MARKER
-from quora_han.kaggle.project import recall, record
+from quora_han.kaggle.project import recall, record, remembered_rules
 from quora_han.kaggle.push import Version
 from quora_han.kaggle.recipe import Competition
 from quora_han.kaggle.validation import check_against_sample
@@ -70,6 +70,11 @@ def version_entry(version: Version) -> Entry:
 def file_entry(run: Path, competition: Competition) -> Entry:
     """The entry for a finished run's submission.csv, named after the file's content."""
     path = run / "submission.csv"
+    if remembered_rules(competition).is_kernels_only:
+        raise InputError(
+            f"{competition.slug} takes only a kernel's output: use `quora-han kaggle push "
+            f"--from-run {run}`, and then `quora-han kaggle submit`."
+        )
     if competition.is_quora:
         raise InputError(
             "The Quora contest takes only a kernel's output: use `quora-han kaggle push "

@@ -11,7 +11,7 @@ from quora_han.core.files import Json
 from quora_han.core.logs import log
 from quora_han.core.process import KERNEL_INPUT
 from quora_han.core.settings import MINILM
-from quora_han.models.encoders import find_encoder, pooling_file, require_extra
+from quora_han.models.encoders import find_encoder, is_kaggle_model, pooling_file, require_extra
 from quora_han.models.sentence_encoder import (
     DESCRIPTION_FILE,
     ONNX_FILE,
@@ -125,8 +125,9 @@ def prefix_of(name: str, folder: Path) -> str:
         if prompts.get(key):
             return prompts[key]
     origin = read_config(folder / "config.json").get("_name_or_path", "")
+    names = [own if is_kaggle_model(own) else Path(own).name for own in (name, origin)]
     for pattern, prefix in KNOWN_PREFIXES.items():
-        if any(re.search(pattern, Path(own).name.lower()) for own in (name, origin)):
+        if any(re.search(pattern, own.lower()) for own in names):
             return prefix
     return ""
 

@@ -11,15 +11,19 @@ from quora_han.core.errors import InputError
 from quora_han.core.logs import log
 from quora_han.core.process import KERNEL_INPUT
 
-WEIGHT_FILES = "model*.safetensors"
-# The files of an encoder that are fetched, digested and uploaded. None is code or a pickle.
-ENCODER_FILES = ("*.json", "*.txt", "*.model", WEIGHT_FILES)
+# An encoder's config and tokeniser, which are fetched, digested and uploaded with its weights.
+DESCRIBING_FILES = ("*.json", "*.txt", "*.model")
+SAFETENSORS_FILES = "model*.safetensors"
+PICKLED_FILES = "pytorch_model*.bin"  # Used only where there are no safetensors, as for DeBERTa-v3.
+# The handle of a model that Kaggle hosts: OWNER/MODEL/FRAMEWORK/VARIATION/VERSION.
+KAGGLE_MODEL = re.compile(r"(\w[\w.-]*/){4}\d+")
 # Where sentence-transformers saves an encoder's pooling, and its name in a dataset, which is flat.
 POOLING_FILE = "1_Pooling/config.json"
 FLAT_POOLING_FILE = "1_Pooling.config"
 LONGEST_WINDOW = 512  # A frozen encoder reads no more tokens at once, since their cost is squared.
 # A revision that starts with this is the digest of a folder. Any other is one of the hub's.
 FOLDER_REVISION = "sha256:"
+ENCODER_PREFIX = "quora-han-encoder-"  # It starts the name of each dataset that holds an encoder.
 # The most characters that Kaggle allows in a dataset's name.
 LONGEST_SLUG = 50
 
@@ -70,9 +74,12 @@ def local_folder(name: str) -> Path | None:
 
 
 def attached_encoder(name: str, kernel_input: Path) -> Path | None:
-    """The dataset that `kaggle push` made of the encoder, or else the only encoder attached."""
-    datasets = [*kernel_input.glob("*"), *kernel_input.glob("datasets/*/*")]
-    encoders = sorted({folder.resolve() for folder in datasets if holds_encoder(folder)})
+    """The Kaggle model or the dataset that `kaggle push` attached, or else the only encoder."""
+    if KAGGLE_MODEL.fullmatch(name):
+        return mounted_model(name.lower(), kernel_input)
+    places = ("*", "datasets/*/*", "models/*/*/*/*/*")
+    mounts = [folder for place in places for folder in kernel_input.glob(place)]
+    encoders = sorted({folder.resolve() for folder in mounts if holds_encoder(folder)})
     for folder in encoders:
         if folder.name == encoder_slug(name):
             return folder
@@ -82,18 +89,37 @@ def attached_encoder(name: str, kernel_input: Path) -> Path | None:
     return None
 
 
+def mounted_model(handle: str, kernel_input: Path) -> Path | None:
+    """A Kaggle model's encoder, which may be in a subfolder. An older layout has no owner."""
+    for mount in (kernel_input / "models" / handle, kernel_input / handle.partition("/")[2]):
+        folders = [config.parent for config in mount.rglob("config.json")]
+        if encoders := list(filter(holds_encoder, folders)):
+            return min(encoders)
+    return None
+
+
+def is_kaggle_model(name: str) -> bool:
+    """Whether `name` is the handle of a model that Kaggle hosts, and no folder on this machine."""
+    return bool(KAGGLE_MODEL.fullmatch(name)) and not Path(name).is_dir()
+
+
 def download_encoder(name: str, revision: str) -> Path:
     """Fetch the encoder's files into the hub's cache, unless they are there. Gives their folder."""
     require_extra("huggingface_hub")
     from huggingface_hub import snapshot_download
 
-    try:
+    def fetch(weight_files: str) -> Path:
         folder = snapshot_download(
             name,
             revision=revision or None,
-            allow_patterns=[*ENCODER_FILES, POOLING_FILE],
+            allow_patterns=[*DESCRIBING_FILES, POOLING_FILE, weight_files],
             ignore_patterns="[!1]*/*",  # Other folders hold copies of the model in other formats.
         )
+        return Path(folder)
+
+    try:
+        folder = fetch(SAFETENSORS_FILES)
+        return folder if has_safetensors(folder) else fetch(PICKLED_FILES)
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
         cause = " ".join(str(error).split())
         raise InputError(
@@ -102,26 +128,35 @@ def download_encoder(name: str, revision: str) -> Path:
             "there is a network, and pass --set encoder=DIR. In a kernel, `quora-han kaggle push` "
             "attaches it."
         ) from None
-    return Path(folder)
+
+
+def has_safetensors(folder: Path) -> bool:
+    """Whether the folder has weights as safetensors."""
+    return any(folder.glob(SAFETENSORS_FILES))
 
 
 def holds_encoder(folder: Path) -> bool:
-    """Whether the folder has a model's config, and its weights as safetensors."""
-    return (folder / "config.json").is_file() and any(folder.glob(WEIGHT_FILES))
+    """Whether the folder has a model's config and its weights."""
+    has_weights = has_safetensors(folder) or any(folder.glob(PICKLED_FILES))
+    return has_weights and (folder / "config.json").is_file()
 
 
 def check_holds_encoder(folder: Path, name: str) -> None:
-    """Refuse a folder from which no encoder can be loaded safely."""
+    """Refuse a folder from which no encoder can be loaded."""
     if not holds_encoder(folder):
         raise InputError(
-            f"encoder={name}: it lacks config.json or model.safetensors. Other weights are pickles "
-            "and could run code. If you trust it, convert it with save_pretrained."
+            f"encoder={name}: it lacks config.json, or weights in model.safetensors or "
+            "pytorch_model.bin. Name a model in the format that transformers saves."
         )
+    # Without this library, transformers tries another format, and advises installing tiktoken.
+    if any(folder.glob("*.model")) and not (folder / "tokenizer.json").is_file():
+        require_extra("sentencepiece")
 
 
 def encoder_files(folder: Path) -> list[Path]:
     """The files in the folder that belong to the encoder, in a fixed order."""
-    paths = (path for pattern in ENCODER_FILES for path in folder.glob(pattern))
+    patterns = (*DESCRIBING_FILES, SAFETENSORS_FILES if has_safetensors(folder) else PICKLED_FILES)
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
     return sorted(path for path in paths if path.is_file())
 
 
@@ -143,4 +178,4 @@ def folder_revision(folder: Path) -> str:
 def encoder_slug(name: str) -> str:
     """The name of the Kaggle dataset that `kaggle push` makes of the encoder."""
     short = re.sub(r"[^a-z0-9]+", "-", Path(name).name.lower()).strip("-")
-    return f"quora-han-encoder-{short}"[:LONGEST_SLUG].strip("-")
+    return f"{ENCODER_PREFIX}{short}"[:LONGEST_SLUG].strip("-")

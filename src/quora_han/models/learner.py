@@ -146,7 +146,7 @@ class Learner(ABC, Generic[Features]):
 
     uses_vectors: ClassVar[bool] = False  # It reads word vectors.
     uses_encoder: ClassVar[bool] = False  # It starts from the pretrained `encoder`.
-    uses_gpu: ClassVar[bool] = False  # It trains on a GPU, if there is one.
+    gpu_library: ClassVar[str] = ""  # The library with which it can train on a GPU, if any.
     can_be_student: ClassVar[bool] = False  # `train --teacher RUN` gives it soft labels.
     # The kind of member, in `serving/members.py`, that reads its `exported_parts`.
     exported_kind: ClassVar[str | None] = None
@@ -196,9 +196,9 @@ class Learner(ABC, Generic[Features]):
         """This learner with other values for some settings, as for a trial of `tune`."""
         return replace(self, member=Member.from_flat(self.member.flat() | values))
 
-    def gpu_fault(self) -> str:
-        """Why this process cannot train the model on its GPU, or "" if it can."""
-        return ""
+    def free_gpu_memory(self) -> None:
+        """Give back what a job held on the GPU, whose next job may be another library's."""
+        return None
 
     def tensorboard_events(self, features: Features, history: list[dict[str, float]]) -> bytes:
         """The content of a fit's TensorBoard file. Empty if the model has none."""

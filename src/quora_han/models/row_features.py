@@ -21,6 +21,7 @@ SHARED_ROLE = 2
 COMPARED_PAIRS = 5000  # So many are compared at a time, to bound the memory.
 # The few figures of likeness or of size are scaled up, so that the penalty spares them.
 FIGURE_SCALE = 3
+LONGEST_WORD = 20  # A longer token counts as this, lest one link pass for a text of hard words.
 COSINE_BENDS = np.array([0.2, 0.4, 0.6, 0.8], np.float32)  # A target may bend at these.
 # Beside the difference of two encodings, their product and the two themselves count this much.
 LESSER_SCALE = 0.5
@@ -75,7 +76,7 @@ def text_sizes(corpus: Corpus) -> np.ndarray:
     """
     offsets = corpus.token_offsets()
     tokens = np.diff(offsets)
-    word_lengths = np.array([max(len(word), 1) for word in corpus.vocabulary])
+    word_lengths = np.clip([len(word) for word in corpus.vocabulary], 1, LONGEST_WORD)
     characters = np.add.reduceat(word_lengths[corpus.tokens], offsets[:-1])
     distinct = np.bincount(np.unique(segment_ids(tokens) << 32 | corpus.tokens) >> 32)
     sentences = np.diff(corpus.document_offsets)

@@ -6,12 +6,16 @@ comes from a fold's training rows, and an exported model predicts with the same 
 """
 
 import json
+import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Self, TypedDict
 
 import numpy as np
 
+from quora_han.core.errors import brief_repr
+from quora_han.core.logs import log
 from quora_han.data.columns import ID_NAME
 from quora_han.data.side_columns import category_key, side_number
 from quora_han.models.dense_layer import DenseLayerLearner, layer_logits
@@ -27,6 +31,7 @@ MOST_CATEGORIES = 500  # Of one column. The rarer ones count as unseen.
 MOST_CATEGORY_CELLS = 200_000_000  # With many rows, fewer categories are kept.
 # A column of numbers that has no more values than this may hold codes, so each is a category too.
 MOST_CODES = 30
+NOTABLE_UNREADABLE_SHARE = 0.1
 
 
 class Column(NamedTuple):
@@ -109,6 +114,31 @@ def column_features(column: Column, coding: ColumnCoding) -> np.ndarray:
     return np.hstack(features, dtype=np.float32)[column.codes]
 
 
+def unreadable_cell(column: Column, coding: ColumnCoding) -> str:
+    """An example, if many of the cells in a column of numbers are not numbers; or else ""."""
+    if not coding["quantiles"]:
+        return ""
+    known = {"", *coding["categories"]}
+    is_unreadable = np.array(
+        [
+            math.isnan(side_number(cell, coding["decimal_comma"]))
+            and category_key(cell) not in known
+            for cell in column.cells
+        ]
+    )
+    are_many = is_unreadable[column.codes].sum() > NOTABLE_UNREADABLE_SHARE * len(column.codes)
+    return column.cells[is_unreadable.argmax()] if are_many else ""
+
+
+@lru_cache(maxsize=1000)  # Each fold's model meets the same cells, and one warning is enough.
+def warn_of_unreadable(name: str, cell: str) -> None:
+    """Say that the cells like this one tell the model nothing."""
+    log.warning(
+        f"the side column {name!r} was numbers in training, so cells such as {brief_repr(cell)} "
+        "count as missing. Write them as plain numbers"
+    )
+
+
 def number_features(numbers: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     """Each number, its rank and the bumps, as (numbers, 2 + BUMPS). NaN gets their means."""
 
@@ -179,4 +209,7 @@ class TablePredictor(Predictor[SideTable]):
 
     def logits(self, features: SideTable, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (len(rows), outputs)."""
+        for name, coding in self.coding["side"].items():
+            if cell := unreadable_cell(features.side[name].take(rows), coding):
+                warn_of_unreadable(name, cell)
         return layer_logits(CodedTable(features, self.coding), rows, self.weights)

@@ -12,6 +12,7 @@ import numpy as np
 from quora_han.core.logs import log
 from quora_han.core.settings import Settings
 from quora_han.data.text_rules import TextRules
+from quora_han.models.devices import PYTORCH
 from quora_han.models.encoders import find_encoder, require_extra
 from quora_han.models.features import PackedStrings, Texts, packed_strings
 from quora_han.models.learner import (
@@ -32,7 +33,7 @@ class TransformerLearner(Learner[PackedStrings]):
     """`model=transformer`: the pretrained `encoder`, fine-tuned under a new last layer."""
 
     uses_encoder = True
-    uses_gpu = True
+    gpu_library = PYTORCH
     can_be_student = True
     exported_kind = "encoders"
 
@@ -63,9 +64,9 @@ class TransformerLearner(Learner[PackedStrings]):
 
     def fit(self, features: PackedStrings, fitting: FitInputs) -> FitResult:
         """Fine-tune the encoder with PyTorch."""
-        from quora_han.models.transformer_torch import fit_transformer
+        from quora_han.models.transformer_torch import FineTuning
 
-        return fit_transformer(self.member, self.task, features, fitting)
+        return FineTuning(self.member, self.task, features, fitting).run()
 
     def load(self, weights: Weights) -> Predictor[PackedStrings]:
         """The fine-tuned encoder. It needs none of the pretrained one's files."""
@@ -74,15 +75,11 @@ class TransformerLearner(Learner[PackedStrings]):
 
         return EncoderModel.restored(weights, self.member, self.task)
 
-    def gpu_fault(self) -> str:
-        """Why PyTorch cannot use this process's GPU, or "" if it can."""
-        from quora_han.models.transformer_torch import torch
+    def free_gpu_memory(self) -> None:
+        """PyTorch keeps the memory of freed tensors until it is asked for it."""
+        from quora_han.models.transformer_torch import empty_gpu_cache
 
-        if not torch.cuda.is_available():
-            return f"PyTorch {torch.__version__} finds no GPU that it can use"
-        # This raises if PyTorch sees the GPU but cannot run anything on it.
-        torch.ones(1, device="cuda").sum().item()
-        return ""
+        empty_gpu_cache()
 
     def search_ranges(self) -> SearchRanges:
         """How fast and how long the encoder is fine-tuned."""

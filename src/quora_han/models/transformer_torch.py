@@ -6,13 +6,16 @@ the libraries always load in an order that is safe beside TensorFlow.
 
 from __future__ import annotations
 
+import gc
 import json
 import math
+import pickle
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -24,7 +27,7 @@ from quora_han.core.logs import log
 from quora_han.core.process import PROCESS_IS_OURS
 from quora_han.core.ragged import offsets_of, ragged_take
 from quora_han.core.settings import Member
-from quora_han.models.encoders import find_encoder
+from quora_han.models.encoders import find_encoder, has_safetensors
 from quora_han.models.features import LONGEST_TOKEN, PackedStrings
 from quora_han.models.learner import (
     TENSOR_FILE,
@@ -80,9 +83,46 @@ if PROCESS_IS_OURS.is_set():
     transformers.logging.disable_progress_bar()
 
 
+@cache
+def torch_gpu_fault() -> str:
+    """Say why PyTorch cannot train on a GPU here, or return "" if it can.
+
+    It lists a GPU for which its build has no kernels, so only a real step can tell.
+    """
+    name = f"PyTorch {torch.__version__}"
+    if not torch.cuda.is_available():
+        if torch.version.cuda is None:
+            return f"this {name} was built without CUDA"
+        return f"{name} finds no GPU that its CUDA {torch.version.cuda} can use"
+    try:
+        take_step("cuda")
+    except Exception as error:  # CUDA's faults come as errors of several kinds.
+        cause = " ".join(str(error).split())
+        log.warning(f"{name} fails on the GPU ({cause:.300}), so the CPU does the work")
+        return f"{name} fails on the GPU: {cause:.300}"
+    return ""
+
+
+def take_step(device: str) -> None:
+    """One step of attention and AdamW. It draws no random number, so no generator moves."""
+    with torch.inference_mode(False), torch.enable_grad():
+        weight = torch.eye(8, device=device, requires_grad=True)
+        states = (weight @ weight)[None, None]
+        torch.nn.functional.scaled_dot_product_attention(states, states, states).sum().backward()
+        torch.optim.AdamW([weight], fused=True).step()
+        weight.sum().item()  # A GPU reports a fault only when its result is fetched.
+
+
 def torch_device() -> torch.device:
-    """The GPU if PyTorch can use one, or else the CPU."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """The GPU if PyTorch can train on it, or else the CPU."""
+    return torch.device("cpu" if torch_gpu_fault() else "cuda")
+
+
+def empty_gpu_cache() -> None:
+    """Give the driver the memory of every tensor that is no longer in use."""
+    if not torch_gpu_fault():
+        gc.collect()  # A model's modules refer to each other.
+        torch.cuda.empty_cache()
 
 
 @contextmanager
@@ -91,7 +131,8 @@ def seeded_torch(seed: int) -> Iterator[None]:
 
     A process has only one such generator, so threads take turns.
     """
-    with TORCH_RANDOM_LOCK, torch.random.fork_rng(range(torch.cuda.device_count())):
+    gpus = 0 if torch_gpu_fault() else torch.cuda.device_count()
+    with TORCH_RANDOM_LOCK, torch.random.fork_rng(range(gpus)):
         torch.manual_seed(seed)
         yield
 
@@ -110,11 +151,16 @@ class EncoderModel(Predictor[PackedStrings]):
     """An encoder, its tokeniser, and a linear last layer on the mean of the encoder's states."""
 
     def __init__(
-        self, encoder: transformers.PreTrainedModel, tokenizer: tokenizers.Tokenizer, outputs: int
+        self,
+        encoder: transformers.PreTrainedModel,
+        tokenizer: tokenizers.Tokenizer,
+        outputs: int,
+        mixed_precision: bool,
     ) -> None:
         self.tokenizer = tokenizer
         self.padding_id = getattr(encoder.config, "pad_token_id", None) or 0
         self.device = torch_device()
+        self.predicts_in_half = mixed_precision and self.device.type == "cuda"
         last = torch.nn.Linear(encoder.config.hidden_size, outputs)
         self.network = torch.nn.ModuleDict({"encoder": encoder, "last": last})
         self.network.to(self.device, torch.float32).eval()
@@ -130,7 +176,7 @@ class EncoderModel(Predictor[PackedStrings]):
                     f"encoder={member.encoder} cannot be used ({error!s:.200}). Name an encoder "
                     "that transformers knows, with its tokeniser. Code from the hub is never run."
                 ) from None
-            return cls(encoder, tokenizer, task.outputs)
+            return cls(encoder, tokenizer, task.outputs, member.mixed_precision)
 
     @classmethod
     def restored(cls, weights: Weights, member: Member, task: Task) -> Self:
@@ -141,7 +187,7 @@ class EncoderModel(Predictor[PackedStrings]):
             # Building the layers draws random numbers, which must not move the caller's generator.
             with seeded_torch(0):
                 encoder = transformers.AutoModel.from_config(config, trust_remote_code=False)
-                model = cls(encoder, tokenizer, task.outputs)
+                model = cls(encoder, tokenizer, task.outputs, member.mixed_precision)
             model.network.load_state_dict(safetensors.torch.load(weights[TENSOR_FILE].tobytes()))
         except (KeyError, RuntimeError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(
@@ -236,11 +282,19 @@ class EncoderModel(Predictor[PackedStrings]):
         A CPU predicts in float32, so that a text's result does not depend on the rest of its batch.
         """
         tokens = self.tokenise(features, rows)
-        by_length = np.argsort(np.diff(tokens.offsets), kind="stable")
-        logits = np.empty((len(rows), self.network.last.out_features), np.float32)
-        on_gpu = self.device.type == "cuda"
-        with torch.inference_mode(), torch.autocast(self.device.type, enabled=on_gpu):
-            for start in range(0, len(rows), PREDICTED_ROWS):
+        logits = self.predict(tokens, np.arange(len(rows)), self.predicts_in_half)
+        if self.predicts_in_half:  # Some encoders' states are too large for float16.
+            overflowed = np.flatnonzero(~np.isfinite(logits).all(axis=1))
+            logits[overflowed] = self.predict(tokens, overflowed, in_half=False)[overflowed]
+        return logits
+
+    def predict(self, tokens: TokenIds, texts: np.ndarray, in_half: bool) -> np.ndarray:
+        """A row of logits for each text of `tokens`. Only those numbered `texts` are filled in."""
+        lengths = np.diff(tokens.offsets)
+        by_length = texts[np.argsort(lengths[texts], kind="stable")]
+        logits = np.empty((len(lengths), self.network.last.out_features), np.float32)
+        with torch.inference_mode(), torch.autocast(self.device.type, torch.float16, in_half):
+            for start in range(0, len(texts), PREDICTED_ROWS):
                 batch = by_length[start : start + PREDICTED_ROWS]
                 for part, part_logits in self.passes(tokens, batch):
                     logits[part] = part_logits.cpu().numpy()
@@ -270,9 +324,14 @@ def read_pretrained(
 
     if torch_device().type == "cpu":
         options["attn_implementation"] = "eager"  # With dropout, a CPU's fused attention is slower.
-    encoder, loading = transformers.AutoModel.from_pretrained(
-        folder, use_safetensors=True, output_loading_info=True, **options
-    )
+    # Older weights are a pickle. With `weights_only`, PyTorch reads its tensors and runs no code.
+    options |= {"use_safetensors": has_safetensors(folder), "weights_only": True}
+    try:
+        encoder, loading = transformers.AutoModel.from_pretrained(
+            folder, output_loading_info=True, **options
+        )
+    except pickle.UnpicklingError:
+        raise ValueError("its pytorch_model.bin is damaged, or holds more than tensors") from None
 
     # transformers would carry on with random weights, or with a tokeniser that knows no word.
     missing = [key for key in loading["missing_keys"] if "pooler" not in key]
@@ -281,11 +340,22 @@ def read_pretrained(
     if tokenizer.get_vocab_size() <= len(wrapper.all_special_ids):
         raise ValueError("it has no tokenizer.json")
 
-    if hasattr(config, "max_position_embeddings"):
-        max_tokens = min(max_tokens, config.max_position_embeddings - 2)  # RoBERTa skips two.
     tokenizer.no_padding()
-    tokenizer.enable_truncation(max_tokens)
+    tokenizer.enable_truncation(min(max_tokens, most_positions(encoder) or max_tokens))
     return encoder, tokenizer
+
+
+def most_positions(encoder: transformers.PreTrainedModel) -> int | None:
+    """How many tokens the encoder can place, or None if it has no limit."""
+    config = encoder.config
+    positions = getattr(config, "max_position_embeddings", 0)
+    # DeBERTa-v3 names a number of positions, but reads only the distances between tokens.
+    if positions <= 0 or not getattr(config, "position_biased_input", True):
+        return None
+    table = getattr(getattr(encoder, "embeddings", None), "position_embeddings", None)
+    padding_id = getattr(table, "padding_idx", None)
+    # RoBERTa and its kin number their positions from just after the padding id.
+    return positions if padding_id is None else positions - padding_id - 1
 
 
 def parts_of_like_length(lengths: np.ndarray, device: str) -> list[np.ndarray]:
@@ -362,16 +432,6 @@ def random_batches(random: np.random.Generator, rows: int, count: int) -> Iterat
     """Batches of row numbers without end: each epoch is a new shuffle, cut into `count` batches."""
     while True:
         yield from np.array_split(random.permutation(rows), count)
-
-
-def fit_transformer(
-    member: Member, task: Task, features: PackedStrings, fitting: FitInputs
-) -> FitResult:
-    """Fine-tune the member's encoder on `fitting.rows`."""
-    try:
-        return FineTuning(member, task, features, fitting).run()
-    finally:
-        torch.cuda.empty_cache()  # The GPU's next job may be TensorFlow's.
 
 
 class FineTuning:

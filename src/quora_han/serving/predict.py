@@ -155,8 +155,8 @@ def reading_settings(
     check_overrides(overrides, allowed)
     trained = scorer.settings
     if overrides.get("text_column" if trained.pair_columns else "pair_columns"):
-        reads, option = ("a pair", "--pair A,B") if trained.pair_columns else ("one", "--text")
-        raise InputError(f"This model reads {reads} of a row's texts. Name that with {option}.")
+        reads, option = ("a pair", "--pair A,B") if trained.pair_columns else ("one text", "--text")
+        raise InputError(f"This model reads {reads} from each row. Name that with {option}.")
     if len(overrides.get("pair_columns", trained.pair_columns)) != len(trained.pair_columns):
         raise InputError("A pair takes two different columns, as in --pair first,second.")
     settings = with_columns_of_run(trained, source, overrides)

@@ -101,7 +101,8 @@ class Binary(SigmoidOutputs):
         if rows == 0:
             raise InputError(
                 f"{source}: one class only, as no row is {kind}. Add rows of both classes, "
-                "or check the settings label_column and positive_label."
+                "or check the settings label_column and positive_label. Fractions count as "
+                "positive from 0.5 on; to predict the fractions themselves, pass --metric rmse."
             )
         if rows < folds:
             raise InputError(

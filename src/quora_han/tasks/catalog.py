@@ -12,7 +12,7 @@ from quora_han.tasks.label_cells import could_be_numbered_labels
 from quora_han.tasks.labels import NO_WORDS, YES_WORDS, count_classes, label_key
 from quora_han.tasks.multiclass import Multiclass
 from quora_han.tasks.multilabel import Multilabel
-from quora_han.tasks.numbers import are_soft_labels, holds_fractions
+from quora_han.tasks.numbers import are_shares_of_one, are_soft_labels, holds_fractions
 from quora_han.tasks.regression import Regression
 from quora_han.tasks.task import LabelColumns, RowLocator, Task
 
@@ -91,6 +91,8 @@ def task_of_fractions(columns: LabelColumns, settings: RunSettings) -> str:
     if may_be_lists and could_be_numbered_labels(set(columns[0])):
         return ""
     if settings.metric != "auto":
+        if are_shares_of_one(columns):
+            return Multiclass.name
         soft = Binary.name if len(columns) == 1 else Multilabel.name
         return soft if are_soft_labels(chain(*columns)) else ""
     keys = Counter(label_key(cell) for cell in chain(*columns) if cell.strip())

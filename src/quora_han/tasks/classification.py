@@ -67,7 +67,7 @@ class Classification(Task):
     def review_labels(self, columns: LabelColumns, targets: np.ndarray, are_new: bool) -> None:
         """Mention soft labels, spellings that were merged, and a class that may mean no label."""
         if (targets != self.scored_targets(targets)).any():
-            log.info("soft labels: they train as they are, and are cut at 0.5 to be scored")
+            log.info("soft labels: they train as they are, and are rounded to be scored")
         elif are_new and len(columns) == 1:
             spellings = list(dict.fromkeys(columns[0]))
             if self.has_label_lists:

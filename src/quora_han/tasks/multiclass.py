@@ -16,14 +16,14 @@ from quora_han.tasks.labels import (
     warn_of_rare,
 )
 from quora_han.tasks.metrics import Predictions, target_rate
-from quora_han.tasks.numbers import numbers_in
+from quora_han.tasks.numbers import are_shares_of_one, numbers_in
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
 LONGEST_RATING_SCALE = 11  # From 0 to 10.
 
 
 class Multiclass(ManyOutputs):
-    """Targets are one-hot. No class is the positive one, so `positive_weight` has no effect."""
+    """Targets are one-hot, or shares. No class is positive, so `positive_weight` has no effect."""
 
     name = "multiclass"
     default_metric = "accuracy"
@@ -39,10 +39,13 @@ class Multiclass(ManyOutputs):
         return sorted_classes(columns[0], locate)
 
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
-        """From one column of class names, or from a column of 0 and 1 for each class."""
+        """From one column of class names, or from a column of 0 and 1, or of shares, for each."""
         if len(columns) == 1:
             numbers = class_numbers(columns[0], self.classes, locate)
             return np.eye(self.outputs, dtype=np.int8)[numbers]
+        if len(columns) == self.outputs and are_shares_of_one(columns):
+            shares = np.column_stack([numbers_in(cells) for cells in columns])
+            return shares / shares.sum(axis=1, keepdims=True)
         targets = indicator_targets(columns, self.classes, locate)
         wrong = np.flatnonzero(targets.sum(axis=1) != 1)
         if len(wrong):
@@ -51,6 +54,10 @@ class Multiclass(ManyOutputs):
                 "Correct the row, or pass --set task=multilabel."
             )
         return targets
+
+    def scored_targets(self, targets: np.ndarray) -> np.ndarray:
+        """A row of shares is scored as its largest one's class."""
+        return np.eye(self.outputs, dtype=np.int8)[targets.argmax(axis=1)]
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         """The classes."""

@@ -3,13 +3,15 @@
 import math
 import re
 from collections.abc import Collection, Iterable
+from itertools import chain
 from unicodedata import normalize
 
 import numpy as np
 
 from quora_han.core.errors import InputError, brief_repr
-from quora_han.tasks.task import RowLocator
+from quora_han.tasks.task import LabelColumns, RowLocator
 
+SHARES_ROUNDING = 0.02  # Shares that were rounded may add up to this much more or less than 1.
 WITH_POINT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 WITH_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", re.ASCII)
 WITH_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][-+]?\d+)?", re.ASCII)
@@ -56,6 +58,11 @@ def checked_numbers(cells: list[str], name: str, locate: RowLocator) -> np.ndarr
         return InputError(f"{locate(cells.index(cell))}: {name!r} is {brief_repr(cell)}, {cause}")
 
     numbers = numbers_in(cells)
+    if np.isnan(numbers).all() and len(cells) > 1:
+        raise fault(
+            cells[0],
+            "and no row has a number. Write ordered labels as numbers, or check label_column.",
+        )
     if np.isnan(numbers).any():
         raise fault(
             cells[np.isnan(numbers).argmax()],
@@ -86,3 +93,12 @@ def are_soft_labels(cells: Iterable[str]) -> bool:
     """Whether all the filled cells are numbers from 0 to 1, and some lie between the two."""
     distinct = {cell for cell in cells if cell.strip()}
     return holds_fractions(distinct) and all(0 <= number <= 1 for number in numbers_in(distinct))
+
+
+def are_shares_of_one(columns: LabelColumns) -> bool:
+    """Whether these are several columns of soft labels that add up to 1 in each filled row."""
+    if len(columns) < 2 or not are_soft_labels(chain(*columns)):
+        return False
+    shares = np.column_stack([numbers_in(cells) for cells in columns])
+    totals = shares[~np.isnan(shares).all(axis=1)].sum(axis=1)
+    return bool((np.abs(totals - 1) <= SHARES_ROUNDING).all())

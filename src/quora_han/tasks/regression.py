@@ -31,6 +31,9 @@ MOST_STRATA = 10
 ROWS_FOR_A_STRATUM = 50
 # An error of this many times the usual one more likely comes from the label than from the model.
 OUTLYING_ERROR = 4
+STRAY_SHARE = 0.01  # Among whole numbers, fractions in fewer of the rows are taken for slips.
+# A target this many times as far from the median as the middle 90% are wide may be a code.
+OUTLYING_TARGET = 20
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Regression(Task):
     ranking_name = "correlation"
     report_template = "report_regression.html"
     follows_text_size = True
+    needs_every_column = True
     quantity = "estimate"
     threshold_name = "cut points"
 
@@ -96,6 +100,8 @@ class Regression(Task):
             raise InputError(f"{source}: every row has the same target. Check label_column.")
         for name in np.array(self.classes, object)[is_constant]:
             log.warning(f"{source}: the target {brief_repr(name)} is the same in every row")
+        for name, column in zip(self.classes, targets.T, strict=True):
+            warn_of_odd_target(column, name, source)
         if isinstance(self.threshold, float) or target_rate(self.threshold):
             raise InputError(
                 f"threshold={self.threshold} has no meaning for numbers. Leave it out."
@@ -121,7 +127,7 @@ class Regression(Task):
             scales=scales,
             lowest=0.0 if are_amounts else None,
             highest=1.0 if are_amounts and targets.max() <= 1 else None,
-            ratings=[] if self.is_graded else np.unique(targets).tolist(),
+            ratings=[] if self.is_graded else np.unique(targets[~is_stray(targets)]).tolist(),
         )
 
     def stored(self) -> Json:
@@ -300,3 +306,26 @@ class Regression(Task):
         """The rows with an error far beyond the usual one."""
         squares = (predictions.probabilities - predictions.targets) ** 2
         return (squares > OUTLYING_ERROR**2 * squares.mean(axis=0)).any(axis=1)
+
+
+def is_stray(targets: np.ndarray) -> np.ndarray:
+    """Whether each target is one of a very few fractions among whole numbers."""
+    is_fraction = targets % 1 != 0
+    return is_fraction & (is_fraction.mean() < STRAY_SHARE)
+
+
+def warn_of_odd_target(targets: np.ndarray, name: str, source: Path) -> None:
+    """Point out a value that is likely a slip, or a code such as -999. One would sway the fit."""
+    if len(strays := targets[is_stray(targets)]):
+        log.warning(
+            f"{source}: nearly all of {name!r} are whole numbers, but {len(strays)} are not, such "
+            f"as {strays[0]:g}. If those are slips, correct them"
+        )
+    low, median, high = np.quantile(targets, (0.05, 0.5, 0.95))
+    farthest = targets[np.abs(targets - median).argmax()]
+    if high > low and abs(farthest - median) > OUTLYING_TARGET * (high - low):
+        log.warning(
+            f"{source}: {name!r} is mostly from {low:g} to {high:g}, but reaches {farthest:g}. If "
+            "that means no value, name it in the setting missing_labels. If the tail is real, "
+            "train on the target's logarithm"
+        )

@@ -51,6 +51,7 @@ class Task(ABC):
     samples_every_stratum: ClassVar[bool] = False  # `train_rows` must keep enough rows of each.
     has_label_lists: ClassVar[bool] = False  # A cell lists labels, so an empty one is an answer.
     has_usual_penalty: ClassVar[bool] = False  # A linear model need not search for its own.
+    needs_every_column: ClassVar[bool] = False  # One empty label cell leaves a row unlabelled.
     follows_text_size: ClassVar[bool] = False  # As a mark does, so TF-IDF reads that too.
     quantity: ClassVar[str] = "probability"  # What a reader is told that `probabilities` are.
     value_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # Of a probability.

@@ -7,7 +7,7 @@ behind a `ClusterWorker`, which the dispatcher uses like a local one.
 
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
@@ -95,7 +95,8 @@ class DataPlugin(distributed.WorkerPlugin):
 class ClusterWorker:
     """Runs one job at a time on the Dask worker at `address`. If that dies, Dask picks another."""
 
-    has_gpu = False  # It is not known. With no worker marked as a GPU's, each takes any job.
+    # They are not known. With no worker marked as a GPU's, each takes any job.
+    gpu_libraries: Collection[str] = ()
 
     def __init__(self, client: distributed.Client, plugin_name: str, address: str) -> None:
         self.plugin_name = plugin_name

@@ -7,6 +7,7 @@ them into memory.
 import math
 import pickle
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -109,7 +110,13 @@ def run_job(job: Job, scratch: Path, report: Callable[[float], None] = lambda _:
     cpu_before = time.process_time()
     notes: list[str] = []
     with log_only_to(lambda record: notes.append(record.getMessage())):
-        result = fit_and_predict(job, scratch, report)
+        try:
+            result = fit_and_predict(job, scratch, report)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They would keep the model in memory.
+            raise
+        finally:
+            job.learner.free_gpu_memory()
     result.notes = notes
     result.usage = {
         "seconds": time.monotonic() - began,

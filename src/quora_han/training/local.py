@@ -12,6 +12,7 @@ from typing import cast
 import numpy as np
 
 from quora_han.core.config import as_version_1, load_settings, read_toml, without_later_settings
+from quora_han.core.contest import ContestRules
 from quora_han.core.errors import COMMAND, InputError, option_name
 from quora_han.core.files import Json
 from quora_han.core.logs import log, log_suited_to_notebook
@@ -74,6 +75,7 @@ def train(
     with log_suited_to_notebook():
         resumed = out if resume else None
         chosen = settings or default_settings(source, as_paths(vectors), resumed, bool(teacher), {})
+        chosen = chosen.with_shared(ContestRules.of_folder(source).changes_to(chosen))
     input_folder = source.parent if source.is_file() else source
     if out.resolve() == input_folder.resolve():
         raise InputError(f"{out}: a run would overwrite the input's files. Choose another folder.")
@@ -121,6 +123,7 @@ def default_settings(
         # A replacement that was killed while it moved in has left its metrics.json behind.
         if config.is_file() and (folder.has_work() or folder.has_metrics()):
             return load_settings("han", config, **overrides)
+    overrides = ContestRules.of_folder(source).defaults() | overrides
     asks_for_model = is_taught or overrides.keys() & MODEL_KEYS
     if asks_for_model or vectors or CachedVectorSets({}, source).sets:
         return load_settings("standard", **overrides)

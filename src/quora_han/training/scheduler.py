@@ -76,7 +76,7 @@ class Scheduler:
         self.done = self.storage.saved  # Each model's finished folds.
         self.complete_count = len(self.complete())
         self.started: set[PlannedModel] = set()  # Their jobs are queued, so their shares are fixed.
-        # The models to start before the plan is fitted again, by the workers' `has_gpu`.
+        # The models to start before the plan is fitted again, by whether the workers have GPUs.
         self.upcoming: dict[bool, deque[PlannedModel]] = {True: deque(), False: deque()}
         self.model_of: dict[QueuedJob, PlannedModel] = {}
         self.costs: dict[str, Cost] = {}  # The newest measurement of each member.
@@ -137,7 +137,7 @@ class Scheduler:
 
     def start_next_model(self, worker: Worker) -> None:
         """Queue the missing folds of the next model that suits `worker`, if there is one."""
-        upcoming = self.upcoming[worker.has_gpu]
+        upcoming = self.upcoming[bool(worker.gpu_libraries)]
         if not upcoming:
             upcoming.extend(self.plan_ahead(worker))
         if upcoming:
@@ -178,7 +178,8 @@ class Scheduler:
     def free_at(self, peer: Worker) -> list[float]:
         """When each worker of the same kind as `peer` is expected to come free."""
         now = self.now()
-        times = {id(worker): now for worker in self.workers if worker.has_gpu == peer.has_gpu}
+        peers = [worker for worker in self.workers if worker.gpu_libraries == peer.gpu_libraries]
+        times = {id(worker): now for worker in peers}
         for queued, worker in self.dispatcher.running.values():
             cost = self.costs.get(self.model_of[queued].member)
             if cost and id(worker) in times and not queued.job.probe:

@@ -28,6 +28,7 @@ from quora_han.core.config import (
     parse_overrides,
     without_later_settings,
 )
+from quora_han.core.contest import ContestRules
 from quora_han.core.errors import InputError, RunError
 from quora_han.core.files import (
     Json,
@@ -93,7 +94,8 @@ def tune_settings(
 
     `search` holds the values of --search, and `fixed` the keys that --set gave.
     """
-    member = only_member(settings)
+    rules = ContestRules.of_folder(input_dir)
+    member = only_member(settings.with_shared(rules.changes_to(settings)))
     open_workers = workers_for(workers)
     folder = StudyFolder(out)
     with folder_lock(out):

@@ -14,7 +14,7 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import (
     FIRST_COMPLETED,
     BrokenExecutor,
@@ -37,6 +37,7 @@ from quora_han.core.process import (
     visible_gpus,
     worker_devices,
 )
+from quora_han.models.devices import Trial, try_gpu
 from quora_han.models.learner import Learner
 from quora_han.training.jobs import Job, JobResult, run_job
 
@@ -53,7 +54,7 @@ shared_progress: ctypes.c_double
 class Worker(Protocol):
     """A place where one job runs at a time."""
 
-    has_gpu: bool
+    gpu_libraries: Collection[str]  # Those that can train on its GPU. None, if it has no GPU.
 
     def submit(self, job: Job) -> Future[JobResult]:
         """Start the job. If the worker dies, the future raises BrokenExecutor."""
@@ -70,11 +71,11 @@ class JobStopped(BaseException):
 
 
 class ThreadWorker:
-    """Runs jobs on a thread of this process. `device` names its GPU, or is empty for the CPU."""
+    """Runs jobs on a thread of this process."""
 
-    def __init__(self, scratch: Path, device: str) -> None:
+    def __init__(self, scratch: Path, gpu_libraries: Collection[str]) -> None:
         self.scratch = scratch
-        self.has_gpu = bool(device)
+        self.gpu_libraries = gpu_libraries
         self.executor = ThreadPoolExecutor(1)
         self.share_done = 0.0
         self.closed = False
@@ -106,10 +107,16 @@ class ProcessWorker:
     The process sees only the GPU `device`, or none if that is empty. It calls `set_up` first.
     """
 
-    def __init__(self, scratch: Path, device: str, set_up: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        scratch: Path,
+        device: str,
+        gpu_libraries: Collection[str],
+        set_up: Callable[[], object],
+    ) -> None:
         self.scratch = scratch
         self.device = device
-        self.has_gpu = bool(device)
+        self.gpu_libraries = gpu_libraries
         self.set_up = set_up
         self.share_done = multiprocessing.RawValue("d", 0.0)
         self.start()
@@ -206,53 +213,69 @@ def local_workers(
 
     `learners` has one entry for each job to come, and `scratch` holds those jobs' data. Each worker
     process calls `set_up` as it starts. With `set_up=None` all the workers are threads, and a lone
-    worker always is one. If a GPU proves unusable, CPU workers are opened instead.
+    worker always is one. The jobs of a library that cannot use the GPUs go to the CPU's workers.
     """
-    gpu_learners = [learner for learner in learners if learner.uses_gpu]
-    cpu_jobs = len(learners) - len(gpu_learners)
-    usable_gpus = visible_gpus() if gpu_learners else []
+    job_libraries = [learner.gpu_library for learner in learners]
+    libraries = [name for name in dict.fromkeys(job_libraries) if name]
+    gpus = visible_gpus() if libraries else []
     if set_up is None:
-        usable_gpus = usable_gpus[:1]  # Only a process can be given a GPU of its own.
+        gpus = gpus[:1]  # Only a process can be given a GPU of its own.
 
-    for gpus in (usable_gpus, []):  # The second try, without GPUs, cannot fail the check.
-        devices = worker_devices(workers, gpus, len(gpu_learners), cpu_jobs)
-        with opened_workers(scratch, devices, set_up) as opened:
-            if fault := find_gpu_fault(opened, gpu_learners):
-                log.warning("no GPU can be used, so the CPU cores do the work: %s", fault)
+    while True:  # A fault changes which workers are needed, and may have killed one.
+        gpu_jobs = sum(library in libraries for library in job_libraries)
+        devices = worker_devices(workers, gpus, gpu_jobs, len(learners) - gpu_jobs)
+        with opened_workers(scratch, devices, tuple(libraries), set_up) as opened:
+            if failed := next((name for name in libraries if not trains_on_gpus(opened, name)), ""):
+                libraries.remove(failed)
                 continue
             processes = sum(isinstance(worker, ProcessWorker) for worker in opened)
             where = f"{processes} worker processes" if processes else "this process"
-            log.info("devices: %d cores, %d GPUs; jobs run in %s", core_count(), len(gpus), where)
+            gpu_count = len(gpus) if libraries else 0
+            log.info("devices: %d cores, %d GPUs; jobs run in %s", core_count(), gpu_count, where)
             yield opened
             return
 
 
 @contextmanager
 def opened_workers(
-    scratch: Path, devices: Sequence[str], set_up: Callable[[], object] | None
+    scratch: Path,
+    devices: Sequence[str],
+    libraries: Collection[str],
+    set_up: Callable[[], object] | None,
 ) -> Iterator[list[LocalWorker]]:
-    """Open a worker on each device, and close them all afterwards."""
+    """Open a worker on each device, and close them all afterwards. GPUs serve the `libraries`."""
     with ExitStack() as stack:
         opened: list[LocalWorker] = []
         for device in devices:
+            own_libraries = libraries if device else ()
             if set_up and len(devices) > 1:
-                opened.append(ProcessWorker(scratch, device, set_up))
+                opened.append(ProcessWorker(scratch, device, own_libraries, set_up))
             else:
-                opened.append(ThreadWorker(scratch, device))
+                opened.append(ThreadWorker(scratch, own_libraries))
             stack.callback(opened[-1].close)
         yield opened
 
 
-def find_gpu_fault(workers: Sequence[LocalWorker], gpu_learners: Sequence[Learner[Any]]) -> str:
-    """Have every GPU worker try its GPU. Returns why one of them cannot train, or "" if all can."""
-    checks = [
-        worker.executor.submit(gpu_learners[0].gpu_fault) for worker in workers if worker.has_gpu
-    ]
-    faults = [str(check.exception() or check.result()) for check in checks]
-    fault = max(faults, default="")  # Any message sorts after the empty one.
-    if fault and (cuda := re.search(r"CUDA Version: [\d.]+", ask_driver())):
-        fault += f" (the driver reports {cuda[0]})"
-    return fault
+def trains_on_gpus(workers: Sequence[LocalWorker], library: str) -> bool:
+    """Whether the library can train on the GPU of every worker that has one. If not, warn."""
+    started = [one.executor.submit(try_gpu, library) for one in workers if one.gpu_libraries]
+    trials = [outcome_of(future, library) for future in started]
+    if fault := next((trial.fault for trial in trials if trial.fault), ""):
+        if cuda := re.search(r"CUDA Version: [\d.]+", ask_driver()):
+            fault += f" (the driver reports {cuda[0]})"
+        log.warning("no GPU can be used by %s, so the CPU cores do its work: %s", library, fault)
+        return False
+    for note in dict.fromkeys(note for trial in trials for note in trial.notes):
+        log.warning("%s", note)
+    return True
+
+
+def outcome_of(future: Future[Trial], library: str) -> Trial:
+    """Wait for a trial. A faulty CUDA library may end the whole process that tries it."""
+    error = future.exception()
+    if isinstance(error, BrokenExecutor):
+        return Trial(f"{library} crashed the process that tried it", [])
+    return Trial(describe_failure(error), []) if error else future.result()
 
 
 @dataclass(eq=False)
@@ -297,9 +320,11 @@ class Dispatcher:
             yield [queued for queued in collected if queued is not None]
 
     def lane(self, job: Job) -> list[Worker]:
-        """The workers that may take `job`: those of its kind, GPU or CPU, or all if none is."""
-        suited = [worker for worker in self.workers if worker.has_gpu == job.learner.uses_gpu]
-        return suited or list(self.workers)
+        """The workers that may take `job`: the GPUs that it can use, else the CPUs, else all."""
+        library = job.learner.gpu_library
+        on_gpus = [worker for worker in self.workers if library in worker.gpu_libraries]
+        on_cpus = [worker for worker in self.workers if not worker.gpu_libraries]
+        return on_gpus or on_cpus or list(self.workers)
 
     def start_jobs(self) -> None:
         """Give each idle worker a job, if there is one for it."""

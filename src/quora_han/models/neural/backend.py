@@ -8,6 +8,7 @@ All four read the same weights, so a network that trained on one can predict on 
 - "cudnn", on a GPU: the same in float32.
 - "plain", on a GPU: Keras' layers without cuDNN, for when cuDNN fails.
 
+Where the GPU fails all three of its paths, the work ends up on the CPU's.
 A path's name is shown in the log and stored in a run's metrics.
 """
 
@@ -15,7 +16,8 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import TypeAlias, TypeVar
 
 from quora_han.core.errors import InputError, RunError
@@ -42,8 +44,10 @@ IMPORTING_PROCESS = os.getpid()
 ERROR_EXCERPT = 300
 # Held while a network is built or traced, so that only one thread does that at a time.
 BUILD_LOCK = threading.RLock()
-# The compute paths that this process has given up on.
-FAILED_PATHS: set[str] = set()
+# The compute paths that this process has given up on, and why.
+FAILED_PATHS: dict[str, str] = {}
+# These come from the work, such as a fit that diverges or a batch too large, and not from the GPU.
+FAULTS_OF_THE_WORK = (InputError, RunError, tf.errors.ResourceExhaustedError)
 # The options that make TensorFlow run a graph as it was written.
 NO_GRAPH_OPTIMISER = tf.compat.v1.ConfigProto(
     graph_options={"rewrite_options": {"disable_meta_optimizer": True}}
@@ -61,24 +65,20 @@ def check_tensorflow_is_usable() -> None:
         )
 
 
+@cache
 def has_gpu() -> bool:
-    """Whether TensorFlow sees a GPU."""
-    return bool(tf.config.list_logical_devices("GPU"))
-
-
-def tensorflow_gpu_fault() -> str:
-    """Say why TensorFlow cannot compute on a GPU here, or return "" if it can."""
-    name = f"TensorFlow {tf.__version__}"
-    if not tf.test.is_built_with_cuda():
-        return f"this {name} was built without CUDA"
-    cuda = tf.sysconfig.get_build_info().get("cuda_version") or 12
+    """Whether TensorFlow sees a GPU. One that it cannot even start is hidden from it."""
     try:
-        if not has_gpu():
-            return f"{name} cannot load the CUDA {cuda} libraries or driver that it needs"
-        tf.matmul([[1.0]], [[1.0]]).numpy()
+        return bool(tf.config.list_logical_devices("GPU"))
     except (tf.errors.OpError, RuntimeError) as error:
-        return f"{name} fails on the GPU: {error}"[:ERROR_EXCERPT]
-    return ""
+        log.warning(f"TensorFlow cannot start the GPU ({excerpt(error)})")
+        tf.config.set_visible_devices([], "GPU")
+        return False
+
+
+def excerpt(error: Exception) -> str:
+    """The end of an error, on one line. That is where TensorFlow gives the cause."""
+    return " ".join(str(error).split())[-ERROR_EXCERPT:]
 
 
 def compute_paths(mixed_precision: bool) -> list[str]:
@@ -86,8 +86,8 @@ def compute_paths(mixed_precision: bool) -> list[str]:
     if not has_gpu():
         return ["packed"]
     if mixed_precision:
-        return ["mixed", "cudnn", "plain"]
-    return ["cudnn", "plain"]
+        return ["mixed", "cudnn", "plain", "packed"]
+    return ["cudnn", "plain", "packed"]
 
 
 def on_best_path(mixed_precision: bool, work: Callable[[str], Result]) -> Result:
@@ -97,20 +97,28 @@ def on_best_path(mixed_precision: bool, work: Callable[[str], Result]) -> Result
     fails, the fault lies with the work: the last error is raised, and no path is given up on.
     """
     check_tensorflow_is_usable()
-    paths = [path for path in compute_paths(mixed_precision) if path not in FAILED_PATHS]
-    failed = []
-    for path in paths:
+    failed = {}
+    for path in compute_paths(mixed_precision):
+        if path in FAILED_PATHS:
+            continue
         try:
-            result = work(path)
+            with placed_for(path):
+                result = work(path)
             break
         except Exception as error:
-            if path == paths[-1]:
+            # The CPU would take hours to meet a fault of the work again.
+            if path == "packed" or (path == "plain" and isinstance(error, FAULTS_OF_THE_WORK)):
                 raise
-            one_line = " ".join(str(error).split())
-            log.warning(f"the {path} path failed ({one_line[-ERROR_EXCERPT:]})")
-            failed.append(path)
+            failed[path] = excerpt(error)
+            outcome = ", so the CPU does the work" if path == "plain" else ""
+            log.warning(f"the {path} path failed ({failed[path]}){outcome}")
     FAILED_PATHS.update(failed)
     return result
+
+
+def placed_for(path: str) -> AbstractContextManager[object]:
+    """Within the block, the CPU's path keeps this thread's tensors off any GPU."""
+    return tf.device("CPU") if path == "packed" and has_gpu() else nullcontext()
 
 
 @contextmanager
@@ -128,7 +136,8 @@ def execution_for(path: str) -> Iterator[None]:
             executor_type="SINGLE_THREADED_EXECUTOR", config_proto=NO_GRAPH_OPTIMISER
         )
     try:
-        yield
+        with placed_for(path):
+            yield
     finally:
         context.function_call_options = options_before
 

@@ -17,7 +17,13 @@ from quora_han.core.ragged import split_by_size
 from quora_han.core.settings import Member
 from quora_han.models.features import BatchMaker, EmbeddedCorpus
 from quora_han.models.learner import FitInputs, FitResult, Learner, Predictor, Weights, check_finite
-from quora_han.models.neural.backend import check_tensorflow_is_usable, on_best_path, prefetch, tf
+from quora_han.models.neural.backend import (
+    Tensor,
+    check_tensorflow_is_usable,
+    on_best_path,
+    prefetch,
+    tf,
+)
 from quora_han.models.neural.engine import GraphSpec, StepInputs, borrowed_trainer, forward_pass_for
 from quora_han.models.neural.layers import commonest_words
 from quora_han.tasks.task import Task
@@ -150,9 +156,8 @@ class NetworkPredictor(Predictor[EmbeddedCorpus]):
         self.member = member
         self.task = task
         self.tuned_words = json.loads(weights["tuned_words"].item())
-        self.weights = {
-            name: tf.constant(value) for name, value in weights.items() if name != "tuned_words"
-        }
+        self.weights = {name: value for name, value in weights.items() if name != "tuned_words"}
+        self.tensors: dict[str, list[Tensor]] = {}  # The weights on each compute path's device.
 
     def logits(self, features: EmbeddedCorpus, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (rows, outputs). Texts of similar length are batched together for speed."""
@@ -183,7 +188,9 @@ class NetworkPredictor(Predictor[EmbeddedCorpus]):
                 f"The weights of {self.member.name} do not fit its settings. Copy the run again, "
                 "and load any plug-in as it was in training."
             )
-        weights = [self.weights[name] for name in forward_pass.shapes]
+        if path not in self.tensors:
+            self.tensors[path] = [tf.constant(self.weights[name]) for name in forward_pass.shapes]
+        weights = self.tensors[path]
         make_batch = BatchMaker(features, self.tuned_words)
 
         def pack(rows: np.ndarray) -> StepInputs:

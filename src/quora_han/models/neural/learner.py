@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from quora_han.models.devices import TENSORFLOW
 from quora_han.models.features import EmbeddedCorpus, Texts
 from quora_han.models.learner import (
     FitInputs,
@@ -24,7 +25,7 @@ class NetworkLearner(Learner[EmbeddedCorpus]):
     """What all networks share. They read word vectors, and TensorFlow trains them in batches."""
 
     uses_vectors = True
-    uses_gpu = True
+    gpu_library = TENSORFLOW
     can_be_student = True
 
     def prepare(self, texts: Texts) -> EmbeddedCorpus:
@@ -50,12 +51,6 @@ class NetworkLearner(Learner[EmbeddedCorpus]):
         from quora_han.models.neural.fit import NetworkPredictor
 
         return NetworkPredictor(self.member, self.task, weights)
-
-    def gpu_fault(self) -> str:
-        """Why TensorFlow cannot use this process's GPU, or "" if it can."""
-        from quora_han.models.neural.backend import tensorflow_gpu_fault
-
-        return tensorflow_gpu_fault()
 
     def tensorboard_events(
         self, features: EmbeddedCorpus, history: list[dict[str, float]]
