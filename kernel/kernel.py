@@ -140,38 +140,38 @@ def main():
 # 12507  quora_han/models/neural/learner.py
 # 12629  quora_han/models/neural/networks.py
 # 13027  quora_han/models/neural/probe.py
-# 13076  quora_han/models/neural/recurrent.py
-# 13597  quora_han/models/penalty.py
-# 13675  quora_han/models/row_features.py
-# 13820  quora_han/models/sentence_encoder.py
-# 14009  quora_han/models/table.py
-# 14227  quora_han/models/transformer.py
-# 14323  quora_han/models/transformer_torch.py
-# 14874  quora_han/tasks/__init__.py
-# 14878  quora_han/tasks/binary.py
-# 15093  quora_han/tasks/blend.py
-# 15237  quora_han/tasks/catalog.py
-# 15397  quora_han/tasks/classification.py
-# 15768  quora_han/tasks/label_cells.py
-# 16088  quora_han/tasks/labels.py
-# 16259  quora_han/tasks/metrics.py
-# 16453  quora_han/tasks/multiclass.py
-# 16611  quora_han/tasks/multilabel.py
-# 16701  quora_han/tasks/numbers.py
-# 16808  quora_han/tasks/regression.py
-# 17142  quora_han/tasks/regression_metrics.py
-# 17263  quora_han/tasks/task.py
-# 17596  quora_han/training/__init__.py
-# 17600  quora_han/training/folder.py
-# 17813  quora_han/training/jobs.py
-# 18027  quora_han/training/plan.py
-# 18213  quora_han/training/prepare.py
-# 18502  quora_han/training/records.py
-# 18752  quora_han/training/results.py
-# 19041  quora_han/training/scheduler.py
-# 19344  quora_han/training/stages.py
-# 19601  quora_han/training/teaching.py
-# 19796  quora_han/training/workers.py
+# 13096  quora_han/models/neural/recurrent.py
+# 13617  quora_han/models/penalty.py
+# 13695  quora_han/models/row_features.py
+# 13840  quora_han/models/sentence_encoder.py
+# 14029  quora_han/models/table.py
+# 14247  quora_han/models/transformer.py
+# 14343  quora_han/models/transformer_torch.py
+# 14894  quora_han/tasks/__init__.py
+# 14898  quora_han/tasks/binary.py
+# 15113  quora_han/tasks/blend.py
+# 15257  quora_han/tasks/catalog.py
+# 15417  quora_han/tasks/classification.py
+# 15788  quora_han/tasks/label_cells.py
+# 16108  quora_han/tasks/labels.py
+# 16279  quora_han/tasks/metrics.py
+# 16473  quora_han/tasks/multiclass.py
+# 16631  quora_han/tasks/multilabel.py
+# 16721  quora_han/tasks/numbers.py
+# 16828  quora_han/tasks/regression.py
+# 17162  quora_han/tasks/regression_metrics.py
+# 17283  quora_han/tasks/task.py
+# 17616  quora_han/training/__init__.py
+# 17620  quora_han/training/folder.py
+# 17833  quora_han/training/jobs.py
+# 18047  quora_han/training/plan.py
+# 18233  quora_han/training/prepare.py
+# 18522  quora_han/training/records.py
+# 18772  quora_han/training/results.py
+# 19061  quora_han/training/scheduler.py
+# 19364  quora_han/training/stages.py
+# 19621  quora_han/training/teaching.py
+# 19816  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -13036,12 +13036,15 @@ from functools import cache
 import numpy as np
 
 from quora_han.core.config import DataShape, load_settings, resolve_member
+from quora_han.models.features import COUNT_FEATURES, Batch
 from quora_han.models.neural import backend
 from quora_han.models.neural.backend import tf
 from quora_han.models.neural.engine import GraphSpec, Trainer
 from quora_han.tasks.binary import Binary
 
 PROBE_WIDTH = 8  # Of the word vectors, and of each layer.
+PROBE_WORDS = 50
+PROBE_DOCUMENTS = 32
 
 
 @cache
@@ -13066,11 +13069,28 @@ def take_step(path: str) -> str:
     spec = GraphSpec(member, Binary(), PROBE_WIDTH, path)
     with backend.BUILD_LOCK:
         trainer = Trainer(spec)
-    trainer.start(np.random.default_rng(0))
-    step_inputs = trainer.pack(spec.example_batch(), np.ones((1, 1)), seed=(0, 0))
-    trainer.step(step_inputs, member.learning_rate)
+    random = np.random.default_rng(0)
+    trainer.start(random)
+    batch = made_up_batch(random)
+    labels = random.integers(2, size=(len(batch.documents), 1))
+    trainer.step(trainer.pack(batch, labels, seed=(0, 0)), member.learning_rate)
     trainer.loss_sum.numpy()  # A GPU reports a fault only when its result is fetched.
     return path
+
+
+def made_up_batch(random: np.random.Generator) -> Batch:
+    """Short documents of unequal lengths, as a real batch has."""
+    documents = random.integers(1, 4, PROBE_DOCUMENTS)
+    sentences = random.integers(1, 20, documents.sum())
+    return Batch(
+        vectors=random.standard_normal((PROBE_WORDS, PROBE_WIDTH), np.float32),
+        tuned_rows=np.zeros(PROBE_WORDS, int),
+        words=random.integers(PROBE_WORDS, size=sentences.sum()),
+        sentences=sentences,
+        documents=documents,
+        texts=np.add.reduceat(sentences, documents.cumsum() - documents),
+        counts=np.zeros((PROBE_DOCUMENTS, COUNT_FEATURES), np.float32),
+    )
 '''
 
 FILES["quora_han/models/neural/recurrent.py"] = r'''

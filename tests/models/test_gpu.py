@@ -17,6 +17,7 @@ from quora_han.data.text_rules import TextRules
 from quora_han.models.neural import backend
 from quora_han.models.neural.backend import tf
 from quora_han.models.neural.engine import ForwardPass, GraphSpec, Trainer
+from quora_han.models.neural.probe import tensorflow_gpu_fault
 from quora_han.models.neural.recurrent import LENGTH_GROUPS, padded_order
 from quora_han.tasks.binary import Binary
 
@@ -46,7 +47,7 @@ def test_the_count_sees_a_copy_in_each_direction():
 
 
 def test_prediction_uses_cudnn_first(pretend_gpu):
-    assert backend.compute_paths(mixed_precision=False) == ["cudnn", "plain"]
+    assert backend.compute_paths(mixed_precision=False) == ["cudnn", "plain", "packed"]
     with keras_sees_a_gpu():
         graph = ForwardPass(GraphSpec(tiny_member(), Binary(), 6, "cudnn")).traced_forward.graph
     assert any(operation.type.startswith("CudnnRNN") for operation in graph.get_operations())
@@ -125,6 +126,7 @@ def test_prefetching_keeps_the_order():
 @pytest.mark.slow
 def test_the_gpus_paths_train_like_the_cpus(tmp_path, tiny_run, pretend_gpu, monkeypatch):
     mixed = quora_han.train(SAMPLE, tmp_path / "mixed", tiny_settings())
+    assert tensorflow_gpu_fault.__wrapped__() == "" and not backend.FAILED_PATHS
     assert {job["device"] for job in mixed.metrics["jobs"]} == {"GPU (mixed)"}
     np.testing.assert_allclose(mixed.oof().probability, tiny_run.oof().probability, atol=0.02)
 

@@ -56,7 +56,8 @@ def test_a_number_reads_back_exactly_with_either_mark(number):
         ([["1.5", "1e999"]], "line 1: .* not a number"),
         ([["1,5", "2.5"]], "line 1: .*other rows have a decimal comma"),
         ([["7", "1,500"]], "line 1: .*thousands or a fraction"),
-        ([["1", "2"], ["3", ""]], "line 1: 'z' is '', not a number.*write NA"),
+        ([["1", "2"], ["3", "x"]], "line 1: 'z' is 'x', not a number.*write NA"),
+        ([["1", "2"], ["B1", "C2"]], "line 0: .*Write ordered labels as numbers"),
     ],
 )
 def test_a_doubtful_number_is_refused_with_its_line(columns, message):

@@ -113,7 +113,7 @@ class RecipeOptions:
             "--preset": self.preset,
             "--config": self.config,
             "--from-run": self.from_run,
-            "--set or its shorthand": self.pairs,
+            "--set": self.pairs,
             "--plugin": self.plugins,
             "--kaggle-model": self.kaggle_model,
         }
@@ -170,9 +170,11 @@ class RecipeOptions:
 
 def not_for_the_starter(option: str) -> click.UsageError:
     """The error for an option that only the full kernel takes."""
+    shorthands = ", and nor does a shorthand for it, such as --metric" if option == "--set" else ""
     return click.UsageError(
-        f"{option} does not apply to the starter, which is sent as it is. Edit the constants at "
-        "the top of kernel/starter.py, or go back to the full kernel with `quora-han bundle`."
+        f"{option} does not apply to the starter{shorthands}. It is sent as it is: edit the "
+        "constants at the top of kernel/starter.py, or go back to the full kernel with "
+        "`quora-han bundle`."
     )
 
 

@@ -9,12 +9,15 @@ from functools import cache
 import numpy as np
 
 from quora_han.core.config import DataShape, load_settings, resolve_member
+from quora_han.models.features import COUNT_FEATURES, Batch
 from quora_han.models.neural import backend
 from quora_han.models.neural.backend import tf
 from quora_han.models.neural.engine import GraphSpec, Trainer
 from quora_han.tasks.binary import Binary
 
 PROBE_WIDTH = 8  # Of the word vectors, and of each layer.
+PROBE_WORDS = 50
+PROBE_DOCUMENTS = 32
 
 
 @cache
@@ -39,8 +42,25 @@ def take_step(path: str) -> str:
     spec = GraphSpec(member, Binary(), PROBE_WIDTH, path)
     with backend.BUILD_LOCK:
         trainer = Trainer(spec)
-    trainer.start(np.random.default_rng(0))
-    step_inputs = trainer.pack(spec.example_batch(), np.ones((1, 1)), seed=(0, 0))
-    trainer.step(step_inputs, member.learning_rate)
+    random = np.random.default_rng(0)
+    trainer.start(random)
+    batch = made_up_batch(random)
+    labels = random.integers(2, size=(len(batch.documents), 1))
+    trainer.step(trainer.pack(batch, labels, seed=(0, 0)), member.learning_rate)
     trainer.loss_sum.numpy()  # A GPU reports a fault only when its result is fetched.
     return path
+
+
+def made_up_batch(random: np.random.Generator) -> Batch:
+    """Short documents of unequal lengths, as a real batch has."""
+    documents = random.integers(1, 4, PROBE_DOCUMENTS)
+    sentences = random.integers(1, 20, documents.sum())
+    return Batch(
+        vectors=random.standard_normal((PROBE_WORDS, PROBE_WIDTH), np.float32),
+        tuned_rows=np.zeros(PROBE_WORDS, int),
+        words=random.integers(PROBE_WORDS, size=sentences.sum()),
+        sentences=sentences,
+        documents=documents,
+        texts=np.add.reduceat(sentences, documents.cumsum() - documents),
+        counts=np.zeros((PROBE_DOCUMENTS, COUNT_FEATURES), np.float32),
+    )
