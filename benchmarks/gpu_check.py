@@ -40,6 +40,7 @@ def random_encoder(folder: Path) -> Path:
         config = transformers.BertConfig(vocab_size=len(words), num_hidden_layers=2, **sizes)
         encoder = transformers.BertModel(config)
     encoder.get_input_embeddings().weight.data *= 50  # Or random positions drown the words.
+    transformers.logging.disable_progress_bar()
     encoder.save_pretrained(folder)
     (folder / "vocab.txt").write_text("\n".join(words))
     return folder

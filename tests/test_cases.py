@@ -329,3 +329,12 @@ def test_every_case_has_a_test():
         *COLUMNS,
         *named,
     }
+
+
+@pytest.mark.slow
+def test_encoder_positions(case, command, tiny_encoder):
+    brief = "--set folds=2 --set epochs=1 --workers 1 --no-report"
+    done = command(
+        f"train --input train.csv --out run --preset transformer --set encoder=encoder {brief}"
+    )
+    assert "cut at 510 tokens" in done.err and len(quora_han.load_run("run").oof()) == 30
