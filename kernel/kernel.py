@@ -104,74 +104,74 @@ def main():
 #  5394  quora_han/data/record_tables.py
 #  5690  quora_han/data/rows.py
 #  5930  quora_han/data/side_columns.py
-#  6108  quora_han/data/streams.py
-#  6237  quora_han/data/submission.py
-#  6602  quora_han/data/table_files.py
-#  6872  quora_han/data/tables.py
-#  7004  quora_han/data/targets.py
-#  7175  quora_han/data/text_rules.py
-#  7584  quora_han/data/vector_files.py
-#  7792  quora_han/data/vector_formats.py
-#  8263  quora_han/data/vector_lookup.py
-#  8503  quora_han/data/vector_sets.py
-#  8746  quora_han/data/vector_store.py
-#  9088  quora_han/data/workbook.py
-#  9166  quora_han/kaggle/__init__.py
-#  9170  quora_han/kaggle/kernel.py
-#  9439  quora_han/models/__init__.py
-#  9443  quora_han/models/bayes.py
-#  9499  quora_han/models/catalog.py
-#  9553  quora_han/models/dense_layer.py
-#  9670  quora_han/models/devices.py
-#  9705  quora_han/models/encoder_cache.py
-#  9830  quora_han/models/encoder_sources.py
-#  9975  quora_han/models/encoder_torch.py
-# 10043  quora_han/models/encoders.py
-# 10227  quora_han/models/features.py
-# 10566  quora_han/models/frozen.py
-# 10631  quora_han/models/learner.py
-# 10879  quora_han/models/linear.py
-# 11158  quora_han/models/linear_fit.py
-# 11357  quora_han/models/neural/__init__.py
-# 11373  quora_han/models/neural/backend.py
-# 11538  quora_han/models/neural/engine.py
-# 11927  quora_han/models/neural/fit.py
-# 12161  quora_han/models/neural/layers.py
-# 12507  quora_han/models/neural/learner.py
-# 12629  quora_han/models/neural/networks.py
-# 13027  quora_han/models/neural/probe.py
-# 13096  quora_han/models/neural/recurrent.py
-# 13617  quora_han/models/penalty.py
-# 13695  quora_han/models/row_features.py
-# 13840  quora_han/models/sentence_encoder.py
-# 14029  quora_han/models/table.py
-# 14247  quora_han/models/transformer.py
-# 14343  quora_han/models/transformer_torch.py
-# 14894  quora_han/tasks/__init__.py
-# 14898  quora_han/tasks/binary.py
-# 15113  quora_han/tasks/blend.py
-# 15257  quora_han/tasks/catalog.py
-# 15417  quora_han/tasks/classification.py
-# 15788  quora_han/tasks/label_cells.py
-# 16108  quora_han/tasks/labels.py
-# 16279  quora_han/tasks/metrics.py
-# 16473  quora_han/tasks/multiclass.py
-# 16631  quora_han/tasks/multilabel.py
-# 16721  quora_han/tasks/numbers.py
-# 16828  quora_han/tasks/regression.py
-# 17162  quora_han/tasks/regression_metrics.py
-# 17283  quora_han/tasks/task.py
-# 17616  quora_han/training/__init__.py
-# 17620  quora_han/training/folder.py
-# 17833  quora_han/training/jobs.py
-# 18047  quora_han/training/plan.py
-# 18233  quora_han/training/prepare.py
-# 18522  quora_han/training/records.py
-# 18772  quora_han/training/results.py
-# 19061  quora_han/training/scheduler.py
-# 19364  quora_han/training/stages.py
-# 19621  quora_han/training/teaching.py
-# 19816  quora_han/training/workers.py
+#  6116  quora_han/data/streams.py
+#  6245  quora_han/data/submission.py
+#  6610  quora_han/data/table_files.py
+#  6880  quora_han/data/tables.py
+#  7012  quora_han/data/targets.py
+#  7183  quora_han/data/text_rules.py
+#  7592  quora_han/data/vector_files.py
+#  7800  quora_han/data/vector_formats.py
+#  8271  quora_han/data/vector_lookup.py
+#  8511  quora_han/data/vector_sets.py
+#  8754  quora_han/data/vector_store.py
+#  9096  quora_han/data/workbook.py
+#  9174  quora_han/kaggle/__init__.py
+#  9178  quora_han/kaggle/kernel.py
+#  9447  quora_han/models/__init__.py
+#  9451  quora_han/models/bayes.py
+#  9507  quora_han/models/catalog.py
+#  9561  quora_han/models/dense_layer.py
+#  9678  quora_han/models/devices.py
+#  9713  quora_han/models/encoder_cache.py
+#  9838  quora_han/models/encoder_sources.py
+#  9983  quora_han/models/encoder_torch.py
+# 10051  quora_han/models/encoders.py
+# 10235  quora_han/models/features.py
+# 10574  quora_han/models/frozen.py
+# 10639  quora_han/models/learner.py
+# 10887  quora_han/models/linear.py
+# 11166  quora_han/models/linear_fit.py
+# 11365  quora_han/models/neural/__init__.py
+# 11381  quora_han/models/neural/backend.py
+# 11546  quora_han/models/neural/engine.py
+# 11935  quora_han/models/neural/fit.py
+# 12169  quora_han/models/neural/layers.py
+# 12515  quora_han/models/neural/learner.py
+# 12637  quora_han/models/neural/networks.py
+# 13035  quora_han/models/neural/probe.py
+# 13104  quora_han/models/neural/recurrent.py
+# 13625  quora_han/models/penalty.py
+# 13703  quora_han/models/row_features.py
+# 13848  quora_han/models/sentence_encoder.py
+# 14037  quora_han/models/table.py
+# 14255  quora_han/models/transformer.py
+# 14351  quora_han/models/transformer_torch.py
+# 14902  quora_han/tasks/__init__.py
+# 14906  quora_han/tasks/binary.py
+# 15121  quora_han/tasks/blend.py
+# 15265  quora_han/tasks/catalog.py
+# 15425  quora_han/tasks/classification.py
+# 15796  quora_han/tasks/label_cells.py
+# 16116  quora_han/tasks/labels.py
+# 16287  quora_han/tasks/metrics.py
+# 16481  quora_han/tasks/multiclass.py
+# 16639  quora_han/tasks/multilabel.py
+# 16729  quora_han/tasks/numbers.py
+# 16837  quora_han/tasks/regression.py
+# 17174  quora_han/tasks/regression_metrics.py
+# 17295  quora_han/tasks/task.py
+# 17628  quora_han/training/__init__.py
+# 17632  quora_han/training/folder.py
+# 17845  quora_han/training/jobs.py
+# 18059  quora_han/training/plan.py
+# 18245  quora_han/training/prepare.py
+# 18534  quora_han/training/records.py
+# 18784  quora_han/training/results.py
+# 19073  quora_han/training/scheduler.py
+# 19376  quora_han/training/stages.py
+# 19633  quora_han/training/teaching.py
+# 19828  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -5950,6 +5950,8 @@ from quora_han.tasks.numbers import has_decimal_commas, number_in
 
 MISSING_KEYS = {label_key(spelling) for spelling in (*MISSING_LABELS, "None")}
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ].*)?")
+# A date such as 2/3/24, whose order is unclear, or such as 2 Mar 2024.
+OTHER_DATE = re.compile(r"(\d{1,4}[/.]\d\d?[/.]\d{2,4}|\d\d?[- ](\w{3,9}|\d\d?)[- ]\d{4})\b")
 LONGEST_CATEGORY = 60  # A column whose cells have more characters, on average, is free text.
 MEASURED_ROWS = 20_000  # The most rows on which a column is measured by itself.
 TREE_LEAVES = 64
@@ -6058,7 +6060,13 @@ def review_side_columns(dataset: Dataset) -> list[SideColumnRecord]:
         records.append(record)
 
         is_unusable = (keys != "") & np.isnan(numbers) & (counts[codes] == 1)
-        if is_unusable.sum() > (1 - LEAST_USABLE_SHARE) * filled:
+        dates = [cell for cell in cells if OTHER_DATE.match(cell.strip())]
+        if 2 * len(dates) > filled:
+            log.warning(
+                f"the side column {name!r} is read as categories. If {brief_repr(dates[0])} is a "
+                "date, write them all as YYYY-MM-DD"
+            )
+        elif is_unusable.sum() > (1 - LEAST_USABLE_SHARE) * filled:
             log.warning(
                 f"the side column {name!r} teaches little: its cells, such as "
                 f"{brief_repr(cells[is_unusable.argmax()])}, are not plain numbers, and seldom "
@@ -16782,7 +16790,8 @@ def checked_numbers(cells: list[str], name: str, locate: RowLocator) -> np.ndarr
     if np.isnan(numbers).all() and len(cells) > 1:
         raise fault(
             cells[0],
-            "and no row has a number. Write ordered labels as numbers, or check label_column.",
+            "and no row has a number. Write ordered labels as numbers, remove any units, or check "
+            "label_column.",
         )
     if np.isnan(numbers).any():
         raise fault(
@@ -17143,12 +17152,15 @@ def is_stray(targets: np.ndarray) -> np.ndarray:
 
 
 def warn_of_odd_target(targets: np.ndarray, name: str, source: Path) -> None:
-    """Point out a value that is likely a slip, or a code such as -999. One would sway the fit."""
+    """Point out a value that is likely a slip, a total or a code such as -999. It sways the fit."""
     if len(strays := targets[is_stray(targets)]):
         log.warning(
             f"{source}: nearly all of {name!r} are whole numbers, but {len(strays)} are not, such "
             f"as {strays[0]:g}. If those are slips, correct them"
         )
+    others = targets[:-1]
+    if abs(targets[-1]) > np.abs(others).max() and math.isclose(targets[-1], others.sum()):
+        log.warning(f"{source}: the last row's {name!r} is the sum of the others. Remove a total")
     low, median, high = np.quantile(targets, (0.05, 0.5, 0.95))
     farthest = targets[np.abs(targets - median).argmax()]
     if high > low and abs(farthest - median) > OUTLYING_TARGET * (high - low):

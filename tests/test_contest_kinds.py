@@ -473,3 +473,11 @@ def test_one_long_token_does_not_throw_an_estimate_off_the_scale(priced):
     run, _ = priced
     short, long = run.predict([f"good soup, tea and pie {'x' * size}" for size in (30, 3000)])
     assert abs(short - long) < 10
+
+
+def test_a_row_of_totals_and_dates_in_a_local_form_are_pointed_out(tmp_path, capsys):
+    table = reviews(60, 0).assign(day=["3/2/2024", "2 Mar 2024", "02.03.2024"] * 20)
+    table.loc[60] = table.loc[0].to_dict() | {"id": "Total", "stars": table.stars.sum()}
+    train(table, tmp_path, metric="rmse", label_column="stars", feature_columns=("day", "shop"))
+    log = capsys.readouterr().err
+    assert "'stars' is the sum of the others" in log and log.count("as YYYY-MM-DD") == 1

@@ -20,6 +20,8 @@ from quora_han.tasks.numbers import has_decimal_commas, number_in
 
 MISSING_KEYS = {label_key(spelling) for spelling in (*MISSING_LABELS, "None")}
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ].*)?")
+# A date such as 2/3/24, whose order is unclear, or such as 2 Mar 2024.
+OTHER_DATE = re.compile(r"(\d{1,4}[/.]\d\d?[/.]\d{2,4}|\d\d?[- ](\w{3,9}|\d\d?)[- ]\d{4})\b")
 LONGEST_CATEGORY = 60  # A column whose cells have more characters, on average, is free text.
 MEASURED_ROWS = 20_000  # The most rows on which a column is measured by itself.
 TREE_LEAVES = 64
@@ -128,7 +130,13 @@ def review_side_columns(dataset: Dataset) -> list[SideColumnRecord]:
         records.append(record)
 
         is_unusable = (keys != "") & np.isnan(numbers) & (counts[codes] == 1)
-        if is_unusable.sum() > (1 - LEAST_USABLE_SHARE) * filled:
+        dates = [cell for cell in cells if OTHER_DATE.match(cell.strip())]
+        if 2 * len(dates) > filled:
+            log.warning(
+                f"the side column {name!r} is read as categories. If {brief_repr(dates[0])} is a "
+                "date, write them all as YYYY-MM-DD"
+            )
+        elif is_unusable.sum() > (1 - LEAST_USABLE_SHARE) * filled:
             log.warning(
                 f"the side column {name!r} teaches little: its cells, such as "
                 f"{brief_repr(cells[is_unusable.argmax()])}, are not plain numbers, and seldom "

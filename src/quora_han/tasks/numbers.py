@@ -61,7 +61,8 @@ def checked_numbers(cells: list[str], name: str, locate: RowLocator) -> np.ndarr
     if np.isnan(numbers).all() and len(cells) > 1:
         raise fault(
             cells[0],
-            "and no row has a number. Write ordered labels as numbers, or check label_column.",
+            "and no row has a number. Write ordered labels as numbers, remove any units, or check "
+            "label_column.",
         )
     if np.isnan(numbers).any():
         raise fault(

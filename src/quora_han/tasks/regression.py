@@ -315,12 +315,15 @@ def is_stray(targets: np.ndarray) -> np.ndarray:
 
 
 def warn_of_odd_target(targets: np.ndarray, name: str, source: Path) -> None:
-    """Point out a value that is likely a slip, or a code such as -999. One would sway the fit."""
+    """Point out a value that is likely a slip, a total or a code such as -999. It sways the fit."""
     if len(strays := targets[is_stray(targets)]):
         log.warning(
             f"{source}: nearly all of {name!r} are whole numbers, but {len(strays)} are not, such "
             f"as {strays[0]:g}. If those are slips, correct them"
         )
+    others = targets[:-1]
+    if abs(targets[-1]) > np.abs(others).max() and math.isclose(targets[-1], others.sum()):
+        log.warning(f"{source}: the last row's {name!r} is the sum of the others. Remove a total")
     low, median, high = np.quantile(targets, (0.05, 0.5, 0.95))
     farthest = targets[np.abs(targets - median).argmax()]
     if high > low and abs(farthest - median) > OUTLYING_TARGET * (high - low):
