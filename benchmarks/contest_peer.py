@@ -29,7 +29,7 @@ def compared(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def feature_makers(texts: list[pd.Series], side: pd.DataFrame) -> dict[str, Features]:
     """By variant. `texts` is one column, or the two of a pair."""
-    encode = BareEncoder()
+    encode = BareEncoder(threads=1)  # More would only spin, where the machine is busy.
     encodings = [encode(column.tolist()) for column in texts]
 
     def of_words(fitted: np.ndarray) -> np.ndarray:

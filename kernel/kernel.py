@@ -86,92 +86,92 @@ def main():
 #  1095  quora_han/core/plugins.py
 #  1342  quora_han/core/presets.py
 #  1498  quora_han/core/process.py
-#  1627  quora_han/core/ragged.py
-#  1676  quora_han/core/settings.py
-#  2570  quora_han/core/watchdog.py
-#  2622  quora_han/data/__init__.py
-#  2626  quora_han/data/columns.py
-#  3007  quora_han/data/corpus.py
-#  3334  quora_han/data/dataset.py
-#  3650  quora_han/data/delimited.py
-#  4014  quora_han/data/identities.py
-#  4076  quora_han/data/input_files.py
-#  4333  quora_han/data/inputs.py
-#  4546  quora_han/data/language.py
-#  4591  quora_han/data/preview.py
-#  4794  quora_han/data/prose.py
-#  5134  quora_han/data/questions.py
-#  5394  quora_han/data/record_tables.py
-#  5690  quora_han/data/rows.py
-#  5930  quora_han/data/side_columns.py
-#  6116  quora_han/data/streams.py
-#  6245  quora_han/data/submission.py
-#  6610  quora_han/data/table_files.py
-#  6880  quora_han/data/tables.py
-#  7012  quora_han/data/targets.py
-#  7183  quora_han/data/text_rules.py
-#  7592  quora_han/data/vector_files.py
-#  7800  quora_han/data/vector_formats.py
-#  8271  quora_han/data/vector_lookup.py
-#  8511  quora_han/data/vector_sets.py
-#  8754  quora_han/data/vector_store.py
-#  9096  quora_han/data/workbook.py
-#  9174  quora_han/kaggle/__init__.py
-#  9178  quora_han/kaggle/kernel.py
-#  9447  quora_han/models/__init__.py
-#  9451  quora_han/models/bayes.py
-#  9507  quora_han/models/catalog.py
-#  9561  quora_han/models/dense_layer.py
-#  9678  quora_han/models/devices.py
-#  9713  quora_han/models/encoder_cache.py
-#  9838  quora_han/models/encoder_sources.py
-#  9983  quora_han/models/encoder_torch.py
-# 10051  quora_han/models/encoders.py
-# 10235  quora_han/models/features.py
-# 10574  quora_han/models/frozen.py
-# 10639  quora_han/models/learner.py
-# 10887  quora_han/models/linear.py
-# 11166  quora_han/models/linear_fit.py
-# 11365  quora_han/models/neural/__init__.py
-# 11381  quora_han/models/neural/backend.py
-# 11546  quora_han/models/neural/engine.py
-# 11935  quora_han/models/neural/fit.py
-# 12169  quora_han/models/neural/layers.py
-# 12515  quora_han/models/neural/learner.py
-# 12637  quora_han/models/neural/networks.py
-# 13035  quora_han/models/neural/probe.py
-# 13104  quora_han/models/neural/recurrent.py
-# 13625  quora_han/models/penalty.py
-# 13703  quora_han/models/row_features.py
-# 13848  quora_han/models/sentence_encoder.py
-# 14037  quora_han/models/table.py
-# 14255  quora_han/models/transformer.py
-# 14351  quora_han/models/transformer_torch.py
-# 14902  quora_han/tasks/__init__.py
-# 14906  quora_han/tasks/binary.py
-# 15121  quora_han/tasks/blend.py
-# 15265  quora_han/tasks/catalog.py
-# 15425  quora_han/tasks/classification.py
-# 15796  quora_han/tasks/label_cells.py
-# 16116  quora_han/tasks/labels.py
-# 16287  quora_han/tasks/metrics.py
-# 16481  quora_han/tasks/multiclass.py
-# 16639  quora_han/tasks/multilabel.py
-# 16729  quora_han/tasks/numbers.py
-# 16837  quora_han/tasks/regression.py
-# 17174  quora_han/tasks/regression_metrics.py
-# 17295  quora_han/tasks/task.py
-# 17628  quora_han/training/__init__.py
-# 17632  quora_han/training/folder.py
-# 17845  quora_han/training/jobs.py
-# 18059  quora_han/training/plan.py
-# 18245  quora_han/training/prepare.py
-# 18534  quora_han/training/records.py
-# 18784  quora_han/training/results.py
-# 19073  quora_han/training/scheduler.py
-# 19376  quora_han/training/stages.py
-# 19633  quora_han/training/teaching.py
-# 19828  quora_han/training/workers.py
+#  1628  quora_han/core/ragged.py
+#  1677  quora_han/core/settings.py
+#  2571  quora_han/core/watchdog.py
+#  2623  quora_han/data/__init__.py
+#  2627  quora_han/data/columns.py
+#  3008  quora_han/data/corpus.py
+#  3335  quora_han/data/dataset.py
+#  3651  quora_han/data/delimited.py
+#  4015  quora_han/data/identities.py
+#  4077  quora_han/data/input_files.py
+#  4334  quora_han/data/inputs.py
+#  4547  quora_han/data/language.py
+#  4592  quora_han/data/preview.py
+#  4795  quora_han/data/prose.py
+#  5135  quora_han/data/questions.py
+#  5395  quora_han/data/record_tables.py
+#  5691  quora_han/data/rows.py
+#  5931  quora_han/data/side_columns.py
+#  6117  quora_han/data/streams.py
+#  6246  quora_han/data/submission.py
+#  6611  quora_han/data/table_files.py
+#  6881  quora_han/data/tables.py
+#  7013  quora_han/data/targets.py
+#  7184  quora_han/data/text_rules.py
+#  7593  quora_han/data/vector_files.py
+#  7801  quora_han/data/vector_formats.py
+#  8272  quora_han/data/vector_lookup.py
+#  8512  quora_han/data/vector_sets.py
+#  8755  quora_han/data/vector_store.py
+#  9097  quora_han/data/workbook.py
+#  9175  quora_han/kaggle/__init__.py
+#  9179  quora_han/kaggle/kernel.py
+#  9448  quora_han/models/__init__.py
+#  9452  quora_han/models/bayes.py
+#  9508  quora_han/models/catalog.py
+#  9562  quora_han/models/dense_layer.py
+#  9679  quora_han/models/devices.py
+#  9714  quora_han/models/encoder_cache.py
+#  9839  quora_han/models/encoder_sources.py
+#  9984  quora_han/models/encoder_torch.py
+# 10052  quora_han/models/encoders.py
+# 10236  quora_han/models/features.py
+# 10575  quora_han/models/frozen.py
+# 10640  quora_han/models/learner.py
+# 10888  quora_han/models/linear.py
+# 11167  quora_han/models/linear_fit.py
+# 11366  quora_han/models/neural/__init__.py
+# 11382  quora_han/models/neural/backend.py
+# 11551  quora_han/models/neural/engine.py
+# 11940  quora_han/models/neural/fit.py
+# 12174  quora_han/models/neural/layers.py
+# 12520  quora_han/models/neural/learner.py
+# 12642  quora_han/models/neural/networks.py
+# 13040  quora_han/models/neural/probe.py
+# 13109  quora_han/models/neural/recurrent.py
+# 13630  quora_han/models/penalty.py
+# 13708  quora_han/models/row_features.py
+# 13853  quora_han/models/sentence_encoder.py
+# 14042  quora_han/models/table.py
+# 14260  quora_han/models/transformer.py
+# 14356  quora_han/models/transformer_torch.py
+# 14907  quora_han/tasks/__init__.py
+# 14911  quora_han/tasks/binary.py
+# 15126  quora_han/tasks/blend.py
+# 15270  quora_han/tasks/catalog.py
+# 15430  quora_han/tasks/classification.py
+# 15801  quora_han/tasks/label_cells.py
+# 16121  quora_han/tasks/labels.py
+# 16292  quora_han/tasks/metrics.py
+# 16486  quora_han/tasks/multiclass.py
+# 16644  quora_han/tasks/multilabel.py
+# 16734  quora_han/tasks/numbers.py
+# 16842  quora_han/tasks/regression.py
+# 17179  quora_han/tasks/regression_metrics.py
+# 17300  quora_han/tasks/task.py
+# 17633  quora_han/training/__init__.py
+# 17637  quora_han/training/folder.py
+# 17850  quora_han/training/jobs.py
+# 18064  quora_han/training/plan.py
+# 18250  quora_han/training/prepare.py
+# 18539  quora_han/training/records.py
+# 18789  quora_han/training/results.py
+# 19078  quora_han/training/scheduler.py
+# 19381  quora_han/training/stages.py
+# 19638  quora_han/training/teaching.py
+# 19833  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -1543,7 +1543,8 @@ def configure_process() -> None:
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
     gc.set_threshold(50_000)  # Importing and tracing make millions of objects that never die.
     # By default glibc hands each freed tensor back to the system, and pays to fault it in again.
-    with suppress(AttributeError):  # Other C libraries have no `mallopt`.
+    # Other C libraries have no `mallopt`, and on Windows `CDLL` takes no None.
+    with suppress(AttributeError, TypeError):
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(M_TRIM_THRESHOLD, 2**28)
@@ -11427,8 +11428,6 @@ ERROR_EXCERPT = 300
 BUILD_LOCK = threading.RLock()
 # The compute paths that this process has given up on, and why.
 FAILED_PATHS: dict[str, str] = {}
-# These come from the work, such as a fit that diverges or a batch too large, and not from the GPU.
-FAULTS_OF_THE_WORK = (InputError, RunError, tf.errors.ResourceExhaustedError)
 # The options that make TensorFlow run a graph as it was written.
 NO_GRAPH_OPTIMISER = tf.compat.v1.ConfigProto(
     graph_options={"rewrite_options": {"disable_meta_optimizer": True}}
@@ -11488,13 +11487,19 @@ def on_best_path(mixed_precision: bool, work: Callable[[str], Result]) -> Result
             break
         except Exception as error:
             # The CPU would take hours to meet a fault of the work again.
-            if path == "packed" or (path == "plain" and isinstance(error, FAULTS_OF_THE_WORK)):
+            if path == "packed" or (path == "plain" and is_fault_of_work(error)):
                 raise
             failed[path] = excerpt(error)
             outcome = ", so the CPU does the work" if path == "plain" else ""
             log.warning(f"the {path} path failed ({failed[path]}){outcome}")
     FAILED_PATHS.update(failed)
     return result
+
+
+def is_fault_of_work(error: Exception) -> bool:
+    """Whether a healthy GPU would raise it too, as for a fit that diverges or a batch too large."""
+    is_full = "Dst tensor is not initialized" in str(error)  # So a copy to a full GPU fails.
+    return is_full or isinstance(error, InputError | RunError | tf.errors.ResourceExhaustedError)
 
 
 def placed_for(path: str) -> AbstractContextManager[object]:

@@ -605,13 +605,14 @@ def test_what_the_user_wrote_in_the_metadata_is_sent_and_what_we_attached_is_not
         model_sources=["friend/bert/pytorch/small/1"],
         machine_shape="NvidiaL4",
         enable_internet=True,
+        id_no=123,
     )
     shutil.rmtree("runs")  # As in a fresh copy of the project.
     pushed = kaggle(*PUSH, "--competition", COMPETITION)
     sent = fake.requests["SaveKernel"][-1]
     assert sent["datasetDataSources"] == ["friend/lexicon"]
     assert sent["modelDataSources"] == ["friend/bert/pytorch/small/1"]
-    assert sent["competitionDataSources"] == [COMPETITION]
+    assert sent["competitionDataSources"] == [COMPETITION] and "id" not in sent
     assert (sent["dockerImage"], sent["machineShape"]) == ("gcr.io/old@sha256:1", "NvidiaL4")
     assert not sent["enableInternet"] and "enable_internet is set back to false" in pushed.err
     assert "attaches friend/lexicon, friend/bert" in pushed.err
@@ -700,6 +701,10 @@ def test_the_contests_metric_becomes_the_default_of_its_folder_and_its_kernel(
     assert "which is log_loss, but metric=accuracy" in other.err
     assert "takes only a kernel's output" in kaggle("submit", "--run", "run", code=2).err
 
+    kaggle(*PUSH, "--preset", "tfidf")
+    assert "metric=log_loss" in kaggle("push", "--dry-run").out
+    assert "metric" not in kaggle("push", "--competition", COMPETITION, "--dry-run").out
+
 
 def test_a_metric_that_is_not_ours_or_not_told_is_asked_for(fake, kaggle):
     fake.rules["evaluationMetric"] = "MAP@{K}"
@@ -707,7 +712,9 @@ def test_a_metric_that_is_not_ours_or_not_told_is_asked_for(fake, kaggle):
     assert chosen_settings(Path("input"), None, None, ()).metric == "auto"
     fake.script["GetCompetition"] = [403]
     assert "pass --metric" in kaggle("download", *OTHER, "--force").err
-    assert Path("input/train.csv").is_file()
+    fake.rules["evaluationMetric"] = "AUC"
+    assert "which is metric=auc" in kaggle("download").err
+    assert len(fake.requests["DownloadDataFiles"]) == 2
 
 
 @pytest.mark.parametrize(

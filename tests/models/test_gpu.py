@@ -97,7 +97,12 @@ def test_a_fault_on_every_path_is_not_blamed_on_any(pretend_gpu):
 
 
 @pytest.mark.parametrize(
-    "error", [RunError("nan"), tf.errors.ResourceExhaustedError(None, None, "")]
+    "error",
+    [
+        RunError("nan"),
+        tf.errors.ResourceExhaustedError(None, None, ""),
+        tf.errors.InternalError(None, None, "Failed copying: Dst tensor is not initialized."),
+    ],
 )
 def test_a_fit_that_diverges_or_is_too_large_is_not_repeated_on_the_cpu(pretend_gpu, error):
     def work(path):

@@ -222,16 +222,18 @@ def test_the_light_install_predicts_with_the_run_and_the_vectors_gone(
 def test_serving_needs_nothing_that_windows_lacks(tmp_path):
     model = next((ROOT / "tests/fixtures/exported-1").glob("*.model"))
     program = """
-        import os, signal, sys
+        import ctypes, os, signal, sys
         import numpy, onnxruntime, pandas, pyarrow  # They look at the platform for themselves.
 
         sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "pwd", "grp", "pty"]))
         del os.pread, os.sysconf, os.sched_getaffinity, signal.pthread_sigmask, signal.SIGKILL
         import quora_han
-        from quora_han.cli.main import quora_han as commands
+        from quora_han.cli.main import main
 
         print(len(quora_han.load_model(sys.argv[1]).predict_proba(["Why?", "How?"])))
-        commands(["predict", *sys.argv[1:], "--out", "out.csv"])
+        ctypes.CDLL = lambda name: "/" in name  # As on Windows, where None is a TypeError.
+        sys.argv = ["quora-han", "predict", *sys.argv[1:], "--out", "out.csv"]
+        main()
     """
     out = run_python(program, model, SAMPLE / "test.csv", cwd=tmp_path)
     assert out == "2\nout.csv: 100 rows\n"

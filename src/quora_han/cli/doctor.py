@@ -130,8 +130,12 @@ def check_libraries(versions: dict[str, str]) -> Iterator[Finding]:
     if not gpus:
         yield Finding("absent", "GPU", "nvidia-smi shows this process none, so the CPU trains.")
         return
-    cuda = re.search(r"CUDA Version: [\d.]+", ask_driver())
-    yield Finding("ok", "driver", cuda[0] if cuda else "nvidia-smi names no CUDA version")
+    if cuda := re.search(r"CUDA Version: [\d.]+", ask_driver()):
+        yield Finding("ok", "driver", cuda[0])
+    else:
+        yield Finding(
+            "absent", "driver", "nvidia-smi does not answer. Is NVIDIA's driver installed?"
+        )
     remedies = {
         ("tensorflow", TENSORFLOW): "pip install 'tensorflow[and-cuda]'",
         ("torch", PYTORCH): "pip install --force-reinstall torch",

@@ -142,12 +142,12 @@ class RecipeOptions:
         if self.kaggle_model is not None:
             recipe = with_kaggle_model(recipe, self.kaggle_model)
         recipe = for_competition(replace(recipe, docker_image=self.docker_image), competition)
-        warn_of_edits(own_metadata(), competition)
+        warn_of_edits(own_metadata(), recipe)
         return recipe
 
     def full_recipe(self, competition: "Competition", keep_last: bool) -> "Recipe":
         """The full kernel's settings: from a run, a config, the last bundle or a preset."""
-        from quora_han.kaggle.project import last_recipe
+        from quora_han.kaggle.project import last_recipe, without_other_rules
         from quora_han.kaggle.recipe import new_recipe, tested_recipe, warn_of_other_vectors
 
         if self.from_run and (self.preset or self.config):
@@ -164,7 +164,7 @@ class RecipeOptions:
             settings = load_settings(self.preset or "standard", self.config)
             return tested_recipe(settings, overrides, self.plugins)
         if keep_last and not (self.preset or self.pairs):
-            return last_recipe(self.plugins)
+            return without_other_rules(last_recipe(self.plugins), competition)
         return new_recipe(self.preset, overrides, self.plugins)
 
 

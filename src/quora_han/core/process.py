@@ -45,7 +45,8 @@ def configure_process() -> None:
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
     gc.set_threshold(50_000)  # Importing and tracing make millions of objects that never die.
     # By default glibc hands each freed tensor back to the system, and pays to fault it in again.
-    with suppress(AttributeError):  # Other C libraries have no `mallopt`.
+    # Other C libraries have no `mallopt`, and on Windows `CDLL` takes no None.
+    with suppress(AttributeError, TypeError):
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(M_TRIM_THRESHOLD, 2**28)

@@ -221,6 +221,8 @@ def download_competition(folder: Path, competition: Competition, *, force: bool 
     """Download and unpack into `folder`. Files already there are replaced only by `force`."""
     if not force and is_downloaded(folder, competition):
         log.info("%s already holds the competition's files. --force fetches them again.", folder)
+        if not (folder / CONTEST_FILE).exists():
+            record_rules(folder, competition)
         return
     with folder_lock(folder):
         staging = folder / ".download"  # A fixed name lets the client resume a broken transfer.

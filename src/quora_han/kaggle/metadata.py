@@ -136,7 +136,8 @@ def users_own(bundled: Bundled, uploads: Sequence[str], settings: Json) -> Json:
     prefixes = tuple(f"{bundled.name.owner}/{one}" for one in (VECTORS_PREFIX, ENCODER_PREFIX))
     encoders = [values.get("encoder") for values in (settings, *settings.get("members", []))]
     ours = [bundled.competition.slug, *uploads, *encoders]
-    own = dict(bundled.content)
+    # Kaggle would follow `id_no` in place of `id`, so a renamed kernel would replace the old one.
+    own = {key: value for key, value in bundled.content.items() if key != "id_no"}
     for key in SOURCE_KEYS:
         sources = [one for one in own.pop(key, []) if not (one in ours or one.startswith(prefixes))]
         if sources:
@@ -144,7 +145,7 @@ def users_own(bundled: Bundled, uploads: Sequence[str], settings: Json) -> Json:
     return own
 
 
-def warn_of_edits(own: Json, competition: Competition) -> None:
+def warn_of_edits(own: Json, recipe: Recipe) -> None:
     """Warn of what the user wrote that cannot stay, or that would cost the kernel its score."""
     for key, value in FIXED_VALUES.items():
         if str(own.get(key, value)).lower() != str(value).lower():
@@ -152,8 +153,10 @@ def warn_of_edits(own: Json, competition: Competition) -> None:
                 f"{METADATA_FILE}: {key} is set back to {json.dumps(value)}. To send it otherwise, "
                 "edit it after bundling, and run `kaggle kernels push`."
             )
+    if own.get("machine_shape", GPU_MACHINE) != GPU_MACHINE and not recipe.uses_gpu():
+        log.warning(f"{METADATA_FILE}: machine_shape is removed, since this kernel needs no GPU.")
     sources = [source for key in SOURCE_KEYS for source in own.get(key, [])]
-    if sources and competition.is_quora:
+    if sources and recipe.competition.is_quora:
         log.warning(
             f"{METADATA_FILE} attaches {', '.join(sources)}. The Quora contest allows no second "
             "source, so remove that for the version that you submit."

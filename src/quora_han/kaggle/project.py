@@ -201,3 +201,12 @@ def remembered_rules(competition: Competition) -> ContestRules:
 def remember_rules(competition: Competition, rules: ContestRules) -> None:
     """Keep the rules for `bundle`, `push` and `submit`, which read no input folder."""
     record(f"rules of {competition.slug}", asdict(rules))
+
+
+def without_other_rules(last: Recipe, competition: Competition) -> Recipe:
+    """The last bundle's recipe for `competition`, without the metric that another contest gave it."""
+    if competition == bundled_competition():
+        return last
+    derived = remembered_rules(bundled_competition()).defaults().items()
+    kept = {key: value for key, value in last.settings.items() if (key, value) not in derived}
+    return replace(last, settings=kept)

@@ -32,10 +32,10 @@ def smoke_test(settings: Settings, started: float, competition: str) -> None:
     if without_gpu := forecast.members_without_gpu():
         raise RunError(
             f"The smoke test asked for a GPU and got none: {', '.join(without_gpu)} ran on the "
-            "CPU. If a warning above says that TensorFlow cannot use the GPU, pin an older image "
-            "with `quora-han kaggle push --docker-image NAME`, or set the backend in "
-            'kernel/starter.py to "torch" and push with --starter. Without such a warning, check '
-            "that your account has a verified phone number and GPU quota left."
+            "CPU. If a warning above names a library that cannot use the GPU, pin another image "
+            "with `quora-han kaggle push --docker-image NAME`. If it is TensorFlow, you can also "
+            'set the backend in kernel/starter.py to "torch" and push with --starter. Without such '
+            "a warning, check that your account has a verified phone number and GPU quota left."
         )
     write_text(Path(SMOKE_MARKER), f"This is a smoke test. Do not submit it.\n{report}\n")
     make_submission(settings.with_shared(SMOKE_SETTINGS), started, competition)

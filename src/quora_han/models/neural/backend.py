@@ -46,8 +46,6 @@ ERROR_EXCERPT = 300
 BUILD_LOCK = threading.RLock()
 # The compute paths that this process has given up on, and why.
 FAILED_PATHS: dict[str, str] = {}
-# These come from the work, such as a fit that diverges or a batch too large, and not from the GPU.
-FAULTS_OF_THE_WORK = (InputError, RunError, tf.errors.ResourceExhaustedError)
 # The options that make TensorFlow run a graph as it was written.
 NO_GRAPH_OPTIMISER = tf.compat.v1.ConfigProto(
     graph_options={"rewrite_options": {"disable_meta_optimizer": True}}
@@ -107,13 +105,19 @@ def on_best_path(mixed_precision: bool, work: Callable[[str], Result]) -> Result
             break
         except Exception as error:
             # The CPU would take hours to meet a fault of the work again.
-            if path == "packed" or (path == "plain" and isinstance(error, FAULTS_OF_THE_WORK)):
+            if path == "packed" or (path == "plain" and is_fault_of_work(error)):
                 raise
             failed[path] = excerpt(error)
             outcome = ", so the CPU does the work" if path == "plain" else ""
             log.warning(f"the {path} path failed ({failed[path]}){outcome}")
     FAILED_PATHS.update(failed)
     return result
+
+
+def is_fault_of_work(error: Exception) -> bool:
+    """Whether a healthy GPU would raise it too, as for a fit that diverges or a batch too large."""
+    is_full = "Dst tensor is not initialized" in str(error)  # So a copy to a full GPU fails.
+    return is_full or isinstance(error, InputError | RunError | tf.errors.ResourceExhaustedError)
 
 
 def placed_for(path: str) -> AbstractContextManager[object]:
