@@ -701,7 +701,7 @@ def test_the_contests_metric_becomes_the_default_of_its_folder_and_its_kernel(
     assert "which is log_loss, but metric=accuracy" in other.err
     assert "takes only a kernel's output" in kaggle("submit", "--run", "run", code=2).err
 
-    kaggle(*PUSH, "--preset", "tfidf")
+    kaggle(*PUSH, "--preset", "tfidf", "--input", "nowhere")
     assert "metric=log_loss" in kaggle("push", "--dry-run").out
     assert "metric" not in kaggle("push", "--competition", COMPETITION, "--dry-run").out
 

@@ -204,7 +204,7 @@ def remember_rules(competition: Competition, rules: ContestRules) -> None:
 
 
 def without_other_rules(last: Recipe, competition: Competition) -> Recipe:
-    """The last bundle's recipe for `competition`, without the metric that another contest gave it."""
+    """The last bundle's recipe for `competition`, without a metric that another contest set."""
     if competition == bundled_competition():
         return last
     derived = remembered_rules(bundled_competition()).defaults().items()
