@@ -146,32 +146,32 @@ def main():
 # 13853  quora_han/models/sentence_encoder.py
 # 14042  quora_han/models/table.py
 # 14260  quora_han/models/transformer.py
-# 14356  quora_han/models/transformer_torch.py
-# 14907  quora_han/tasks/__init__.py
-# 14911  quora_han/tasks/binary.py
-# 15126  quora_han/tasks/blend.py
-# 15270  quora_han/tasks/catalog.py
-# 15430  quora_han/tasks/classification.py
-# 15801  quora_han/tasks/label_cells.py
-# 16121  quora_han/tasks/labels.py
-# 16292  quora_han/tasks/metrics.py
-# 16486  quora_han/tasks/multiclass.py
-# 16644  quora_han/tasks/multilabel.py
-# 16734  quora_han/tasks/numbers.py
-# 16842  quora_han/tasks/regression.py
-# 17179  quora_han/tasks/regression_metrics.py
-# 17300  quora_han/tasks/task.py
-# 17633  quora_han/training/__init__.py
-# 17637  quora_han/training/folder.py
-# 17850  quora_han/training/jobs.py
-# 18064  quora_han/training/plan.py
-# 18250  quora_han/training/prepare.py
-# 18539  quora_han/training/records.py
-# 18789  quora_han/training/results.py
-# 19078  quora_han/training/scheduler.py
-# 19381  quora_han/training/stages.py
-# 19638  quora_han/training/teaching.py
-# 19833  quora_han/training/workers.py
+# 14359  quora_han/models/transformer_torch.py
+# 14910  quora_han/tasks/__init__.py
+# 14914  quora_han/tasks/binary.py
+# 15129  quora_han/tasks/blend.py
+# 15273  quora_han/tasks/catalog.py
+# 15433  quora_han/tasks/classification.py
+# 15804  quora_han/tasks/label_cells.py
+# 16124  quora_han/tasks/labels.py
+# 16295  quora_han/tasks/metrics.py
+# 16489  quora_han/tasks/multiclass.py
+# 16647  quora_han/tasks/multilabel.py
+# 16737  quora_han/tasks/numbers.py
+# 16845  quora_han/tasks/regression.py
+# 17182  quora_han/tasks/regression_metrics.py
+# 17303  quora_han/tasks/task.py
+# 17636  quora_han/training/__init__.py
+# 17640  quora_han/training/folder.py
+# 17853  quora_han/training/jobs.py
+# 18067  quora_han/training/plan.py
+# 18253  quora_han/training/prepare.py
+# 18542  quora_han/training/records.py
+# 18792  quora_han/training/results.py
+# 19081  quora_han/training/scheduler.py
+# 19384  quora_han/training/stages.py
+# 19641  quora_han/training/teaching.py
+# 19836  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -14301,13 +14301,16 @@ class TransformerLearner(Learner[PackedStrings]):
         """Fetch the encoder, and pin its revision so that every fold starts from the same files.
 
         An encoder knows the language already, so `auto` gives half a network's epochs and batch.
+        It has yet to learn to compare two texts, so pairs get twice the steps, in smaller batches.
         """
         require_extra("torch", "transformers")
         member = self.member
         if asked.epochs == "auto":
             member = replace(member, epochs=math.ceil(member.epochs / 2))
         if asked.batch_size == "auto":
-            member = replace(member, batch_size=math.ceil(member.batch_size / 2))
+            member = replace(
+                member, batch_size=math.ceil(member.batch_size / 2 / self.texts_per_row)
+            )
         revision = find_encoder(member.encoder, member.encoder_revision).revision
         log.info("encoder: %s at %.19s", member.encoder, revision)
         if member.learning_rate > DESTRUCTIVE_RATE:

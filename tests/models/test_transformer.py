@@ -20,6 +20,7 @@ from quora_han.data.rows import Rows
 from quora_han.data.text_rules import TextRules
 from quora_han.models.encoders import find_encoder
 from quora_han.models.features import Texts, packed_strings
+from quora_han.models.transformer import TransformerLearner
 from quora_han.tasks.binary import Binary
 from quora_han.training.blending import blend_runs
 
@@ -284,3 +285,11 @@ def test_the_length_limit_is_the_most_that_the_encoder_can_place(
     encoder(torch.full((1, limit), 5))
     with pytest.raises((IndexError, RuntimeError)):
         encoder(torch.full((1, limit + 1), 5))
+
+
+@pytest.mark.slow
+def test_pairs_train_in_smaller_batches(tiny_encoder):
+    member = tiny_member(model="transformer", encoder=tiny_encoder, batch_size=128)
+    learners = (TransformerLearner(member, Binary(), texts) for texts in (1, 2))
+    resolved = (learner.resolved(load_settings("transformer")) for learner in learners)
+    assert [learner.member.batch_size for learner in resolved] == [64, 32]

@@ -41,13 +41,16 @@ class TransformerLearner(Learner[PackedStrings]):
         """Fetch the encoder, and pin its revision so that every fold starts from the same files.
 
         An encoder knows the language already, so `auto` gives half a network's epochs and batch.
+        It has yet to learn to compare two texts, so pairs get twice the steps, in smaller batches.
         """
         require_extra("torch", "transformers")
         member = self.member
         if asked.epochs == "auto":
             member = replace(member, epochs=math.ceil(member.epochs / 2))
         if asked.batch_size == "auto":
-            member = replace(member, batch_size=math.ceil(member.batch_size / 2))
+            member = replace(
+                member, batch_size=math.ceil(member.batch_size / 2 / self.texts_per_row)
+            )
         revision = find_encoder(member.encoder, member.encoder_revision).revision
         log.info("encoder: %s at %.19s", member.encoder, revision)
         if member.learning_rate > DESTRUCTIVE_RATE:
