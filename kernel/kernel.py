@@ -76,102 +76,102 @@ def main():
 #
 #  Line  File
 #   176  quora_han/__init__.py
-#   266  quora_han/core/__init__.py
-#   270  quora_han/core/cache.py
-#   299  quora_han/core/code_digest.py
-#   377  quora_han/core/config.py
-#   692  quora_han/core/errors.py
-#   756  quora_han/core/files.py
-#   920  quora_han/core/logs.py
-#  1095  quora_han/core/plugins.py
-#  1342  quora_han/core/presets.py
-#  1498  quora_han/core/process.py
-#  1628  quora_han/core/ragged.py
-#  1677  quora_han/core/settings.py
-#  2571  quora_han/core/watchdog.py
-#  2623  quora_han/data/__init__.py
-#  2627  quora_han/data/columns.py
-#  3008  quora_han/data/corpus.py
-#  3335  quora_han/data/dataset.py
-#  3651  quora_han/data/delimited.py
-#  4015  quora_han/data/identities.py
-#  4077  quora_han/data/input_files.py
-#  4334  quora_han/data/inputs.py
-#  4547  quora_han/data/language.py
-#  4592  quora_han/data/preview.py
-#  4795  quora_han/data/prose.py
-#  5135  quora_han/data/questions.py
-#  5395  quora_han/data/record_tables.py
-#  5691  quora_han/data/rows.py
-#  5931  quora_han/data/side_columns.py
-#  6117  quora_han/data/streams.py
-#  6246  quora_han/data/submission.py
-#  6611  quora_han/data/table_files.py
-#  6881  quora_han/data/tables.py
-#  7013  quora_han/data/targets.py
-#  7184  quora_han/data/text_rules.py
-#  7593  quora_han/data/vector_files.py
-#  7801  quora_han/data/vector_formats.py
-#  8272  quora_han/data/vector_lookup.py
-#  8512  quora_han/data/vector_sets.py
-#  8755  quora_han/data/vector_store.py
-#  9097  quora_han/data/workbook.py
-#  9175  quora_han/kaggle/__init__.py
-#  9179  quora_han/kaggle/kernel.py
-#  9448  quora_han/models/__init__.py
-#  9452  quora_han/models/bayes.py
-#  9508  quora_han/models/catalog.py
-#  9562  quora_han/models/dense_layer.py
-#  9679  quora_han/models/devices.py
-#  9714  quora_han/models/encoder_cache.py
-#  9839  quora_han/models/encoder_sources.py
-#  9984  quora_han/models/encoder_torch.py
-# 10052  quora_han/models/encoders.py
-# 10236  quora_han/models/features.py
-# 10575  quora_han/models/frozen.py
-# 10640  quora_han/models/learner.py
-# 10888  quora_han/models/linear.py
-# 11167  quora_han/models/linear_fit.py
-# 11366  quora_han/models/neural/__init__.py
-# 11382  quora_han/models/neural/backend.py
-# 11551  quora_han/models/neural/engine.py
-# 11940  quora_han/models/neural/fit.py
-# 12174  quora_han/models/neural/layers.py
-# 12520  quora_han/models/neural/learner.py
-# 12642  quora_han/models/neural/networks.py
-# 13040  quora_han/models/neural/probe.py
-# 13109  quora_han/models/neural/recurrent.py
-# 13630  quora_han/models/penalty.py
-# 13708  quora_han/models/row_features.py
-# 13853  quora_han/models/sentence_encoder.py
-# 14042  quora_han/models/table.py
-# 14260  quora_han/models/transformer.py
-# 14359  quora_han/models/transformer_torch.py
-# 14910  quora_han/tasks/__init__.py
-# 14914  quora_han/tasks/binary.py
-# 15129  quora_han/tasks/blend.py
-# 15273  quora_han/tasks/catalog.py
-# 15433  quora_han/tasks/classification.py
-# 15804  quora_han/tasks/label_cells.py
-# 16124  quora_han/tasks/labels.py
-# 16295  quora_han/tasks/metrics.py
-# 16489  quora_han/tasks/multiclass.py
-# 16647  quora_han/tasks/multilabel.py
-# 16737  quora_han/tasks/numbers.py
-# 16845  quora_han/tasks/regression.py
-# 17182  quora_han/tasks/regression_metrics.py
-# 17303  quora_han/tasks/task.py
-# 17636  quora_han/training/__init__.py
-# 17640  quora_han/training/folder.py
-# 17853  quora_han/training/jobs.py
-# 18067  quora_han/training/plan.py
-# 18253  quora_han/training/prepare.py
-# 18542  quora_han/training/records.py
-# 18792  quora_han/training/results.py
-# 19081  quora_han/training/scheduler.py
-# 19384  quora_han/training/stages.py
-# 19641  quora_han/training/teaching.py
-# 19836  quora_han/training/workers.py
+#   267  quora_han/core/__init__.py
+#   271  quora_han/core/cache.py
+#   300  quora_han/core/code_digest.py
+#   378  quora_han/core/config.py
+#   693  quora_han/core/errors.py
+#   757  quora_han/core/files.py
+#   921  quora_han/core/logs.py
+#  1096  quora_han/core/plugins.py
+#  1343  quora_han/core/presets.py
+#  1499  quora_han/core/process.py
+#  1629  quora_han/core/ragged.py
+#  1678  quora_han/core/settings.py
+#  2573  quora_han/core/watchdog.py
+#  2625  quora_han/data/__init__.py
+#  2629  quora_han/data/columns.py
+#  3010  quora_han/data/corpus.py
+#  3337  quora_han/data/dataset.py
+#  3661  quora_han/data/delimited.py
+#  4025  quora_han/data/identities.py
+#  4087  quora_han/data/input_files.py
+#  4344  quora_han/data/inputs.py
+#  4564  quora_han/data/language.py
+#  4609  quora_han/data/preview.py
+#  4812  quora_han/data/prose.py
+#  5152  quora_han/data/questions.py
+#  5415  quora_han/data/record_tables.py
+#  5711  quora_han/data/rows.py
+#  5961  quora_han/data/side_columns.py
+#  6147  quora_han/data/streams.py
+#  6276  quora_han/data/submission.py
+#  6641  quora_han/data/table_files.py
+#  6911  quora_han/data/tables.py
+#  7043  quora_han/data/targets.py
+#  7226  quora_han/data/text_rules.py
+#  7635  quora_han/data/vector_files.py
+#  7843  quora_han/data/vector_formats.py
+#  8314  quora_han/data/vector_lookup.py
+#  8554  quora_han/data/vector_sets.py
+#  8797  quora_han/data/vector_store.py
+#  9139  quora_han/data/workbook.py
+#  9217  quora_han/kaggle/__init__.py
+#  9221  quora_han/kaggle/kernel.py
+#  9490  quora_han/models/__init__.py
+#  9494  quora_han/models/bayes.py
+#  9550  quora_han/models/catalog.py
+#  9604  quora_han/models/dense_layer.py
+#  9721  quora_han/models/devices.py
+#  9756  quora_han/models/encoder_cache.py
+#  9881  quora_han/models/encoder_sources.py
+# 10026  quora_han/models/encoder_torch.py
+# 10094  quora_han/models/encoders.py
+# 10278  quora_han/models/features.py
+# 10617  quora_han/models/frozen.py
+# 10682  quora_han/models/learner.py
+# 10930  quora_han/models/linear.py
+# 11209  quora_han/models/linear_fit.py
+# 11408  quora_han/models/neural/__init__.py
+# 11424  quora_han/models/neural/backend.py
+# 11593  quora_han/models/neural/engine.py
+# 11982  quora_han/models/neural/fit.py
+# 12216  quora_han/models/neural/layers.py
+# 12562  quora_han/models/neural/learner.py
+# 12684  quora_han/models/neural/networks.py
+# 13082  quora_han/models/neural/probe.py
+# 13151  quora_han/models/neural/recurrent.py
+# 13672  quora_han/models/penalty.py
+# 13750  quora_han/models/row_features.py
+# 13895  quora_han/models/sentence_encoder.py
+# 14084  quora_han/models/table.py
+# 14302  quora_han/models/transformer.py
+# 14401  quora_han/models/transformer_torch.py
+# 14952  quora_han/tasks/__init__.py
+# 14956  quora_han/tasks/binary.py
+# 15171  quora_han/tasks/blend.py
+# 15317  quora_han/tasks/catalog.py
+# 15482  quora_han/tasks/classification.py
+# 15862  quora_han/tasks/label_cells.py
+# 16182  quora_han/tasks/labels.py
+# 16360  quora_han/tasks/metrics.py
+# 16554  quora_han/tasks/multiclass.py
+# 16765  quora_han/tasks/multilabel.py
+# 16899  quora_han/tasks/numbers.py
+# 17007  quora_han/tasks/regression.py
+# 17345  quora_han/tasks/regression_metrics.py
+# 17466  quora_han/tasks/task.py
+# 17860  quora_han/training/__init__.py
+# 17864  quora_han/training/folder.py
+# 18083  quora_han/training/jobs.py
+# 18297  quora_han/training/plan.py
+# 18483  quora_han/training/prepare.py
+# 18772  quora_han/training/records.py
+# 19022  quora_han/training/results.py
+# 19338  quora_han/training/scheduler.py
+# 19641  quora_han/training/stages.py
+# 19899  quora_han/training/teaching.py
+# 20094  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -186,7 +186,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from quora_han.analysis.comparison import compare
     from quora_han.analysis.evaluation import evaluate
-    from quora_han.analysis.explain import explain, explain_mistakes
+    from quora_han.analysis.explain import explain
+    from quora_han.analysis.mistakes import explain_mistakes
     from quora_han.analysis.notebooks import question_table, start_notebook
     from quora_han.analysis.report import write_report
     from quora_han.classifier import HANClassifier
@@ -214,7 +215,7 @@ HOMES = {
     "compare": "analysis.comparison",
     "evaluate": "analysis.evaluation",
     "explain": "analysis.explain",
-    "explain_mistakes": "analysis.explain",
+    "explain_mistakes": "analysis.mistakes",
     "export_model": "training.export",
     "load_model": "serving.model",
     "load_plugin": "core.plugins",
@@ -1872,7 +1873,8 @@ class RunSettings:
         "The probability that makes a prediction positive. `auto` is the metric's exact optimum "
         "on out-of-fold rows. `smooth`, in every preset but `han`, is the optimum of that curve "
         "smoothed by a logistic kernel 0.25 wide in log-odds, which luck moves less. "
-        "`precision:` and `recall:` take any rate to aim for.",
+        "`precision:` and `recall:` take any rate to aim for. With many classes, a number or "
+        "`precision:` makes `predict` abstain where it is less sure.",
         see="your-data.md#before-you-deploy",
         kind=float,
         within=(0, 1),
@@ -2000,7 +2002,7 @@ class RunSettings:
         "What joins several labels in a cell, such as `,`. `auto` follows from the cells, and "
         "`none` takes each cell whole, as the name of one class.",
         see="your-data.md#labels",
-        traits=Trait.LABELS,
+        traits=Trait.LABELS | Trait.EXPORTED_FOR_RUN,
         check=check_separator,
         kw_only=True,
         absent_in_v2="auto",
@@ -2011,7 +2013,7 @@ class RunSettings:
         "The spellings that mean a row has no label, in any letter case. Such a row is set aside, "
         "as is one with an empty class. Your list replaces this one.",
         see="your-data.md#labels",
-        traits=Trait.LABELS,
+        traits=Trait.LABELS | Trait.EXPORTED_FOR_RUN,
         kind=str,
         each=(0, 100),
         check=check_label,
@@ -3352,7 +3354,7 @@ from quora_han.core.errors import InputError
 from quora_han.core.files import Json
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
-from quora_han.data.rows import Rows
+from quora_han.data.rows import Rows, copy_hashes
 from quora_han.tasks.task import Task
 
 # A row that no fold scores has one of these in place of its fold.
@@ -3437,6 +3439,8 @@ class Dataset:
     folds: np.ndarray  # (rows,): the fold that scores each row, or its kind, such as TEST_ROW.
     weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Of the labelled rows only.
     groups: np.ndarray | None = None  # A number for each labelled row's group, if there are any.
+    # The `copy_hashes` of the labelled rows.
+    labelled_hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint32))
     chosen: Json = field(default_factory=dict)  # The column settings that were inferred.
     sources: list[InputFile] = field(default_factory=list)
     blank: BlankRows = field(default_factory=lambda: BlankRows(train=[], test=[]))
@@ -3517,14 +3521,16 @@ def dataset_of(
     labelled = (train, *extras)
     rows = sum((part.rows for part in (*extras, test)), train.rows)
     no_targets = np.zeros((len(test.ids), task.outputs), np.int8)
-    targets = np.concatenate([*(part.targets for part in labelled), no_targets])
+    own_targets = [widened(part.targets, task.outputs) for part in labelled]
+    targets = np.concatenate([*own_targets, no_targets])
     weights = np.concatenate(
         [np.ones(len(part.ids)) if part.weights is None else part.weights for part in labelled]
     )
 
-    scored = task.scored_targets(train.targets)
+    scored = task.scored_targets(own_targets[0])
     task = task.fitted_to(scored)
-    firsts = first_copies(train.rows, scored)
+    keys = [part.rows.copy_keys() for part in labelled]
+    firsts = first_copies(keys[0], scored)
     extra_rows = sum(len(part.ids) for part in extras)
     folds = np.concatenate(
         [
@@ -3537,12 +3543,18 @@ def dataset_of(
     log.info("rows: %s, %d extra, %d test", training_rows, extra_rows, len(test.ids))
 
     dataset = Dataset(task, train.ids, test.ids, rows, targets, folds, weights)
+    dataset.labelled_hashes = copy_hashes(chain(*keys))
     if train.groups is not None:
         names = np.concatenate([part.groups for part in labelled if part.groups is not None])
         dataset.groups = np.unique(names, return_inverse=True)[1]
     if settings.identity_weight != 1:
         weigh_identity_rows(dataset, settings.identity_weight)
     return dataset
+
+
+def widened(values: np.ndarray, outputs: int) -> np.ndarray:
+    """An array of (rows, outputs), with zeros for the classes that were added after it was made."""
+    return np.pad(values, ((0, 0), (0, outputs - values.shape[1])))
 
 
 def weigh_identity_rows(dataset: Dataset, weight: float) -> None:
@@ -3559,14 +3571,12 @@ def weigh_identity_rows(dataset: Dataset, weight: float) -> None:
     say("identity_weight: %d negative rows name a group, and weigh %g", len(negative), weight)
 
 
-def first_copies(rows: Rows, targets: np.ndarray) -> np.ndarray:
-    """For each row, the number of the first row that has the same text."""
+def first_copies(keys: list[str], targets: np.ndarray) -> np.ndarray:
+    """For each row, the number of the first row that has the same of `Rows.copy_keys`."""
     first_with: dict[str | int, int] = {}
     # An empty text gives nothing away, so its row's number stands in for its key.
-    firsts = np.array(
-        [first_with.setdefault(key or row, row) for row, key in enumerate(rows.copy_keys())]
-    )
-    if copies := len(rows) - len(first_with):
+    firsts = np.array([first_with.setdefault(key or row, row) for row, key in enumerate(keys)])
+    if copies := len(keys) - len(first_with):
         conflicts = np.count_nonzero((targets != targets[firsts]).any(axis=1))
         log.info("copies: %d rows repeat a text, %d with a conflicting label", copies, conflicts)
     return firsts
@@ -4369,6 +4379,7 @@ from quora_han.data.side_columns import with_side_columns
 from quora_han.data.submission import Sample, SampleSubmission
 from quora_han.data.table_files import class_folders
 from quora_han.data.tables import read_columns
+from quora_han.tasks.labels import describe_new_classes
 from quora_han.tasks.task import Task
 
 # The name of a file or folder with rows that were set apart for validation.
@@ -4393,7 +4404,13 @@ def read_inputs(
     extras = []
     for path in distinct_files(extra_train):
         table = TablePreview(path, named_columns(settings), settings, whole=True)
-        extra, _ = tables.labelled(table, task)
+        known = task.classes
+        extra, task = tables.labelled(table, task)
+        if new := describe_new_classes(task, known, extra.targets):
+            log.warning(
+                f"{path} adds classes that the training table lacks: {new}. They are learned, but "
+                "no fold scores them. If one is a slip, correct it"
+            )
         sources.append(InputFile("extra", path, len(extra.ids)))
         extras.append(without_leaks(extra, train))
 
@@ -5161,7 +5178,7 @@ from quora_han.data.rows import (
     other_cells,
 )
 from quora_han.data.table_files import TableFile
-from quora_han.data.tables import line_word, read_table, table_member
+from quora_han.data.tables import WantedColumns, line_word, read_table, table_member
 from quora_han.data.targets import read_targets
 from quora_han.tasks.task import RowLocator, Task
 
@@ -5176,16 +5193,17 @@ DECIMAL_COMMA = r"(?<=^0),|,(?!\d{3}\b)"
 
 
 def identified_rows(
-    path: Path, settings: RunSettings, *keys: str
+    path: Path, settings: RunSettings, *keys: str, also: WantedColumns = ()
 ) -> Iterator[tuple[int, str, Sequence[str]]]:
     """Yield each row's line, id and values, and refuse an id that is missing or repeated.
 
-    The values are those of the columns that the settings `keys` name, and then the id column's.
-    Without an id column, the rows are numbered from 0.
+    The values are those of the columns that the settings `keys` name, of those that are `also`
+    wanted, and then the id column's. Without an id column, the rows are numbered from 0.
     """
-    if settings.id_column:
-        keys = (*keys, "id_column")
     wanted = [(key, name) for key in keys for name in column_names(getattr(settings, key))]
+    wanted += also
+    if settings.id_column:
+        wanted.append(("id_column", settings.id_column))
     rows = read_table(path, wanted, settings)
     if not settings.id_column:
         for number, (line, values) in enumerate(rows):
@@ -5207,14 +5225,16 @@ def identified_rows(
         yield line, question_id, values
 
 
-def text_rows(path: Path, settings: RunSettings, *keys: str) -> Iterator[TextRow]:
+def text_rows(
+    path: Path, settings: RunSettings, *keys: str, also: WantedColumns = ()
+) -> Iterator[TextRow]:
     """`identified_rows` with each row's text, for which several text columns are joined.
 
     The values start with the row's `other_cells`: any second text, and any side columns.
     """
     text_key = "pair_columns" if settings.pair_columns else "text_column"
     joined = 1 if settings.pair_columns else len(column_names(settings.text_column))
-    rows = identified_rows(path, settings, text_key, "feature_columns", *keys)
+    rows = identified_rows(path, settings, text_key, "feature_columns", *keys, also=also)
     for line, question_id, values in rows:
         text = values[0] if joined == 1 else joined_text(values[:joined])
         longest = max(text, values[1], key=len) if settings.pair_columns else text
@@ -5229,7 +5249,7 @@ def rows_of_chunk(chunk: list[TextRow], settings: RunSettings) -> Rows:
     return Rows.of(settings, [text for _, _, text, _ in chunk], columns)
 
 
-def line_rows(path: Path, settings: RunSettings, *_: str) -> Iterator[TextRow]:
+def line_rows(path: Path, settings: RunSettings) -> Iterator[TextRow]:
     """`text_rows` for a file with a text on each line. Blank lines count, and ids start at 0.
 
     Only a line feed ends a line, as for `wc -l` and `paste`, so each gets exactly one answer.
@@ -5695,6 +5715,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self, TypeAlias, TypeVar
+from zlib import crc32
 
 import numpy as np
 
@@ -5793,6 +5814,15 @@ class Rows:
         for chunk in sized_chunks(zip(*self.columns(), strict=True), cells_size, max_chars):
             yield self.part(slice(start, start + len(chunk)))
             start += len(chunk)
+
+
+def copy_hashes(keys: Iterable[str]) -> np.ndarray:
+    """A CRC-32 of each of some `Rows.copy_keys`, by which a model knows a text that it trained on.
+
+    Apostrophes are left out, since a table that we write for a spreadsheet may gain some.
+    """
+    hashes = (crc32(key.replace("'", "").encode(errors="replace")) for key in keys)
+    return np.fromiter(hashes, np.uint32)
 
 
 def text_numbers(rows: np.ndarray, texts_per_row: int) -> np.ndarray:
@@ -7023,7 +7053,13 @@ from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.table_files import column_key
-from quora_han.tasks.catalog import TASKS, asked_task_name, task_of_fractions, task_of_labels
+from quora_han.tasks.catalog import (
+    TASKS,
+    asked_task_name,
+    check_class_count,
+    task_of_fractions,
+    task_of_labels,
+)
 from quora_han.tasks.label_cells import read_label_cells
 from quora_han.tasks.labels import JOINER, NO_WORDS, label_key
 from quora_han.tasks.multilabel import Multilabel
@@ -7041,7 +7077,10 @@ class Targets(NamedTuple):
 def read_targets(
     columns: LabelColumns, locate: RowLocator, settings: RunSettings, task: Task | None = None
 ) -> Targets:
-    """Read the columns that the setting `label_column` names. Without a `task`, they decide one."""
+    """Read the columns that the setting `label_column` names.
+
+    Without a `task`, they decide one. A given task comes back with any new classes after its own.
+    """
     if task and len(columns) > 1:
         columns = in_class_order(columns, column_names(settings.label_column), task.classes)
     known = task.classes if task else ()
@@ -7065,6 +7104,9 @@ def read_targets(
         )
     if task is None:
         task = task_of_labels(cells, locate, settings, task_name)
+    else:
+        task = task.with_classes_in(cells)
+        check_class_count(task.classes)
 
     if task.needs_every_column:
         is_empty = np.any([rows_with(column, {""}) for column in cells], axis=0)
@@ -15095,7 +15137,7 @@ class Binary(SigmoidOutputs):
         return 1
 
     def output_name(self, output: int) -> str | None:
-        """An explanation speaks of positive and negative, so it needs no name."""
+        """The only output needs no name."""
         return None
 
     def confusion_matrix(self, predictions: Predictions) -> list[list[int]]:
@@ -15104,7 +15146,7 @@ class Binary(SigmoidOutputs):
         return np.bincount(cells, minlength=4).reshape(2, 2).tolist()
 
     def class_titles(self, settings: RunSettings) -> tuple[str, str]:
-        """What the report calls the negative and the positive rows."""
+        """What a reader is shown for the negative and the positive class."""
         negative, positive = self.classes
         has_quora_label = settings.label_column == RunSettings.label_column
         if has_quora_text(settings) and has_quora_label and self.classes == ("0", "1"):
@@ -15206,8 +15248,10 @@ def fit_blend(
     from scipy.optimize import minimize  # An exported model runs without SciPy.
 
     members = probabilities.shape[-1]
-    if members == 1 and not task.metrics[task.metric].needs_calibration:
-        return Blend([1.0], 0.0, task)
+    if members == 1:
+        if not task.needs_calibration:
+            return Blend([1.0], 0.0, task)
+        prior = BlendPrior(np.ones(1))  # Or a few rows that are all right would make it certain.
     # The text's members bring each output's base rate, so a side member adds only its news.
     side = list(prior.side_members)
     base_rates = task.initial_logits(targets)
@@ -15319,12 +15363,7 @@ def named_task(
 
     `stored` is what `Task.stored` gave, for a task that is opened again.
     """
-    if len(classes) > MAX_CLASSES:
-        raise InputError(
-            f"The labels have {len(classes):,} classes, past the limit of {MAX_CLASSES:,}. "
-            "Check the setting label_column, or merge the rare classes. If they are amounts, pass "
-            "--metric rmse."
-        )
+    check_class_count(classes)
     kind = TASKS[name]
     metric = kind.default_metric if settings.metric == "auto" else settings.metric
     if metric not in kind.metrics:
@@ -15332,6 +15371,16 @@ def named_task(
             f"metric={metric} cannot score a {name} task. Choose from {', '.join(kind.metrics)}."
         )
     return kind(classes, metric, settings.threshold, **(stored or {}))
+
+
+def check_class_count(classes: tuple[str, ...]) -> None:
+    """Refuse more classes than the limit."""
+    if len(classes) > MAX_CLASSES:
+        raise InputError(
+            f"The labels have {len(classes):,} classes, past the limit of {MAX_CLASSES:,}. "
+            "Check the setting label_column, or merge the rare classes. If they are amounts, pass "
+            "--metric rmse."
+        )
 
 
 def task_of_labels(
@@ -15434,9 +15483,9 @@ FILES["quora_han/tasks/classification.py"] = r'''
 """What the three tasks with classes share: their metrics, their sigmoid and their mistakes."""
 
 from abc import abstractmethod
-from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -15444,6 +15493,7 @@ from quora_han.core.errors import InputError, brief_list
 from quora_han.core.logs import log
 from quora_han.tasks.label_cells import list_writer
 from quora_han.tasks.labels import (
+    count_classes,
     is_fraction,
     label_key,
     log_merged_spellings,
@@ -15462,7 +15512,7 @@ from quora_han.tasks.metrics import (
     ratio_scorer,
     target_rate,
 )
-from quora_han.tasks.task import Cells, LabelColumns, Task, Thresholds
+from quora_han.tasks.task import Cells, ClassScore, LabelColumns, Task, Thresholds
 
 # Test rows may be flagged this much more or less often, relatively, without a warning.
 TOLERATED_SHIFT = 0.25
@@ -15546,25 +15596,13 @@ class Classification(Task):
         """Average precision, with all outputs pooled."""
         return average_precision(targets, probabilities)
 
-    def reported_metrics(self) -> list[str]:
-        """A threshold that aims at a precision or a recall adds both."""
-        if target_rate(self.threshold):
-            return [self.metric, "precision", "recall"]
-        return [self.metric]
-
     def review_decisions(self, out_of_fold: Predictions, test: np.ndarray) -> dict[str, float]:
-        """State the shares that are flagged, and warn of a shift or a missed target rate."""
+        """State the shares that are flagged, and warn of a shift."""
         oof_share = float(out_of_fold.decided.mean())
         figures = {"oof_positive_share": oof_share}
         if len(test):
             figures["test_positive_share"] = float(test.mean())
             warn_of_shift(oof_share, figures["test_positive_share"], len(test))
-        if aim := target_rate(self.threshold):
-            reached = self.score(out_of_fold, aim.name)
-            if reached < aim.least:
-                log.warning(
-                    f"threshold={self.threshold} is out of reach: the {aim.name} is {reached:.3f}"
-                )
         return figures
 
     def evaluation_figures(self, predictions: Predictions) -> dict[str, float]:
@@ -15574,6 +15612,45 @@ class Classification(Task):
         if targets.any():
             figures[self.ranking_name] = self.ranking_score(targets, probabilities)
         return figures
+
+    def class_scores(self, predictions: Predictions) -> list[ClassScore]:
+        """The precision, recall and F1 of each class that has a row, or is predicted for one."""
+        targets = self.by_class(predictions.targets).astype(bool)
+        decided = self.by_class(predictions.decided).astype(bool)
+        counts = (values.sum(axis=0).tolist() for values in (targets, decided, targets & decided))
+        scores = []
+        for name, rows, flagged, hits in zip(self.classes, *counts, strict=True):
+            if rows or flagged:
+                figures = {
+                    "precision": hits / max(flagged, 1),
+                    "recall": hits / max(rows, 1),
+                    "f1": 2 * hits / (rows + flagged),
+                }
+                scores.append(ClassScore(name, rows, figures))
+        return sorted(scores, key=lambda score: score.figures["f1"])
+
+    @property
+    def class_metric(self) -> str:
+        """F1, whatever the run's own metric."""
+        return "f1"
+
+    def trivial_score(self, targets: np.ndarray) -> float:
+        """The better of always giving the likeliest answer, and of always saying yes."""
+        rates = np.tile(targets.mean(axis=0), (len(targets), 1))
+        guesses = (self.apply(targets, rates, self.thresholds_at(cut)) for cut in (0.5, 0))
+        return max(map(self.score, guesses), key=lambda score: self.better_sign * score)
+
+    def thresholds_at(self, probability: float) -> Thresholds:
+        """One, which serves every output."""
+        if not 0 <= probability <= 1:
+            raise InputError(f"--threshold must be from 0 to 1, not {probability}.")
+        return np.array([probability])
+
+    def best_classes(self, probabilities: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """There are no more places than classes."""
+        by_class = self.by_class(probabilities)
+        ranked = np.argsort(-by_class, axis=1, kind="stable")[:, :count]
+        return np.array(self.classes, object)[ranked], np.take_along_axis(by_class, ranked, axis=1)
 
     def answer_names(self, decided: np.ndarray, separator: str = "|") -> list[str]:
         """The names of each row's classes."""
@@ -15673,11 +15750,16 @@ class SigmoidOutputs(Classification):
         """Yes wherever the probability reaches the threshold."""
         return probabilities >= thresholds
 
-    def thresholds_at(self, probability: float) -> Thresholds:
-        """The same one for every output."""
-        if not 0 <= probability <= 1:
-            raise InputError(f"--threshold must be from 0 to 1, not {probability}.")
-        return np.full(self.outputs, probability)
+    def uncertainty(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """It is 1 where any output is at its threshold, and falls with the distance in log-odds."""
+        distances = np.abs(log_odds(probabilities) - log_odds(thresholds))
+        return 2 * expit(-distances.min(axis=1))
+
+    def reported_metrics(self) -> list[str]:
+        """A threshold that aims at a precision or a recall adds both."""
+        if target_rate(self.threshold):
+            return [self.metric, "precision", "recall"]
+        return [self.metric]
 
     def class_threshold(self, thresholds: Thresholds, number: int) -> float | None:
         """That of its output."""
@@ -15696,21 +15778,22 @@ class SigmoidOutputs(Classification):
         return wrong_yes | wrong_no
 
 
-class ClassScore(NamedTuple):
-    """One line of the report's table of classes."""
-
-    name: str
-    rows: int
-    precision: float
-    recall: float
-    f1: float
-    threshold: float | None
-
-
 class ManyOutputs(Classification):
     """A task with an output for each class or label."""
 
     report_template = "report_many_classes.html"
+
+    def with_classes_in(self, columns: LabelColumns) -> Self:
+        """Only one column of names can bring new classes. A column for each is matched by name."""
+        if len(columns) > 1:
+            return self
+        spellings = columns[0]
+        if self.has_label_lists:
+            spellings = [name for cell in spellings for name in split_labels(cell)]
+        known = set(map(label_key, self.classes))
+        found = count_classes(spellings)
+        new = sorted(name for name in found if label_key(name) not in known)
+        return replace(self, classes=(*self.classes, *new))
 
     def describe_classes(self) -> str:
         """Their number, and the first few."""
@@ -15742,37 +15825,12 @@ class ManyOutputs(Classification):
             return dict(zip(self.columns("probability"), probabilities.T.tolist(), strict=True))
         return super().default_submission(probabilities, decided)
 
-    def leading_output(self, probabilities: np.ndarray, decided: np.ndarray) -> int:
-        """The likeliest of the predicted classes, or of all if none is predicted."""
-        return int((decided + probabilities).argmax())
-
-    def class_scores(self, predictions: Predictions, thresholds: Thresholds) -> list[ClassScore]:
-        """Each class's precision, recall and F1, the worst first."""
-        targets, _, decided = predictions
-        scores = []
-        for output, name in enumerate(self.classes):
-            rows = int(targets[:, output].sum())
-            flagged = int(decided[:, output].sum())
-            hits = int((targets[:, output] * decided[:, output]).sum())
-            score = ClassScore(
-                name,
-                rows,
-                precision=hits / max(flagged, 1),
-                recall=hits / max(rows, 1),
-                f1=2 * hits / max(rows + flagged, 1),
-                threshold=float(thresholds[output]) if thresholds.size else None,
-            )
-            scores.append(score)
-        return sorted(scores, key=lambda score: score.f1)
-
-    def commonest_mix_ups(
-        self, predictions: Predictions, limit: int
-    ) -> list[tuple[tuple[str, str], int]]:
-        """Pairs of a label and a wrong prediction, each with the number of its rows."""
-        wrong = predictions.take((predictions.targets != predictions.decided).any(axis=1))
-        labelled = self.answer_names(wrong.targets, ", ")
-        predicted = self.answer_names(wrong.decided, ", ")
-        return Counter(zip(labelled, predicted, strict=True)).most_common(limit)
+    @property
+    def band_metric(self) -> str:
+        """Macro F1 falls with the number of rows, since a small set lacks many of the classes."""
+        if self.metric != "macro_f1":
+            return self.metric
+        return "accuracy" if self.exclusive else "f1"
 
 
 def confidently_wrong(
@@ -16134,7 +16192,7 @@ import numpy as np
 
 from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
-from quora_han.tasks.task import LabelColumns, RowLocator
+from quora_han.tasks.task import LabelColumns, RowLocator, Task
 
 JOINER = "|"  # It joins a row's labels, inside the program and in what `predict` writes.
 # These two sets hold keys, as `label_key` gives them.
@@ -16246,6 +16304,13 @@ def warn_of_rare(classes: Sequence[str], targets: np.ndarray, folds: int, source
             f"{source}: too rare to be in each of {folds} folds, so hardly learned or scored: "
             f"{brief_list(rare)}. Check the spelling, or add rows"
         )
+
+
+def describe_new_classes(task: Task, known: Sequence[str], targets: np.ndarray) -> str:
+    """The task's classes after those that were `known`, each with its rows; or "" if none."""
+    rows = np.count_nonzero(targets[:, len(known) :], axis=0).tolist()
+    counts = zip(task.classes[len(known) :], rows, strict=True)
+    return brief_list([f"{brief_repr(name)} ({count:,})" for name, count in counts])
 
 
 def class_spellings(classes: Sequence[str], shown: set[str]) -> list[str]:
@@ -16417,9 +16482,9 @@ def expit(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(np.minimum(-logits, 80)))
 
 
-def log_odds(probabilities: np.ndarray) -> np.ndarray:
-    """The inverse of the sigmoid, kept finite at 0 and 1."""
-    clipped = np.clip(probabilities, 1e-7, 1 - 1e-7)
+def log_odds(probabilities: np.ndarray, margin: float = 1e-7) -> np.ndarray:
+    """The inverse of the sigmoid, kept finite by a `margin` from 0 and 1."""
+    clipped = np.clip(probabilities, margin, 1 - margin)
     return np.log(clipped / (1 - clipped))
 
 
@@ -16487,7 +16552,11 @@ def best_cut(aim: str, hits: np.ndarray, flagged: np.ndarray, labels: np.ndarray
 '''
 
 FILES["quora_han/tasks/multiclass.py"] = r'''
-"""One class of many: a softmax, and the likeliest class wins."""
+"""One class of many: a softmax, and the likeliest class wins.
+
+With a threshold, `predict` abstains where the likeliest class has less than that. A score and a
+submission still take the likeliest class of every row.
+"""
 
 from pathlib import Path
 
@@ -16504,11 +16573,12 @@ from quora_han.tasks.labels import (
     sorted_classes,
     warn_of_rare,
 )
-from quora_han.tasks.metrics import Predictions, target_rate
+from quora_han.tasks.metrics import Predictions, choose_threshold, target_rate
 from quora_han.tasks.numbers import are_shares_of_one, numbers_in
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
 LONGEST_RATING_SCALE = 11  # From 0 to 10.
+SURE_PROBABILITY = 0.8  # Below this, an explanation shows the runner-up.
 
 
 class Multiclass(ManyOutputs):
@@ -16553,13 +16623,13 @@ class Multiclass(ManyOutputs):
         return targets.argmax(axis=1)
 
     def check(self, targets: np.ndarray, folds: int, source: Path) -> None:
-        """Two classes must occur, and no threshold may be asked for."""
+        """Two classes must occur, and a threshold cannot aim at a recall."""
         if np.count_nonzero(targets.any(axis=0)) < 2:
             raise InputError(f"{source}: one class only. Add rows, or check label_column.")
-        if isinstance(self.threshold, float) or target_rate(self.threshold):
+        if (aim := target_rate(self.threshold)) and aim.name == "recall":
             raise InputError(
                 f"threshold={self.threshold} has no meaning where the likeliest of "
-                f"{self.outputs} classes wins. Leave it out, or pass --set task=multilabel."
+                f"{self.outputs} classes wins. To abstain when unsure, use precision:{aim.least}."
             )
         warn_of_rare(self.classes, targets, folds, source)
         advise_on_numbers(self.classes)
@@ -16586,9 +16656,51 @@ class Multiclass(ManyOutputs):
         """The likeliest class, one-hot."""
         return np.eye(self.outputs, dtype=bool)[probabilities.argmax(axis=1)]
 
-    def thresholds_at(self, probability: float) -> Thresholds:
-        """There are none to set."""
-        raise InputError("--threshold has no meaning where the likeliest class wins. Leave it out.")
+    @property
+    def needs_calibration(self) -> bool:
+        """Always, so that a threshold means what it says. The likeliest class stays the same."""
+        return True
+
+    def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds:
+        """The least probability at which a row is answered, if the setting asks for one."""
+        if isinstance(self.threshold, str) and not target_rate(self.threshold):
+            return np.empty(0)
+        is_right = targets.argmax(axis=1) == probabilities.argmax(axis=1)
+        confidence = probabilities.max(axis=1)
+        threshold = choose_threshold(is_right, confidence, self.threshold, self.metric)
+        if aim := target_rate(self.threshold):
+            answered = is_right[confidence >= threshold]
+            if not answered.size or answered.mean() < aim.least:
+                threshold = 1.0  # No answer is better than a broken promise.
+        return np.array([threshold])
+
+    def decide_or_abstain(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """The likeliest class if it reaches the threshold, and otherwise a row of zeros."""
+        decided = self.decide(probabilities, thresholds)
+        return decided & (probabilities >= thresholds) if thresholds.size else decided
+
+    def class_threshold(self, thresholds: Thresholds, number: int) -> float | None:
+        """All classes have the same one, if any."""
+        return float(thresholds[0]) if thresholds.size else None
+
+    def abstention_figures(
+        self, predictions: Predictions, thresholds: Thresholds
+    ) -> dict[str, float | None]:
+        """The `share_answered`, and as `precision` the accuracy on those rows."""
+        if not thresholds.size:
+            return {}
+        answers = self.decide_or_abstain(predictions.probabilities, thresholds)
+        answered = int(answers.sum())
+        right = int(predictions.targets[answers].sum())
+        return {
+            "share_answered": answered / len(answers),
+            "precision": right / answered if answered else None,
+        }
+
+    def uncertainty(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """1 less the lead of the likeliest class over the next, which is called the margin."""
+        second, best = np.sort(probabilities, axis=1)[:, -2:].T
+        return 1 - (best - second)
 
     def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
         """The class, in the sample's spelling."""
@@ -16610,6 +16722,12 @@ class Multiclass(ManyOutputs):
                 f"{path} holds {brief_repr(foreign[0])}, which is not a class. The submission "
                 f"names the classes as training does: {brief_list(self.classes, 5)}"
             )
+
+    def explained_outputs(self, probabilities: np.ndarray, decided: np.ndarray) -> list[int]:
+        """The likeliest class, and the runner-up too if the model is unsure."""
+        best, runner_up = np.argsort(-probabilities, kind="stable")[:2].tolist()
+        is_sure = decided.any() and probabilities[best] >= SURE_PROBABILITY
+        return [best] if is_sure else [best, runner_up]
 
     def mistaken_outputs(self, predictions: Predictions) -> np.ndarray:
         """The predicted class."""
@@ -16652,7 +16770,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.tasks.classification import ManyOutputs, SigmoidOutputs
@@ -16664,9 +16782,12 @@ from quora_han.tasks.labels import (
     split_labels,
     warn_of_rare,
 )
-from quora_han.tasks.metrics import choose_threshold, target_rate
+from quora_han.tasks.metrics import choose_threshold, expit, log_odds, target_rate
 from quora_han.tasks.numbers import are_soft_labels, checked_numbers
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
+
+ROWS_FOR_A_THRESHOLD = 20  # A label with fewer cannot choose its own alone.
+MOST_FLAGGED_PER_ROW = 5  # A label is given to at most this many times as many rows as have it.
 
 
 class Multilabel(ManyOutputs, SigmoidOutputs):
@@ -16712,18 +16833,47 @@ class Multilabel(ManyOutputs, SigmoidOutputs):
         if (targets == targets[0]).all():
             raise InputError(f"{source}: every row has the same labels. Check label_column.")
         warn_of_rare(self.classes, targets, folds, source)
+        counts = zip(self.classes, targets.sum(axis=0).tolist(), strict=True)
+        rare = [
+            f"{brief_repr(name)} ({rows})" for name, rows in counts if rows < ROWS_FOR_A_THRESHOLD
+        ]
+        if rare and self.has_own_thresholds:
+            log.warning(
+                f"{source}: a label with fewer than {ROWS_FOR_A_THRESHOLD} rows leans on the rest "
+                f"for its threshold, and may seldom be predicted: {brief_list(rare)}. Add rows"
+            )
         if (targets.sum(axis=1) == 1).all():
             log.info("every row has exactly one label. If all must, pass --set task=multiclass")
 
+    @property
+    def has_own_thresholds(self) -> bool:
+        """Whether each label chooses one. A fixed one serves all, as does that of pooled F1."""
+        is_pooled = self.metric == "f1" and not target_rate(self.threshold)
+        return isinstance(self.threshold, str) and not is_pooled
+
     def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds:
-        """Each label's own threshold, except under pooled F1, where one is best for them all."""
+        """Each label's own threshold. That of a rare label leans on the one for all labels."""
         rule = self.threshold
-        if self.metric == "f1" and not target_rate(rule):
-            shared = choose_threshold(targets.ravel(), probabilities.ravel(), rule, "f1")
-            return np.full(self.outputs, shared)
         metric = "accuracy" if self.metric == "accuracy" else "f1"
-        columns = zip(targets.T, probabilities.T, strict=True)
-        return np.array([choose_threshold(labels, own, rule, metric) for labels, own in columns])
+        if not self.has_own_thresholds:
+            pooled = choose_threshold(targets.ravel(), probabilities.ravel(), rule, metric)
+            return np.full(self.outputs, pooled)
+
+        columns = list(zip(targets.T, probabilities.T, strict=True))
+        thresholds = np.array([choose_threshold(*column, rule, metric) for column in columns])
+        if not target_rate(rule):
+            thresholds = np.maximum(thresholds, [lowest_threshold(*column) for column in columns])
+        trust = targets.sum(axis=0) / ROWS_FOR_A_THRESHOLD
+        if (trust < 1).any():
+            pooled = choose_threshold(targets.ravel(), probabilities.ravel(), rule, metric)
+            between = trust * log_odds(thresholds) + (1 - trust) * log_odds(np.array(pooled))
+            thresholds = np.where(trust < 1, expit(between), thresholds)
+        return thresholds
+
+    def explained_outputs(self, probabilities: np.ndarray, decided: np.ndarray) -> list[int]:
+        """Every predicted label, the likeliest first, or else the likeliest of all."""
+        ranked = np.argsort(-probabilities, kind="stable")
+        return ranked[decided[ranked]].tolist() or ranked[:1].tolist()
 
     def as_labels(self, chosen: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """A column of 0 and 1 for each label."""
@@ -16732,6 +16882,18 @@ class Multilabel(ManyOutputs, SigmoidOutputs):
     def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
         """Each row's labels, joined as the sample joins them."""
         return self.answer_names(decided, sample_separator(shown, self.classes))
+
+
+def lowest_threshold(labels: np.ndarray, probabilities: np.ndarray) -> float:
+    """The threshold below which a label would be given to far more rows than have it.
+
+    For a label that the model cannot tell, F1 is best when every row gets it (Lipton et al. 2014).
+    """
+    unflagged = len(labels) - MOST_FLAGGED_PER_ROW * int(labels.sum())
+    if unflagged <= 0:
+        return 0.0
+    highest_unflagged = np.partition(probabilities, unflagged - 1)[unflagged - 1]
+    return float(np.nextafter(highest_unflagged, 1))
 '''
 
 FILES["quora_han/tasks/numbers.py"] = r'''
@@ -16869,7 +17031,7 @@ from quora_han.tasks.regression_metrics import (
     rmse_scorer,
     spearman_scorer,
 )
-from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Task, Thresholds
+from quora_han.tasks.task import Cells, ClassScore, LabelColumns, RowLocator, Task, Thresholds
 
 MOST_RATINGS = 101  # As on a scale from 0 to 100.
 MOST_STRATA = 10
@@ -17068,13 +17230,14 @@ class Regression(Task):
         scores = {name: self.score(predictions, name) for name in names}
         return {name: score for name, score in scores.items() if not math.isnan(score)}
 
-    def target_scores(self, predictions: Predictions) -> list[tuple[str, float, float]]:
-        """Each target's name, its score, and the RMSE of always guessing its mean."""
+    def class_scores(self, predictions: Predictions) -> list[ClassScore]:
+        """Each of several targets has its deviation, and its own score."""
         scores = []
-        for output, name in enumerate(self.classes):
+        for output, name in enumerate(self.classes if self.outputs > 1 else ()):
             own = Predictions(*(values[:, [output]] for values in predictions))
-            scores.append((name, self.score(own), float(own.targets.std())))
-        return scores
+            figures = {"deviation": float(own.targets.std()), self.metric: self.score(own)}
+            scores.append(ClassScore(name, len(own.targets), figures))
+        return sorted(scores, key=lambda score: self.better_sign * score.figures[self.metric])
 
     # Writing answers
 
@@ -17312,7 +17475,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Self, TypeAlias
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -17329,6 +17492,14 @@ RowLocator = Callable[[int], str]
 LabelColumns = list[list[str]]
 # A column of a file that we write.
 Cells = list[str] | list[int] | list[float]
+
+
+class ClassScore(NamedTuple):
+    """How one class, or one target of a regression, fares on some rows."""
+
+    name: str
+    rows: int  # Those that are labelled with it.
+    figures: dict[str, float]  # By the metric's name.
 
 
 @dataclass(frozen=True)
@@ -17382,6 +17553,10 @@ class Task(ABC):
     @abstractmethod
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
         """The rows' targets. A cell that cannot be read raises an InputError naming its row."""
+
+    def with_classes_in(self, columns: LabelColumns) -> Self:
+        """This task, with any new classes of a later table after its own, if it can take more."""
+        return self
 
     def review_labels(self, columns: LabelColumns, targets: np.ndarray, are_new: bool) -> None:
         """Point out the choices made in reading a table's labels, which `are_new` in training."""
@@ -17463,7 +17638,24 @@ class Task(ABC):
 
     @abstractmethod
     def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
-        """The answers, in the form that targets have."""
+        """The answers, in the form that targets have. They are what is scored and submitted."""
+
+    def decide_or_abstain(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """The answers that `predict` gives. A task may leave a row without one, if it is unsure."""
+        return self.decide(probabilities, thresholds)
+
+    def abstention_figures(
+        self, predictions: Predictions, thresholds: Thresholds
+    ) -> dict[str, float | None]:
+        """How many rows are answered, and how well, if the thresholds make the task abstain."""
+        return {}
+
+    def uncertainty(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """How near each row is to getting another answer, from 0 to 1, as (rows,)."""
+        raise InputError(
+            f"A {self.name} does not say how sure it is of a row, so there is nothing to choose "
+            "by. Label rows at random."
+        )
 
     def thresholds_at(self, probability: float) -> Thresholds:
         """The thresholds that `predict --threshold` asks for."""
@@ -17503,6 +17695,11 @@ class Task(ABC):
         return self.metrics[self.metric].is_graded
 
     @property
+    def needs_calibration(self) -> bool:
+        """Whether even a lone member's logits are rescaled on the out-of-fold rows."""
+        return self.metrics[self.metric].needs_calibration
+
+    @property
     def better_sign(self) -> int:
         """1 if a higher score is better, and -1 if a lower one is."""
         return 1 if self.metrics[self.metric].higher_is_better else -1
@@ -17517,6 +17714,25 @@ class Task(ABC):
         `test` holds the decisions for the test rows, and may have none.
         """
         return {}
+
+    def class_scores(self, predictions: Predictions) -> list[ClassScore]:
+        """The figures of each class or target on these rows, the worst first."""
+        return []
+
+    @property
+    def class_metric(self) -> str:
+        """The one of `metrics` by which `class_scores` are ranked."""
+        return self.metric
+
+    @property
+    def band_metric(self) -> str:
+        """The one of `metrics` by which small sets of rows can be set beside large ones."""
+        return self.metric
+
+    def trivial_score(self, targets: np.ndarray) -> float:
+        """The score of giving every row the same answer. A correlation of that counts as 0."""
+        means = np.tile(targets.mean(axis=0), (len(targets), 1))
+        return float(np.nan_to_num(self.score(Predictions(targets, means, means))))
 
     def evaluation_figures(self, predictions: Predictions) -> dict[str, float]:
         """What `evaluate` states beside the score."""
@@ -17557,6 +17773,10 @@ class Task(ABC):
         table = self.result_table(probabilities, decided)
         return table | {"prediction": self.predictions(decided).tolist()}
 
+    def best_classes(self, probabilities: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The names of each row's likeliest classes, and their probabilities, as (rows, places)."""
+        return np.empty((len(probabilities), 0), object), np.empty((len(probabilities), 0))
+
     def default_submission(
         self, probabilities: np.ndarray, decided: np.ndarray
     ) -> dict[str, Cells]:
@@ -17586,9 +17806,13 @@ class Task(ABC):
 
     # Explanations and mistakes
 
-    def leading_output(self, probabilities: np.ndarray, decided: np.ndarray) -> int:
-        """The output to explain for one row, whose arrays are (outputs,)."""
-        return 0
+    def explained_outputs(self, probabilities: np.ndarray, decided: np.ndarray) -> list[int]:
+        """The outputs to explain for one row, the main one first. Its arrays are (outputs,)."""
+        return [0]
+
+    def class_titles(self, settings: RunSettings) -> tuple[str, ...]:
+        """What a reader is shown for each of `classes`."""
+        return self.classes
 
     def class_of_output(self, output: int) -> int:
         """The place in `classes` of the class that an output speaks for."""
@@ -17678,6 +17902,7 @@ RUN_ENTRIES = (
     "report.html",
     "analysis.json",
     "lengths.npy",
+    "labelled.npy",
     "models",
     "tensorboard",
     "plan.json",
@@ -17748,6 +17973,11 @@ class RunFolder:
         """Write each training row's numbers of tokens and of sentences, (rows, 2)."""
         with atomic_path(self.path / "lengths.npy") as partial:
             np.save(partial, lengths)
+
+    def save_labelled(self, hashes: np.ndarray) -> None:
+        """Write the `copy_hashes` of the rows that were trained on."""
+        with atomic_path(self.path / "labelled.npy") as partial:
+            np.save(partial, np.unique(hashes))
 
     def save_plan(self, models: list[PlannedModel]) -> None:
         """Write plan.json, which a resumed run follows."""
@@ -18805,13 +19035,13 @@ from typing import cast
 import numpy as np
 
 from quora_han.core.files import atomic_path
-from quora_han.core.logs import StageCosts
+from quora_han.core.logs import StageCosts, log
 from quora_han.core.settings import Settings
 from quora_han.data.dataset import Dataset
 from quora_han.data.rows import Rows
 from quora_han.tasks.blend import BlendPrior, cross_fit, fit_blend
 from quora_han.tasks.catalog import TASKS
-from quora_han.tasks.metrics import Predictions, defined
+from quora_han.tasks.metrics import Predictions, defined, target_rate
 from quora_han.tasks.task import Thresholds
 from quora_han.training.folder import RunFolder, job_file, opened_job
 from quora_han.training.plan import PlannedModel, by_member, describe_cuts
@@ -18828,6 +19058,7 @@ from quora_han.training.records import (
 RECORDED_LIBRARIES = ("tensorflow", "keras", "numpy", "pandas", "scipy", "scikit-learn")
 # The run keeps the texts of this many mistakes of each kind, for the report.
 LISTED_MISTAKES = 12
+ANSWERED_REMARK = "  (accuracy on the answered rows)"  # What `precision` is where a model abstains.
 
 
 class RunResults:
@@ -18893,13 +19124,14 @@ class RunResults:
     def score(self) -> Metrics:
         """The content of metrics.json, but for what `finish` adds."""
         task = self.task
-        honest, _ = self.cross_fitted
+        honest, thresholds_by_fold = self.cross_fitted
         figures = {
-            **self.reported_scores(self.tuned, "oof_"),
-            **self.reported_scores(honest, "cross_fold_"),
+            **self.reported_scores(self.tuned, self.thresholds, "oof_"),
+            **self.reported_scores(honest, np.array(thresholds_by_fold)[self.folds], "cross_fold_"),
             f"oof_{task.ranking_name}": task.ranking_score(self.targets, honest.probabilities),
             **task.review_decisions(self.tuned, task.decide(self.test, self.thresholds)),
         }
+        warn_if_out_of_reach(task.threshold, figures)
         metrics = {
             "task": task.name,
             "metric": task.metric,
@@ -18928,11 +19160,13 @@ class RunResults:
         return {"score_without_side_columns": self.task.score(honest)}
 
     def reported_scores(
-        self, predictions: Predictions, prefix: str = ""
+        self, predictions: Predictions, thresholds: Thresholds, prefix: str = ""
     ) -> dict[str, float | None]:
-        """Each metric that the task reports, under its name after `prefix`."""
-        names = self.task.reported_metrics()
-        return {prefix + name: defined(self.task.score(predictions, name)) for name in names}
+        """Each figure that the task reports, under its name after `prefix`."""
+        task = self.task
+        scores = {name: defined(task.score(predictions, name)) for name in task.reported_metrics()}
+        scores |= task.abstention_figures(predictions, thresholds)
+        return {prefix + name: score for name, score in scores.items()}
 
     def fold_metrics(self) -> list[FoldMetrics]:
         """Each fold's scores, at the thresholds that the other folds chose."""
@@ -18945,7 +19179,7 @@ class RunResults:
                 "threshold": stored_threshold(thresholds),
                 "rows": len(own.targets),
                 self.task.ranking_name: self.task.ranking_score(own.targets, own.probabilities),
-                **self.reported_scores(own),
+                **self.reported_scores(own, thresholds),
             }
             entries.append(cast(FoldMetrics, entry))
         return entries
@@ -19027,6 +19261,16 @@ class RunResults:
         self.folder.write("metrics.json", metrics)
 
 
+def warn_if_out_of_reach(rule: float | str, figures: Mapping[str, float | None]) -> None:
+    """Warn if a rule such as precision:0.95 fails even on the rows that chose its threshold."""
+    if aim := target_rate(rule):
+        reached = figures[f"oof_{aim.name}"]
+        if reached is None:
+            log.warning(f"threshold={rule} is out of reach, so no row is answered. Ask for less")
+        elif reached < aim.least:
+            log.warning(f"threshold={rule} is out of reach: the {aim.name} is {reached:.3f}")
+
+
 def write_columns(path: Path, header: Sequence[str], columns: Iterable[Iterable[object]]) -> None:
     """Write a CSV file. Python prints each float in the fewest digits that read back exactly."""
     with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
@@ -19050,12 +19294,15 @@ def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
     threshold = metrics["threshold"]
 
     def score_line(key: str, remark: str = "") -> tuple[str, str]:
-        return key, f"{figure(metrics, key):.4f}{remark}"
+        return key, shown_score(figure(metrics, key)) + remark
 
-    lines = [score_line(key) for key in metrics if key.startswith("cross_fold_")]
+    abstains = "cross_fold_share_answered" in metrics
+    remarks = {"cross_fold_precision": ANSWERED_REMARK} if abstains else {}
+    cross_fitted = [key for key in metrics if key.startswith("cross_fold_")]
+    lines = [score_line(key, remarks.get(key, "")) for key in cross_fitted]
     if "score_without_side_columns" in metrics:
         lines.append(("without side columns", f"{metrics['score_without_side_columns']:.4f}"))
-    if threshold is not None and not kind.metrics[metrics["metric"]].is_graded:
+    if threshold is not None and not abstains and not kind.metrics[metrics["metric"]].is_graded:
         is_tuned = isinstance(settings.threshold, str)
         remark = f"  ({kind.threshold_name} tuned on these rows)" if is_tuned else ""
         lines.append(score_line(f"oof_{metrics['metric']}", remark))
@@ -19068,7 +19315,17 @@ def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
     lines.append(("run folder", str(path)))
     if metrics["rows"]["test"]:
         lines.append(("submission", str(path / "submission.csv")))
-    return "\n".join(f"{name:<22} {value}" for name, value in lines)
+    return aligned(lines)
+
+
+def shown_score(score: float | None) -> str:
+    """A score for a reader."""
+    return "undefined" if score is None else f"{score:.4f}"
+
+
+def aligned(lines: Sequence[tuple[str, str]]) -> str:
+    """Names and their values, in two columns."""
+    return "\n".join(f"{name:<25} {value}" for name, value in lines)
 
 
 def value_range(values: float | list[float]) -> str:
@@ -19597,6 +19854,7 @@ class Training:
         """Write the tables, the submission, and what the report needs."""
         results.write_tables()
         self.folder.save_lengths(prepared.lengths)
+        self.folder.save_labelled(prepared.dataset.labelled_hashes)
         mistakes = results.mistakes(prepared.dataset.rows)
         results.write_analysis({**prepared.analysis, "mistakes": mistakes})
 

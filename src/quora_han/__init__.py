@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from quora_han.analysis.comparison import compare
     from quora_han.analysis.evaluation import evaluate
-    from quora_han.analysis.explain import explain, explain_mistakes
+    from quora_han.analysis.explain import explain
+    from quora_han.analysis.mistakes import explain_mistakes
     from quora_han.analysis.notebooks import question_table, start_notebook
     from quora_han.analysis.report import write_report
     from quora_han.classifier import HANClassifier
@@ -38,7 +39,7 @@ HOMES = {
     "compare": "analysis.comparison",
     "evaluate": "analysis.evaluation",
     "explain": "analysis.explain",
-    "explain_mistakes": "analysis.explain",
+    "explain_mistakes": "analysis.mistakes",
     "export_model": "training.export",
     "load_model": "serving.model",
     "load_plugin": "core.plugins",

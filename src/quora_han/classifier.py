@@ -14,9 +14,10 @@ from sklearn.utils.validation import column_or_1d
 
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json
+from quora_han.core.logs import log
 from quora_han.data.rows import GivenRows
 from quora_han.estimator import HANEstimator, labelled_rows, rows_in
-from quora_han.serving.predict import as_thresholds
+from quora_han.serving.scorer import as_thresholds
 from quora_han.tasks.catalog import named_task
 from quora_han.tasks.classification import Classification
 from quora_han.tasks.task import Task
@@ -99,6 +100,11 @@ class HANClassifier(ClassifierMixin, HANEstimator):
         self.classes_ = labels.classes
         self.positive_column_ = labels.positive_column
         self.threshold_ = self.metrics_["threshold"]
+        if "cross_fold_share_answered" in self.metrics_:
+            log.warning(
+                "scikit-learn needs a class for every row, so `predict` does not abstain. Keep the "
+                "rows where `predict_proba` reaches `threshold_`"
+            )
         return self
 
     def predict_proba(self, X: GivenRows) -> np.ndarray:

@@ -13,7 +13,7 @@ from conftest import ROOT, tiny_settings
 from playwright.sync_api import expect, sync_playwright
 
 import quora_han
-from quora_han.analysis.explanation import write_heat_map
+from quora_han.analysis.pages import render
 from quora_han.core.sample import SAMPLE
 
 pytestmark = pytest.mark.slow
@@ -39,7 +39,8 @@ def pages(tiny_run, tmp_path_factory):
     analysis["mistakes"][0]["text"] = QUESTION
     analysis["unknown_words"].append(["<script>", 1])
     (run / "analysis.json").write_text(json.dumps(analysis))
-    write_heat_map(quora_han.explain(run, QUESTION), run / "map.html")
+    page = render("explanation_page.html", explanation=quora_han.explain(run, QUESTION))
+    (run / "map.html").write_text(page, encoding="utf-8")
     return {"report": quora_han.write_report(run), "heat map": run / "map.html"}
 
 

@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 from conftest import tiny_settings
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 
 import quora_han
 from quora_han.analysis import explain as questions
-from quora_han.analysis.explain import attention_notes, read_attention, typed_sentences
+from quora_han.analysis.attention import attention_notes, read_attention, typed_sentences
+from quora_han.analysis.explanation import Explanation, Sentence, Word
 from quora_han.cli.runs import explain
 from quora_han.core.sample import SAMPLE
 from quora_han.data.corpus import build_corpus
@@ -100,7 +102,7 @@ def test_it_says_what_attention_does_not_cover(tiny_run):
     run = quora_han.load_run(tiny_run.path)
     learner = run.learners["han"]
     han = replace(learner.member, cnn="document", pooling="attention+max")
-    members = {"flat": replace(han, model="flat"), "han": han}
+    members = {"flat": replace(han, name="flat", model="flat"), "han": han}
     run.learners = {name: learner_class(one)(one, run.task) for name, one in members.items()}
     run.blend = replace(run.blend, weights=[0.9, 0.1])
     branches, members = attention_notes(run)
@@ -142,3 +144,32 @@ def test_the_page_never_replaces_a_file_of_the_run(tiny_run):
     arguments = [str(tiny_run.path), "Why?", "--html", str(tiny_run.path / "oof.csv")]
     with pytest.raises(quora_han.InputError, match="part of the run"):
         CliRunner().invoke(explain, arguments, catch_exceptions=False)
+
+
+def test_the_page_of_a_real_attention_run_names_the_class(tiny_run, tmp_path, command):
+    command(f"explain {tiny_run.path} '{QUESTION}' --html {tmp_path}/map.html")
+    html = (tmp_path / "map.html").read_text(encoding="utf-8")
+    assert 'title="sentence attention"' in html and "probability of insincere" in html
+    assert "positive" not in html
+
+
+@pytest.mark.parametrize("names", [["red", "green", "blue"], ["red", "green", "blue", "red|green"]])
+def test_further_labels_and_a_close_runner_up_are_explained_too(tmp_path, names):
+    rows = [(f"{name.replace('|', ' ')} thing {n}", name) for name in names for n in range(30)]
+    table = pd.DataFrame(rows, columns=["text", "label"])
+    run = quora_han.train(table, tmp_path / "run", quora_han.load_settings("tfidf", folds=2))
+
+    both = quora_han.explain(run, "red green thing")
+    for one in (both, *both.others):
+        assert max(one.words, key=one.shown_effect).text == one.class_name
+    assert {both.class_name, *(one.class_name for one in both.others)} == {"red", "green"}
+    assert quora_han.explain(run, "blue thing").others == []
+
+
+def test_a_sure_answer_still_shows_its_deciding_words():
+    words = [
+        Word("so", 0, 2, cut=False, effect=1e-6, log_odds_effect=0.1),
+        Word("bad", 3, 6, cut=False, effect=2e-4, log_odds_effect=3.0),
+    ]
+    sure = Explanation("so bad", 0.99999, 0.5, "linear", [Sentence(0, 6, False, words)])
+    assert "+3.000" in sure._repr_html_() and "log-odds" in sure._repr_html_()

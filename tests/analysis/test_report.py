@@ -3,6 +3,7 @@ import re
 import shutil
 import time
 from dataclasses import replace
+from html import unescape
 
 import numpy as np
 import pandas as pd
@@ -14,12 +15,14 @@ from sklearn.metrics import confusion_matrix
 import quora_han
 from quora_han.analysis import report as page
 from quora_han.analysis.charts import CURVE_POINTS, Curve
+from quora_han.analysis.classes import commonest_mix_ups
 from quora_han.analysis.report import calibration_caption, score_by_size
 from quora_han.cli import training
 from quora_han.cli.training import report_if_possible
 from quora_han.core.sample import SAMPLE
 from quora_han.tasks.binary import Binary
 from quora_han.tasks.metrics import Predictions
+from quora_han.tasks.multilabel import Multilabel
 from quora_han.training.blending import blend_runs
 
 WEIGHT = 'title="sentence attention"'
@@ -128,10 +131,74 @@ def test_the_page_names_the_positive_class_and_the_sample(tiny_run, tmp_path, no
 
 
 @pytest.mark.parametrize(
-    ("shift", "verdicts"),
-    [(0, ["are about right"] * 2), (0.1, ["run low"] * 2), (-0.1, ["run high"] * 2)],
+    ("shift", "verdicts"), [(0, ["about right"]), (0.1, ["run low"]), (-0.1, ["run high"])]
 )
 def test_the_calibration_caption_follows_the_data(shift, verdicts):
-    chances, draws = np.random.default_rng(0).random((2, 5000))
+    chances, draws = np.random.default_rng(0).random((2, 20_000))
     caption = calibration_caption(draws < chances + shift, chances)
-    assert re.findall(r"0\.5 ([a-z ]+):", caption) == verdicts
+    assert re.findall("about right|run low|run high", caption) == verdicts
+
+
+def test_one_bad_point_is_not_hidden_by_the_many_good_ones():
+    said = np.repeat([0.001, 0.35, 0.95], [50_000, 100, 4])
+    came_true = np.r_[np.arange(50_000) < 50, np.arange(100) < 58, [1, 1, 1, 0]]
+    caption = calibration_caption(came_true, said)
+    assert caption == "Some probabilities run low: where the model said 35%, 58% came true."
+    assert "may be chance" in calibration_caption(came_true[-4:], said[-4:])
+
+
+def test_a_small_band_scores_as_a_large_one_of_the_same_quality():
+    task = Multilabel(tuple("abcdefghij"), "macro_f1")
+    targets = np.eye(10)[[*range(10)] * 10 + [0]]
+    sizes = np.r_[np.ones(100, int), 9]
+    bands = score_by_size(task, sizes, Predictions(targets, targets, targets))
+    assert [(band.rows, band.score) for band in bands] == [(100, 1), (1, 1)]
+
+
+def test_labels_are_set_against_labels_and_not_sets_against_sets():
+    task = Multilabel(("a", "b", "c", "d"), "macro_f1")
+    targets = np.array([[1, 0, 0, 0], [1, 0, 1, 0], [1, 0, 0, 1], [0, 0, 1, 0]])
+    decided = np.array([[0, 1, 0, 0], [0, 1, 1, 0], [0, 1, 0, 1], [0, 0, 0, 0]])
+    probabilities = decided * np.c_[[0.6, 0.9, 0.7, 0]]
+    mix_ups = commonest_mix_ups(task, Predictions(targets, probabilities, decided))
+    assert mix_ups == [("a", "b", 3, [1, 2, 0])]
+
+
+def test_many_classes_get_advice_examples_and_each_groups_error_rate(tmp_path, no_charts):
+    random = np.random.default_rng(0)
+    team = np.repeat(["cards", "loans", "travel", "<b>rare"], [150, 150, 150, 6])
+    said = np.where(team == "<b>rare", "loans", team)
+    region = random.choice(["north", "south", "east"], len(team), p=[0.45, 0.45, 0.1])
+    said[region == "east"] = "something"
+    said[0] = "travel"
+    numbers = random.permutation(len(team))
+    texts = [f"about {word} <i>number {number}" for number, word in zip(numbers, said, strict=True)]
+    table = pd.DataFrame({"text": texts, "label": team, "region": region})
+    run = quora_han.train(table, tmp_path / "my run", quora_han.load_settings("tfidf", folds=3))
+    html = report_of(run, tmp_path, by="region")
+    assert "<b>" not in html and "<i>" not in html
+
+    advice = unescape(html.partition('id="advice"')[2].partition("</ul>")[0])
+    assert "beats a trivial guess" in advice and f"against {150 / 456:.3f}" in advice
+    assert "More rows would help most for “<b>rare”" in advice
+    assert f"quora-han mistakes '{run.path}'" in advice and "--preset quick" in advice
+
+    pairs = html.partition('id="mix-ups"')[2].partition("</table>")[0]
+    assert pairs.count("<details>") == pairs.count("<tr>") - 1 > 1
+    assert f"about travel &lt;i&gt;number {numbers[0]}<" in pairs
+
+    wrong = (run.tuned_answers().decided != run.tuned_answers().targets).any(axis=1)
+    assert f"The error rate is {wrong[region == 'east'].mean():.1%} for “east”" in html
+    assert "False pos." not in html
+
+
+@pytest.mark.parametrize(
+    "labels", [["no", "no", "yes"], ["a", "b", "c"], ["a|b", "b", "c"], [0.5, 1.25, 7]]
+)
+def test_a_model_that_learned_nothing_is_told_so(tmp_path, no_charts, labels):
+    texts = pd.read_csv(SAMPLE / "train.csv").question_text
+    table = pd.DataFrame(
+        {"text": texts, "label": np.random.default_rng(0).choice(labels, len(texts))}
+    )
+    run = quora_han.train(table, tmp_path / "run", quora_han.load_settings("tfidf"))
+    assert "not clearly better than a trivial guess" in report_of(run, tmp_path)

@@ -171,7 +171,10 @@ def test_the_example_serves_it_on_loopback(model):
                 time.sleep(0.1)
             answer = web.post(url, json={"texts": TEXTS}).json()
             assert answer["probabilities"] == model.predict_proba(TEXTS).tolist()
-            for wrong in ([], {"texts": "one"}, {"texts": [1]}):
+            assert answer["predictions"] == model.predict(TEXTS).tolist()
+            assert "words" not in answer
+            too_many = {"texts": ["a"] * 21, "explain": True}
+            for wrong in ([], {"texts": "one"}, {"texts": [1]}, too_many):
                 assert web.post(url, json=wrong).status_code == 400
         finally:
             server.terminate()
@@ -210,6 +213,8 @@ def test_the_light_install_predicts_with_the_run_and_the_vectors_gone(
     np.testing.assert_allclose(
         pd.read_csv(io.StringIO(table)).probability, expected.probability, atol=0.005
     )
+    explained = run("light/bin/quora-han", "explain", "model", "Why so rude?", "--html", "map.html")
+    assert "rude" in explained and "rude" in (tmp_path / "map.html").read_text()
     done = subprocess.run(
         ["light/bin/quora-han", "train", "--sample", "--out", "run"],
         cwd=tmp_path,

@@ -19,7 +19,7 @@ import quora_han
 from quora_han import InputError
 from quora_han.core.sample import SAMPLE
 from quora_han.data import questions, rows
-from quora_han.serving.predict import predict_file
+from quora_han.serving.predict import AnswerForm, predict_file
 
 FIXTURES = ROOT / "tests/fixtures/exported-1"
 MODEL, TABLE = FIXTURES / "binary.model", SAMPLE / "test.csv"
@@ -122,17 +122,17 @@ def test_every_line_is_a_text(tmp_path, model, saved):
     np.testing.assert_allclose(table.probability, model.predict_proba(['"Why, me', "", "qid"]))
 
 
-def test_a_threshold_replaces_the_models_own_where_it_has_one(tmp_path, model, expected):
+def test_a_threshold_from_0_to_1_replaces_the_models_own(tmp_path, model, expected):
     cut, out = expected.probability.quantile(0.9), tmp_path / "out.csv"
-    predict_file(model, TABLE, out, {}, threshold=cut)
+    predict_file(model, TABLE, out, {}, form=AnswerForm(threshold=cut))
     assert pd.read_csv(out).prediction.sum() == 10 != expected.prediction.sum()
     labels = quora_han.load_model(FIXTURES / "multilabel.model")
-    predict_file(labels, TABLE, out, {"text_column": "question_text"}, threshold=0)
+    predict_file(labels, TABLE, out, {"text_column": "question_text"}, form=AnswerForm(threshold=0))
     assert set(pd.read_csv(out).prediction) == {"|".join(labels.classes)}
     classes = quora_han.load_model(FIXTURES / "multiclass.model")
-    for scorer, threshold in ((classes, 0.5), (model, 1.5), (model, float("nan"))):
+    for scorer, threshold in ((classes, -0.5), (model, 1.5), (model, float("nan"))):
         with pytest.raises(InputError, match="--threshold"):
-            predict_file(scorer, TABLE, out, {}, threshold=threshold)
+            predict_file(scorer, TABLE, out, {}, form=AnswerForm(threshold=threshold))
 
 
 def test_a_model_and_a_run_know_their_own_files(model, tiny_run):

@@ -1,6 +1,7 @@
 """Every task, through everything that follows training."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from sklearn.metrics import accuracy_score, f1_score, log_loss
 
 import quora_han
 from quora_han.cli.main import quora_han as command
+from quora_han.core.sample import SAMPLE
 from quora_han.training.blending import blend_runs
 from quora_han.training.tuning import tune_settings
 
@@ -170,3 +172,21 @@ def test_an_auc_on_one_class_is_undefined(tmp_path, command):
     run = quora_han.train(tmp_path / "grouped.csv", tmp_path / "grouped", settings)
     assert [fold["auc"] for fold in run.metrics["folds"]] == [None, None]
     assert "undefined" in quora_han.write_report(run).read_text()
+
+
+def test_a_very_rare_label_leans_on_the_others_and_is_not_given_to_every_row(tmp_path):
+    table = pd.read_csv(SAMPLE / "train.csv")
+    opening = table.question_text.str.split().str[0]
+    table = table.assign(
+        why=opening == "Why", grief=table.index % 100 == 7, luck=table.index % 24 == 5
+    )
+    labels = ("target", "why", "grief", "luck")
+    settings = quora_han.load_settings("tfidf", folds=2, label_column=labels)
+    run = quora_han.train(table, tmp_path / "run", settings)
+    assert re.search(r"leans on the rest .*: 'grief' \(6\)\. Add rows", run.summary())
+
+    targets, _, decided = run.tuned_answers()
+    assert decided[:, 2].sum() <= targets[:, 2].sum()
+    # Nothing in a text tells `luck`, though it has rows enough.
+    assert decided[:, 3].sum() <= 5 * targets[:, 3].sum()
+    assert "grief" not in run.predict(["Happy birthday!"])[0]

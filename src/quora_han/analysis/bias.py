@@ -12,6 +12,7 @@ from typing import TypedDict
 
 import numpy as np
 import pandas as pd
+from scipy.stats import fisher_exact
 
 from quora_han.core.errors import InputError
 from quora_han.core.logs import printable
@@ -25,7 +26,10 @@ ANY_GROUP = "(any of these)"
 NO_GROUP = "(none of these)"
 MAX_GROUPS = 100
 MAX_TERMS = 5000
+FEWEST_SHOWN_ROWS = 30  # With fewer, the figures of a built-in group are mostly noise.
+SIGNIFICANCE = 0.05  # For all of a table's groups together.
 MEASURE_TITLES = {
+    "error_rate": "Error rate",
     "false_positive_rate": "False positives",
     "subgroup_auc": "Subgroup AUC",
     "bpsn_auc": "BPSN AUC",
@@ -38,6 +42,7 @@ class GroupScore(TypedDict):
 
     group: str
     rows: int
+    error_rate: float  # The share of its rows whose answer is not exactly right.
     false_positive_rate: float | None
     subgroup_auc: float | None
     bpsn_auc: float | None
@@ -62,6 +67,13 @@ class Grouping:
                 f"Bias is measured by false positives, and a {task.name} has none. Leave out "
                 "--terms and --by."
             )
+
+    def worth_showing(self, scores: list[GroupScore]) -> list[GroupScore]:
+        """All the groups that the user asked for, or the built-in ones that have enough rows."""
+        if self.terms or self.by:
+            return scores
+        large = [score for score in scores if score["rows"] >= FEWEST_SHOWN_ROWS]
+        return large if any(score["group"] == ANY_GROUP for score in large) else []
 
     def column_values(self, table: Path, settings: RunSettings, rows: np.ndarray) -> list[str]:
         """These rows' cells in the column `by`, or nothing when the groups come from terms."""
@@ -129,6 +141,7 @@ def group_scores(predictions: Predictions, groups: dict[str, np.ndarray]) -> lis
         score = GroupScore(
             group=group,
             rows=len(rows),
+            error_rate=float((decided[rows] != targets[rows]).any(axis=1).mean()),
             false_positive_rate=float(false_alarms.mean()) if len(false_alarms) else None,
             subgroup_auc=auc_by_rank(positives, negatives),
             bpsn_auc=auc_by_rank(all_positives - positives, negatives),
@@ -137,9 +150,40 @@ def group_scores(predictions: Predictions, groups: dict[str, np.ndarray]) -> lis
         scores.append(score)
 
     def totals_then_worst(score: GroupScore) -> tuple[bool, float]:
-        return score["group"] not in (ANY_GROUP, NO_GROUP), -(score["false_positive_rate"] or 0)
+        rate = score["false_positive_rate"] if targets.shape[1] == 1 else score["error_rate"]
+        return score["group"] not in (ANY_GROUP, NO_GROUP), -(rate or 0)
 
     return sorted(scores, key=totals_then_worst)
+
+
+def bias_finding(predictions: Predictions, groups: dict[str, np.ndarray]) -> str:
+    """In a sentence, the group that most surely fares worse than the other rows, if any does.
+
+    Two classes are judged by their false alarms, and many by their errors.
+    """
+    targets, _, decided = predictions
+    is_wrong = (targets != decided).any(axis=1)
+    is_binary = targets.shape[1] == 1
+    counts = targets[:, 0] == 0 if is_binary else np.ones(len(targets), bool)
+    measure = "false-positive rate" if is_binary else "error rate"
+
+    findings = []
+    for group, rows in groups.items():
+        own = int(counts[rows].sum())
+        own_wrong = int((counts & is_wrong)[rows].sum())
+        rest, rest_wrong = int(counts.sum()) - own, int((counts & is_wrong).sum()) - own_wrong
+        if own and rest and group != NO_GROUP:
+            table = [[own_wrong, own - own_wrong], [rest_wrong, rest - rest_wrong]]
+            chance = fisher_exact(table, alternative="greater").pvalue
+            findings.append((chance, group, own_wrong / own, own, rest_wrong / rest))
+    if not findings or min(findings)[0] > SIGNIFICANCE / len(findings):
+        return f"No group's {measure} is clearly above that of the other rows."
+    _, group, rate, own, rest_rate = min(findings)
+    subject = "the rows that name any group" if group == ANY_GROUP else f"“{group}”"
+    return (
+        f"The {measure} is {rate:.1%} for {subject}, over {own:,} rows, against {rest_rate:.1%} "
+        "for the others. That is more than chance explains."
+    )
 
 
 def group_table(scores: list[GroupScore]) -> str:

@@ -5,7 +5,7 @@ import io
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -37,6 +37,14 @@ STYLE: dict[Any, Any] = {
     "svg.hashsalt": "quora-han",  # So that the same chart gives the same bytes.
 }
 STYLE_LOCK = threading.Lock()  # Two threads would restore each other's style.
+
+
+class CalibrationBin(NamedTuple):
+    """Some probabilities of like size: their mean, and the share that came true."""
+
+    predicted: float
+    observed: float
+    cases: int
 
 
 class Curve:
@@ -142,13 +150,20 @@ def draw_precision_recall(curve: Curve, mark_chosen: bool, axes: Axes) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, min(base_rate, 0.05) + 0.03))
 
 
+def calibration_bins(labels: np.ndarray, probabilities: np.ndarray) -> list[CalibrationBin]:
+    """The points of the calibration chart: each tenth of the range that has any probabilities."""
+    bins = np.minimum(probabilities * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    sums = (np.bincount(bins, values).tolist() for values in (None, probabilities, labels))
+    return [
+        CalibrationBin(said / rows, true / rows, rows)
+        for rows, said, true in zip(*sums, strict=True)
+        if rows
+    ]
+
+
 def draw_calibration(labels: np.ndarray, probabilities: np.ndarray, axes: Axes) -> None:
     """For each bin of probabilities, their mean against the share of rows that are positive."""
-    bins = np.minimum(probabilities * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    rows = np.bincount(bins)
-    filled = rows > 0
-    predicted = np.bincount(bins, probabilities)[filled] / rows[filled]
-    observed = np.bincount(bins, labels)[filled] / rows[filled]
+    predicted, observed, _ = zip(*calibration_bins(labels, probabilities), strict=True)
     axes.plot([0, 1], [0, 1], color=GREY, linestyle="--", label="calibrated")
     axes.plot(predicted, observed, "o-", color=BLUE, label="this run")
     axes.set(xlabel="predicted probability", ylabel="share positive")

@@ -1,38 +1,40 @@
-"""How a run does on labelled rows: its score with an interval, and its mistakes with their text."""
+"""How a run or an exported model does on a labelled table: its score, with an interval."""
 
-import csv
-import io
-import re
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 import pandas as pd
 
 from quora_han.analysis.bias import Grouping, GroupScore, group_scores, group_table
 from quora_han.core.config import checked_layer
-from quora_han.core.files import Json, is_stream, write_output
-from quora_han.core.logs import log, progress_bar
-from quora_han.core.settings import Trait, setting_names
+from quora_han.core.errors import InputError, brief_list
+from quora_han.core.files import Json
+from quora_han.core.logs import log, printable
+from quora_han.core.settings import RunSettings, Trait, setting_names
 from quora_han.data.columns import named_columns, refuse_verdicts
+from quora_han.data.dataset import Questions, widened
 from quora_han.data.frames import TableSource, table_path
 from quora_han.data.preview import TablePreview
 from quora_han.data.questions import read_labelled
-from quora_han.serving.predict import READING_SETTINGS, reading_settings
+from quora_han.serving.predict import (
+    READING_SETTINGS,
+    probabilities_with_progress,
+    reading_settings,
+)
+from quora_han.serving.scorer import Scorer
+from quora_han.tasks.labels import describe_new_classes
 from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Task
-from quora_han.training.outputs import check_output
-from quora_han.training.run import Run, as_run, read_training_rows
+from quora_han.training.results import ANSWERED_REMARK, aligned, shown_score
+from quora_han.training.run import Run, as_scorer
 
 # The bootstrap draws as many resamples as fit this many cells, within the two limits.
 RESAMPLED_CELLS = 10**8
 MIN_RESAMPLES = 200
 MAX_RESAMPLES = 10_000
-# A spreadsheet would run a cell that starts like this as a formula.
-FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-# One that splits at semicolons or tabs ignores our quotes, and would start a formula here too.
-INNER_FORMULA = re.compile(r"""(?<=[;\t\r\n])(?=[ "]{0,20}[=+\-@＝＋－＠])""")
+# Copies of training texts draw a warning from this share of the rows on. A few are only natural.
+NOTABLE_COPY_SHARE = 0.01
 
 
 class Evaluation(TypedDict):
@@ -42,79 +44,131 @@ class Evaluation(TypedDict):
     score: float | None  # None where it is undefined, as an AUC is with one class.
     rows: int
     interval: list[float | None]
+    classes: list[Json]  # The worst first: each one's `class`, `rows` and figures.
     groups: list[GroupScore]
 
 
 def evaluate(
-    run: Run | Path | str,
+    run: Scorer | Path | str,
     table: TableSource,
     *,
     terms: Path | str | None = None,
     by: str | None = None,
     **settings: Any,
 ) -> Evaluation:
-    """Score a run on a labelled file or DataFrame, and return what `evaluate --json` prints.
+    """Score a run or an exported model on a labelled file or DataFrame, as `evaluate --json` does.
 
     `settings` say how to read it, such as `text_column`. Bias is measured `by` a column, or for the
     groups of a `terms` file, or else for the built-in ones.
     """
     grouping = Grouping(Path(terms) if terms else None, by)
-    return evaluate_file(as_run(run), table_path(table), checked_layer(settings), grouping)
+    return evaluate_file(as_scorer(run), table_path(table), checked_layer(settings), grouping)
 
 
 def evaluate_file(
-    run: Run, source: Path, overrides: Json, grouping: Grouping | None = None
+    model: Scorer, source: Path, overrides: Json, grouping: Grouping | None = None
 ) -> Evaluation:
-    """Score a table with the run's own blend and thresholds. Nothing is fitted to its rows."""
-    allowed = (*READING_SETTINGS, *setting_names(Trait.LABELS))
-    settings = reading_settings(run, source, overrides, allowed)
-    refuse_verdicts(TablePreview(source, named_columns(settings), settings, whole=True), settings)
-    questions, task = read_labelled(source, settings, run.task)
-    targets = task.scored_targets(questions.targets)
-    if (targets == targets[0]).all():
-        log.warning(f"{source}: every row has the same label, so the score says little")
-    if settings.id_column and (seen := set(questions.ids).intersection(run.oof()["qid"])):
-        log.warning(
-            f"{len(seen)} ids are also in the training table. If the rows are, the score is "
-            "flattered"
-        )
-    groups = {}
+    """Score a table with the model's own blend and thresholds. Nothing is fitted to its rows."""
     grouping = grouping or Grouping()
-    grouping.check_suits(task)
+    grouping.check_suits(model.task)
+    table = LabelledTable.read(model, source, overrides)
+    task, questions = table.task, table.questions
+    groups = {}
     if task.has_false_positives:
-        values = grouping.column_values(source, settings, questions.table_rows)
+        values = grouping.column_values(source, table.settings, questions.table_rows)
         groups = grouping.groups(questions.texts, values)
 
-    chunks = list(questions.rows.chunks())
-    bar = progress_bar("evaluate", len(chunks), iterable=chunks, unit="chunk", delay=1)
-    probabilities = np.concatenate(list(map(run.probabilities, bar)))
-    predictions = task.apply(targets, probabilities, run.decision)
+    predictions = table.predictions()
     evaluation = {
         "metric": task.metric,
         "score": defined(task.score(predictions)),
-        "rows": len(probabilities),
+        "rows": len(questions.ids),
         "interval": list(map(defined, score_interval(task, predictions))),
+        **task.abstention_figures(predictions, model.decision),
         **task.evaluation_figures(predictions),
+        "classes": [
+            {"class": name, "rows": rows} | {key: defined(one) for key, one in figures.items()}
+            for name, rows, figures in task.class_scores(predictions)
+        ],
         "groups": group_scores(predictions, groups),
     }
     return cast(Evaluation, evaluation)
 
 
-def evaluation_summary(evaluation: Evaluation) -> str:
+class LabelledTable(NamedTuple):
+    """A table as one model reads it. `task` is the model's, with any new classes after its own."""
+
+    model: Scorer
+    settings: RunSettings
+    questions: Questions
+    task: Task
+
+    @classmethod
+    def read(cls, model: Scorer, source: Path, overrides: Json) -> "LabelledTable":
+        """Read the table, and warn of whatever would make its score mislead."""
+        allowed = (*READING_SETTINGS, *setting_names(Trait.LABELS))
+        settings = reading_settings(model, source, overrides, allowed)
+        preview = TablePreview(source, named_columns(settings), settings, whole=True)
+        refuse_verdicts(preview, settings)
+        questions, task = read_labelled(source, settings, model.task)
+        targets = questions.targets = task.scored_targets(questions.targets)
+
+        if new := describe_new_classes(task, model.classes, targets):
+            if not targets[:, : model.task.outputs].any():
+                raise InputError(
+                    f"{source}: none of its classes, such as {new}, is among those of "
+                    f"{model.path}: {brief_list(model.classes, 5)}. Check --label and the spelling."
+                )
+            log.warning(
+                f"{source} has classes that {model.path} lacks, whose rows count as wrong: {new}"
+            )
+        if (targets == targets[0]).all():
+            log.warning(f"{source}: every row has the same label, so the score says little")
+        warn_of_training_rows(model, questions, has_ids=bool(settings.id_column))
+        return cls(model, settings, questions, task)
+
+    def predictions(self) -> Predictions:
+        """The model's answers. It gives a class that it lacks no probability."""
+        model = self.model
+        probabilities = probabilities_with_progress(model, self.questions.rows)
+        decided = model.task.decide(probabilities, model.decision)
+        answers = (widened(values, self.task.outputs) for values in (probabilities, decided))
+        return Predictions(self.questions.targets, *answers)
+
+
+def warn_of_training_rows(model: Scorer, questions: Questions, has_ids: bool) -> None:
+    """Warn if the model has trained on some of the rows. An older run knows only their ids."""
+    copies = np.count_nonzero(model.has_trained_on(questions.rows))
+    if copies >= NOTABLE_COPY_SHARE * len(questions.ids):
+        log.warning(
+            f"{copies:,} of the {len(questions.ids):,} rows repeat a text that {model.path} was "
+            "trained on, so its score is flattered"
+        )
+        return
+    trained_ids = model.oof()["qid"] if has_ids and isinstance(model, Run) else ()
+    if seen := set(questions.ids).intersection(trained_ids):
+        log.warning(
+            f"{len(seen)} ids are also in the training table. If the rows are, the score is "
+            "flattered"
+        )
+
+
+def evaluation_summary(evaluation: Evaluation, grouping: Grouping) -> str:
     """The evaluation as text for a terminal."""
-    lines = {evaluation["metric"]: "undefined"}
+    lines = [(evaluation["metric"], shown_score(evaluation["score"]))]
     if evaluation["score"] is not None:
-        low, high = evaluation["interval"]
-        lines[evaluation["metric"]] = f"{evaluation['score']:.4f}"
-        lines["95% interval"] = f"{low:.4f} to {high:.4f}"
+        lines.append(("95% interval", " to ".join(map(shown_score, evaluation["interval"]))))
     for name, value in evaluation.items():
-        if isinstance(value, float) and name != "score":
-            lines[name] = f"{value:.4f}"
-    lines["rows"] = f"{evaluation['rows']:,}"
-    summary = "\n".join(f"{name:<23}{value}" for name, value in lines.items())
-    if evaluation["groups"]:
-        return f"{summary}\n\n{group_table(evaluation['groups'])}"
-    return summary
+        if name != "score" and isinstance(value, float | None):
+            is_of_answered = name == "precision" and "share_answered" in evaluation
+            lines.append((name, shown_score(value) + (ANSWERED_REMARK if is_of_answered else "")))
+    parts = [aligned([*lines, ("rows", f"{evaluation['rows']:,}")])]
+    if evaluation["classes"]:
+        table = pd.DataFrame(evaluation["classes"]).set_index("class").rename_axis(None)
+        parts.append(printable(table.to_string(na_rep="-", float_format="{:.3f}".format)))
+    if groups := grouping.worth_showing(evaluation["groups"]):
+        parts.append(group_table(groups))
+    return "\n\n".join(parts)
 
 
 def score_interval(
@@ -143,47 +197,3 @@ def score_interval(
     kept = [score for score in scores if not np.isnan(score)]  # One that lacks a class has no AUC.
     low, high = np.quantile(kept or [np.nan], [0.025, 0.975])
     return float(low), float(high)
-
-
-def write_mistakes(run: Run, out: Path, source: Path | None) -> tuple[int, int]:
-    """Write the mistakes, the largest loss first. `source` is the training table, if it has moved.
-
-    Returns how many there are, and how many of them are likely label errors.
-    """
-    check_output(out, run)
-    task = run.task
-    oof = run.oof()
-    tables, questions, _ = read_training_rows(run, oof["qid"].tolist(), source)
-    check_output(out, inputs=tables.paths())
-
-    predictions = run.tuned_answers(oof)
-    is_wrong = (predictions.targets != predictions.decided).any(axis=1)
-    worst_first = np.argsort(-task.row_losses(predictions).sum(axis=1), kind="stable")
-    rows = worst_first[is_wrong[worst_first]]
-    texts = questions.rows.take(rows).text_columns()
-    label_errors = task.likely_label_errors(predictions)[rows]
-    columns: dict[str, Iterable[object]] = {
-        "rank": range(1, len(rows) + 1),
-        "qid": [questions.ids[row] for row in rows],
-        "fold": oof["fold"].to_numpy()[rows].tolist(),
-        **task.mistake_table(predictions.take(rows)),
-        "likely_label_error": label_errors.astype(int).tolist(),
-        **dict(zip(("text", "second_text"), texts, strict=False)),
-    }
-
-    content = io.StringIO()
-    if not is_stream(out):
-        content.write("\ufeff")  # Without the byte-order mark, Excel would not read it as UTF-8.
-    csv.writer(content).writerow(map(as_text, columns))
-    writer = csv.writer(content, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows(zip(*(map(as_text, cells) for cells in columns.values()), strict=True))
-    write_output(out, content.getvalue())
-    return len(rows), int(label_errors.sum())
-
-
-def as_text(cell: object) -> object:
-    """The cell, with an apostrophe wherever a spreadsheet might start to run it as a formula."""
-    if not isinstance(cell, str):
-        return cell
-    cell = INNER_FORMULA.sub("'", cell)
-    return f"'{cell}" if FORMULA_START.match(cell) else cell

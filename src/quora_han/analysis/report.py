@@ -3,19 +3,30 @@
 The run's task names the template, and the template asks a `Report` for the figures that it shows.
 """
 
-import io
 import math
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PosixPath
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from quora_han.analysis.bias import Grouping, GroupScore, group_scores
-from quora_han.analysis.charts import estimate_charts, learning_charts, score_charts
-from quora_han.analysis.explain import attention_notes, explain_mistakes
-from quora_han.analysis.explanation import Explanation, render
+from quora_han.analysis.advice import Advice, next_steps
+from quora_han.analysis.attention import attention_notes
+from quora_han.analysis.bias import Grouping, GroupScore, bias_finding, group_scores
+from quora_han.analysis.charts import (
+    CalibrationBin,
+    calibration_bins,
+    estimate_charts,
+    learning_charts,
+    score_charts,
+)
+from quora_han.analysis.classes import ClassLine, MixUp, class_lines, commonest_mix_ups
+from quora_han.analysis.explanation import Explanation, in_words
+from quora_han.analysis.mistakes import explain_mistakes
+from quora_han.analysis.pages import render
 from quora_han.core.config import config_text
 from quora_han.core.errors import InputError
 from quora_han.core.files import write_output
@@ -25,7 +36,7 @@ from quora_han.data.input_files import find_input_files
 from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Task
 from quora_han.training.outputs import check_output
-from quora_han.training.run import Run, as_run, read_training_rows
+from quora_han.training.run import Run, TrainingRows, as_run, read_training_rows
 
 # What the two slow sections are expected to take, when there is a deadline.
 HEAT_MAP_SECONDS = 10.0  # Mostly to import TensorFlow.
@@ -33,7 +44,7 @@ BIAS_SECONDS_PER_ROW = 2e-5  # Mostly to read the row again.
 # Where each band of text lengths ends.
 BAND_QUANTILES = (0.2, 0.4, 0.6, 0.8, 0.95, 0.99, 1)
 # Probabilities are said to be off only by at least this much, and by this many standard errors.
-NOTABLE_CALIBRATION_GAP = 0.03
+NOTABLE_CALIBRATION_GAP = 0.05
 NOTABLE_STANDARD_ERRORS = 2
 
 
@@ -92,6 +103,14 @@ class Band:
     score: float | None
 
 
+class Example(NamedTuple):
+    """A training row that shows a mistake."""
+
+    text: str
+    labelled: str
+    predicted: str
+
+
 class Report:
     """The figures of a run's page. Each is worked out only if the template asks for it."""
 
@@ -108,6 +127,44 @@ class Report:
         """Whether the run was trained on the packaged sample."""
         sample_ids = set(pd.read_csv(SAMPLE / "train.csv", dtype=str)["qid"])
         return sample_ids.issuperset(self.ids)
+
+    def advice(self) -> list[Advice]:
+        """What to do next."""
+        return next_steps(self.run, self.predictions)
+
+    def mix_ups(self) -> list[MixUp]:
+        """The classes that are most often taken for each other."""
+        return commonest_mix_ups(self.run.task, self.predictions)
+
+    def class_lines(self) -> list[ClassLine]:
+        """The table of classes."""
+        return class_lines(self.run.task, self.predictions, self.run.decision)
+
+    @cached_property
+    def training_rows(self) -> TrainingRows | str:
+        """The training table, read again, or else why it cannot be."""
+        if not self.has_time_for(HEAT_MAP_SECONDS + BIAS_SECONDS_PER_ROW * len(self.ids)):
+            command = f"`quora-han report {self.run.path}`"
+            return f"The time budget left no room for this. {command} adds it."
+        try:
+            return read_training_rows(self.run, self.ids, self.source)
+        except InputError as error:
+            if self.source or self.grouping != Grouping():  # The user asked for these sections.
+                raise
+            return f"This needs the training texts. {error}"
+
+    def examples(self, rows: list[int]) -> list[Example]:
+        """These rows' texts and answers, if the texts are at hand."""
+        if isinstance(self.training_rows, str):
+            return []
+        task = self.run.task
+        examples = []
+        texts = self.training_rows.questions.rows.take(rows).whole_texts()
+        for row, text in zip(rows, texts, strict=True):
+            targets, _, decided = self.predictions.take(np.array([row]))
+            answers = (in_words(task.shown_answer(values, 0)) for values in (targets, decided))
+            examples.append(Example(text, *answers))
+        return examples
 
     def config(self) -> str:
         """Every setting, as a config file."""
@@ -137,31 +194,22 @@ class Report:
     def bands(self) -> dict[str, list[Band]]:
         """The score by the number of tokens, and by the number of sentences."""
         run = self.run
-        content = io.BytesIO(run.files["lengths.npy"])
-        try:
-            tokens, sentences = np.load(content, allow_pickle=False).T
-        except (OSError, ValueError, EOFError) as error:
-            path = run.path / "lengths.npy"
-            raise InputError(f"{path}: cannot be read ({error}). Copy the run again.") from None
+        tokens, sentences = run.array("lengths.npy").T
         return {
             "Tokens": score_by_size(run.task, tokens, self.predictions),
             "Sentences": score_by_size(run.task, sentences, self.predictions),
         }
 
     def bias(self) -> tuple[list[GroupScore], str]:
-        """Each group's measures, and what to say instead if there are none."""
-        if not self.has_time_for(HEAT_MAP_SECONDS + BIAS_SECONDS_PER_ROW * len(self.ids)):
-            command = f"`quora-han report {self.run.path}`"
-            return [], f"The time budget left no room for this. {command} adds it."
-        try:
-            tables, questions, row_numbers = read_training_rows(self.run, self.ids, self.source)
-        except InputError as error:
-            if self.source or self.grouping != Grouping():  # The user asked for this section.
-                raise
-            return [], f"This needs the training texts. {error}"
+        """Each group's measures, and the finding in a sentence, or why there are no measures."""
+        if isinstance(self.training_rows, str):
+            return [], self.training_rows
+        tables, questions, row_numbers = self.training_rows
         values = self.grouping.column_values(tables.train.path, tables.settings, row_numbers)
         groups = self.grouping.groups(questions.texts, values)
-        return group_scores(self.predictions, groups), "No text holds a term of any group."
+        if not groups:
+            return [], "No text holds a term of any group."
+        return group_scores(self.predictions, groups), bias_finding(self.predictions, groups)
 
     def mistakes(self) -> tuple[list[Explanation], list[str]]:
         """The worst mistakes, as heat maps where that is possible, and notes for the reader."""
@@ -191,31 +239,47 @@ def score_by_size(task: Task, sizes: np.ndarray, predictions: Predictions) -> li
         own = predictions.take((low <= sizes) & (sizes <= high))
         name = f"{low}–{high}" if low < high else str(high)
         positives = int(np.count_nonzero(own.targets))
-        bands.append(Band(name, len(own.targets), positives, defined(task.score(own))))
+        bands.append(
+            Band(name, len(own.targets), positives, defined(task.score(own, task.band_metric)))
+        )
         low = high + 1
     return bands
 
 
 def calibration_caption(labels: np.ndarray, probabilities: np.ndarray) -> str:
-    """Whether the probabilities run high or low, in words.
+    """What the calibration chart shows: its furthest point on each side of the diagonal."""
 
-    A timid model errs both ways, so each half of the range is judged by itself.
-    """
-    halves = {"below 0.5": probabilities < 0.5, "above 0.5": probabilities >= 0.5}
-    sentences = []
-    for name, in_half in halves.items():
-        if not in_half.any():
-            continue
-        predicted = probabilities[in_half].mean()
-        observed = labels[in_half].mean()
-        standard_error = np.sqrt(predicted * (1 - predicted) / np.count_nonzero(in_half))
-        tolerance = max(NOTABLE_CALIBRATION_GAP, NOTABLE_STANDARD_ERRORS * standard_error)
-        if abs(predicted - observed) <= tolerance:
-            verdict = "are about right"
-        else:
-            verdict = "run high" if predicted > observed else "run low"
+    def gap(point: CalibrationBin) -> float:
+        return abs(point.observed - point.predicted)
+
+    def is_past_chance(point: CalibrationBin) -> bool:
+        standard_error = math.sqrt(point.predicted * (1 - point.predicted) / point.cases)
+        return gap(point) > NOTABLE_STANDARD_ERRORS * standard_error
+
+    def described(point: CalibrationBin) -> str:
+        return f"where the model said {point.predicted:.0%}, {point.observed:.0%} came true"
+
+    far = [
+        one for one in calibration_bins(labels, probabilities) if gap(one) > NOTABLE_CALIBRATION_GAP
+    ]
+    if not far:
+        return (
+            "The probabilities are about right: each comes true as often as it says, to within "
+            f"{NOTABLE_CALIBRATION_GAP}."
+        )
+    off = list(filter(is_past_chance, far))
+    sides = {
+        "low": [point for point in off if point.observed > point.predicted],
+        "high": [point for point in off if point.observed < point.predicted],
+    }
+    sentences = [
+        f"Some probabilities run {side}: {described(max(points, key=gap))}."
+        for side, points in sides.items()
+        if points
+    ]
+    if (furthest := max(far, key=gap)) not in off:
         sentences.append(
-            f"Probabilities {name} {verdict}: their mean is {predicted:.1%}; "
-            f"{observed:.1%} came true."
+            f"The furthest point of calibration may be chance: {described(furthest)}, but of "
+            f"only {furthest.cases:,}."
         )
     return " ".join(sentences)

@@ -13,7 +13,17 @@ import click
 from quora_han.cli.doctor import doctor
 from quora_han.cli.kaggle import bundle, kaggle
 from quora_han.cli.options import command, plugin_option
-from quora_han.cli.runs import compare, evaluate, explain, export, mistakes, predict, report, runs
+from quora_han.cli.runs import (
+    compare,
+    evaluate,
+    explain,
+    export,
+    mistakes,
+    predict,
+    report,
+    runs,
+    suggest,
+)
 from quora_han.cli.training import blend, embed, train, tune
 from quora_han.core.config import toml_value
 from quora_han.core.errors import InputError, RunError
@@ -144,6 +154,7 @@ def wrapped(text: str, indent: str = "") -> str:
         explain,
         report,
         mistakes,
+        suggest,
         runs,
         compare,
         blend,

@@ -6,7 +6,7 @@ Each imports its work only when it runs, so that `--help` stays quick.
 import json
 from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -24,24 +24,10 @@ from quora_han.cli.options import (
     vectors_option,
 )
 from quora_han.core.config import parse_overrides
-from quora_han.core.errors import InputError, brief_list
-from quora_han.core.files import is_stdout
+from quora_han.core.errors import InputError, RunError, brief_list
+from quora_han.core.files import is_stdout, write_output
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, text_columns
-
-if TYPE_CHECKING:
-    from quora_han.serving.predict import Scorer
-
-
-def run_or_model(path: Path, vectors: tuple[Path, ...]) -> "Scorer":
-    """Open a run's folder, or an exported model's file."""
-    if not path.exists():
-        raise InputError(f"{path}: not a run folder or a model's file, as nothing has that name.")
-    if path.is_dir():
-        return quora_han.load_run(path, vectors)
-    if vectors:
-        raise InputError(f"{path}: an exported model has its own vectors. Leave out --vectors.")
-    return quora_han.load_model(path)
 
 
 @command()
@@ -49,25 +35,43 @@ def run_or_model(path: Path, vectors: tuple[Path, ...]) -> "Scorer":
 @click.argument("file", type=PATH)
 @click.option("--out", type=FILE, default="-", help="The CSV to write. Default: stdout.")
 @click.option("--lines", is_flag=True, help="FILE has a text on each line, and no header.")
-@click.option("--threshold", type=float, help="In place of the one that training chose.")
+@click.option(
+    "--threshold",
+    type=float,
+    help="In place of the one that training chose. With many classes, abstain below it.",
+)
+@click.option(
+    "--top",
+    type=click.IntRange(1),
+    metavar="K",
+    help="Write the K likeliest classes, in place of a column for each.",
+)
+@click.option("--keep", multiple=True, metavar="A,B", help="Copy these columns of FILE. Repeats.")
 @vectors_option
 @shorthand_options("text", "pair")
 @reading_option
 @plugin_option()
 def predict(
-    run: Path, file: Path, out: Path, vectors: tuple[Path, ...], pairs: tuple[str, ...], **how: Any
+    run: Path,
+    file: Path,
+    out: Path,
+    lines: bool,
+    vectors: tuple[Path, ...],
+    pairs: tuple[str, ...],
+    **form: Any,
 ) -> None:
     """Score a table of texts with a run or an exported model.
 
     FILE may be - for stdin. Answers then come as the rows do.
     """
-    from quora_han.serving.predict import predict_file
+    from quora_han.serving.predict import AnswerForm, predict_file
     from quora_han.training.outputs import check_output
+    from quora_han.training.run import as_scorer
 
-    model = run_or_model(run, vectors)
+    model = as_scorer(run, vectors)
     check_output(out, model, [file, *vectors])
     try:
-        rows = predict_file(model, file, out, parse_overrides(pairs), **how)
+        rows = predict_file(model, file, out, parse_overrides(pairs), lines, AnswerForm(**form))
     except BrokenPipeError:  # The reader has all that it wants, as `head` has.
         return
     if not is_stdout(out):
@@ -106,7 +110,7 @@ def export(
 
 
 @command()
-@click.argument("run", type=PATH)
+@click.argument("run", type=PATH, metavar="RUN_OR_MODEL")
 @click.argument("text")
 @click.argument("second", required=False)
 @click.option(
@@ -133,11 +137,16 @@ def explain(
     html: Path | None,
     vectors: tuple[Path, ...],
 ) -> None:
-    """Show a question's attention, and each word's effect. SECOND is for a run on pairs."""
-    from quora_han.analysis.explanation import print_explanation, write_heat_map
-    from quora_han.training.outputs import check_output
+    """Show how each word of a text moves the answer.
 
-    loaded = quora_han.load_run(run, vectors)
+    A run with attention shows that too. SECOND is for a model of pairs.
+    """
+    from quora_han.analysis.pages import render
+    from quora_han.analysis.terminal import print_explanation
+    from quora_han.training.outputs import check_output
+    from quora_han.training.run import as_scorer
+
+    loaded = as_scorer(run, vectors)
     if html:
         check_output(html, loaded, vectors)
     texts = [text] if second is None else [text, second]
@@ -145,7 +154,7 @@ def explain(
         loaded, named_cells(loaded.settings, texts, features), class_name
     )
     if html:
-        write_heat_map(explanation, html)
+        write_output(html, render("explanation_page.html", explanation=explanation))
         log.info("wrote %s", html)
     if as_json:
         click.echo(json.dumps(explanation.to_dict(), indent=1))
@@ -190,7 +199,7 @@ def report(run: Path, out: Path | None, vectors: tuple[Path, ...], **how: Any) -
 @plugin_option()
 def mistakes(run: Path, out: Path, source: Path | None) -> None:
     """Write every out-of-fold mistake with its text, the worst first."""
-    from quora_han.analysis.evaluation import write_mistakes
+    from quora_han.analysis.mistakes import write_mistakes
 
     wrong, doubted = write_mistakes(quora_han.load_run(run), out, source)
     click.echo(
@@ -203,13 +212,13 @@ def mistakes(run: Path, out: Path, source: Path | None) -> None:
 @plugin_option()
 def runs(folder: Path) -> None:
     """List the runs in DIR, by default runs/, with the settings that differ."""
-    from quora_han.analysis.comparison import list_runs
+    from quora_han.analysis.listing import list_runs
 
     click.echo(list_runs(folder))
 
 
 @command()
-@click.argument("run", type=PATH)
+@click.argument("run", type=PATH, metavar="RUN_OR_MODEL")
 @click.argument("file", type=PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @terms_option
@@ -226,18 +235,86 @@ def evaluate(
     pairs: tuple[str, ...],
     **how: Any,
 ) -> None:
-    """Score a run on a labelled table, with an interval and each group's bias."""
+    """Score a run or an exported model on a labelled table."""
     from quora_han.analysis.bias import Grouping
     from quora_han.analysis.evaluation import evaluate_file, evaluation_summary
+    from quora_han.training.run import as_scorer
 
-    loaded = quora_han.load_run(run, vectors)
-    result = evaluate_file(loaded, file, parse_overrides(pairs), Grouping(**how))
-    click.echo(json.dumps(result, indent=1) if as_json else evaluation_summary(result))
+    grouping = Grouping(**how)
+    result = evaluate_file(as_scorer(run, vectors), file, parse_overrides(pairs), grouping)
+    click.echo(json.dumps(result, indent=1) if as_json else evaluation_summary(result, grouping))
 
 
 @command()
-@click.argument("folders", type=PATH, nargs=-1, required=True, metavar="RUNS...")
+@click.argument("paths", type=PATH, nargs=-1, required=True, metavar="RUNS...")
+@click.option(
+    "--on",
+    "table",
+    type=PATH,
+    metavar="FILE",
+    help="Score runs or exported models on this labelled table.",
+)
+@click.option("--fail-if-worse", is_flag=True, help="Exit with 1 if one is clearly worse.")
+@vectors_option
+@shorthand_options("text", "pair", "label")
+@reading_option
 @plugin_option()
-def compare(folders: tuple[Path, ...]) -> None:
+def compare(
+    paths: tuple[Path, ...],
+    table: Path | None,
+    fail_if_worse: bool,
+    vectors: tuple[Path, ...],
+    pairs: tuple[str, ...],
+) -> None:
     """Set runs beside the first, and tell progress from noise."""
-    click.echo(quora_han.compare(*folders))
+    if vectors and not table:
+        raise click.UsageError("--vectors is for scoring a table. Name one with --on.")
+    models = [
+        quora_han.load_run(path, vectors) if vectors and path.is_dir() else path for path in paths
+    ]
+    comparison = quora_han.compare(*models, on=table, **parse_overrides(pairs))
+    click.echo(comparison)
+    worse = comparison.scores.index[comparison.scores["verdict"] == "worse"].tolist()
+    if fail_if_worse and worse:
+        raise RunError(f"clearly worse than {paths[0]}: {brief_list(worse)}.")
+
+
+@command()
+@click.argument("run", type=PATH, metavar="RUN_OR_MODEL")
+@click.argument("file", type=PATH)
+@click.option(
+    "--rows", type=click.IntRange(1), default=200, show_default=True, help="How many to pick."
+)
+@click.option("--out", type=FILE, default="-", help="The CSV to write. Default: stdout.")
+@click.option(
+    "--skip",
+    type=PATH,
+    multiple=True,
+    metavar="FILE",
+    help="Leave out this table's texts, as those of training are. Repeats.",
+)
+@vectors_option
+@shorthand_options("text", "pair")
+@reading_option
+@plugin_option()
+def suggest(
+    run: Path,
+    file: Path,
+    rows: int,
+    out: Path,
+    skip: tuple[Path, ...],
+    vectors: tuple[Path, ...],
+    pairs: tuple[str, ...],
+) -> None:
+    """Pick the rows of a table that are most worth labelling next.
+
+    Fill in their labels, and pass the file to `train --extra-train`.
+    """
+    from quora_han.analysis.suggest import write_suggestions
+    from quora_han.training.outputs import check_output
+    from quora_han.training.run import as_scorer
+
+    model = as_scorer(run, vectors)
+    check_output(out, model, [file, *skip, *vectors])
+    picked = write_suggestions(model, file, out, rows, parse_overrides(pairs), skip)
+    click.echo(f"{out}: {picked:,} rows to label", err=is_stdout(out))

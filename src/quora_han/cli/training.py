@@ -87,6 +87,7 @@ def train(
 ) -> None:
     """Cross-validate, choose the threshold and write the submission."""
     from quora_han.training.local import default_settings
+    from quora_han.training.results import aligned
 
     folder = chosen_input(input_dir, sample)
     # `make submit` is for Quora's contest first, and that bars the encoder of the preset `quick`.
@@ -111,7 +112,7 @@ def train(
     )
     click.echo(run.summary())
     if not no_report and (page := report_if_possible(run, started)):
-        click.echo(f"report                 {page}")
+        click.echo(aligned([("report", str(page))]))
     if folder == SAMPLE:
         click.echo(SAMPLE_NOTICE)
 

@@ -195,7 +195,8 @@ class RunSettings:
         "The probability that makes a prediction positive. `auto` is the metric's exact optimum "
         "on out-of-fold rows. `smooth`, in every preset but `han`, is the optimum of that curve "
         "smoothed by a logistic kernel 0.25 wide in log-odds, which luck moves less. "
-        "`precision:` and `recall:` take any rate to aim for.",
+        "`precision:` and `recall:` take any rate to aim for. With many classes, a number or "
+        "`precision:` makes `predict` abstain where it is less sure.",
         see="your-data.md#before-you-deploy",
         kind=float,
         within=(0, 1),
@@ -323,7 +324,7 @@ class RunSettings:
         "What joins several labels in a cell, such as `,`. `auto` follows from the cells, and "
         "`none` takes each cell whole, as the name of one class.",
         see="your-data.md#labels",
-        traits=Trait.LABELS,
+        traits=Trait.LABELS | Trait.EXPORTED_FOR_RUN,
         check=check_separator,
         kw_only=True,
         absent_in_v2="auto",
@@ -334,7 +335,7 @@ class RunSettings:
         "The spellings that mean a row has no label, in any letter case. Such a row is set aside, "
         "as is one with an empty class. Your list replaces this one.",
         see="your-data.md#labels",
-        traits=Trait.LABELS,
+        traits=Trait.LABELS | Trait.EXPORTED_FOR_RUN,
         kind=str,
         each=(0, 100),
         check=check_label,

@@ -17,7 +17,7 @@ from quora_han.core.errors import InputError
 from quora_han.core.files import Json
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
-from quora_han.data.rows import Rows
+from quora_han.data.rows import Rows, copy_hashes
 from quora_han.tasks.task import Task
 
 # A row that no fold scores has one of these in place of its fold.
@@ -102,6 +102,8 @@ class Dataset:
     folds: np.ndarray  # (rows,): the fold that scores each row, or its kind, such as TEST_ROW.
     weights: np.ndarray = field(default_factory=lambda: np.empty(0))  # Of the labelled rows only.
     groups: np.ndarray | None = None  # A number for each labelled row's group, if there are any.
+    # The `copy_hashes` of the labelled rows.
+    labelled_hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint32))
     chosen: Json = field(default_factory=dict)  # The column settings that were inferred.
     sources: list[InputFile] = field(default_factory=list)
     blank: BlankRows = field(default_factory=lambda: BlankRows(train=[], test=[]))
@@ -182,14 +184,16 @@ def dataset_of(
     labelled = (train, *extras)
     rows = sum((part.rows for part in (*extras, test)), train.rows)
     no_targets = np.zeros((len(test.ids), task.outputs), np.int8)
-    targets = np.concatenate([*(part.targets for part in labelled), no_targets])
+    own_targets = [widened(part.targets, task.outputs) for part in labelled]
+    targets = np.concatenate([*own_targets, no_targets])
     weights = np.concatenate(
         [np.ones(len(part.ids)) if part.weights is None else part.weights for part in labelled]
     )
 
-    scored = task.scored_targets(train.targets)
+    scored = task.scored_targets(own_targets[0])
     task = task.fitted_to(scored)
-    firsts = first_copies(train.rows, scored)
+    keys = [part.rows.copy_keys() for part in labelled]
+    firsts = first_copies(keys[0], scored)
     extra_rows = sum(len(part.ids) for part in extras)
     folds = np.concatenate(
         [
@@ -202,12 +206,18 @@ def dataset_of(
     log.info("rows: %s, %d extra, %d test", training_rows, extra_rows, len(test.ids))
 
     dataset = Dataset(task, train.ids, test.ids, rows, targets, folds, weights)
+    dataset.labelled_hashes = copy_hashes(chain(*keys))
     if train.groups is not None:
         names = np.concatenate([part.groups for part in labelled if part.groups is not None])
         dataset.groups = np.unique(names, return_inverse=True)[1]
     if settings.identity_weight != 1:
         weigh_identity_rows(dataset, settings.identity_weight)
     return dataset
+
+
+def widened(values: np.ndarray, outputs: int) -> np.ndarray:
+    """An array of (rows, outputs), with zeros for the classes that were added after it was made."""
+    return np.pad(values, ((0, 0), (0, outputs - values.shape[1])))
 
 
 def weigh_identity_rows(dataset: Dataset, weight: float) -> None:
@@ -224,14 +234,12 @@ def weigh_identity_rows(dataset: Dataset, weight: float) -> None:
     say("identity_weight: %d negative rows name a group, and weigh %g", len(negative), weight)
 
 
-def first_copies(rows: Rows, targets: np.ndarray) -> np.ndarray:
-    """For each row, the number of the first row that has the same text."""
+def first_copies(keys: list[str], targets: np.ndarray) -> np.ndarray:
+    """For each row, the number of the first row that has the same of `Rows.copy_keys`."""
     first_with: dict[str | int, int] = {}
     # An empty text gives nothing away, so its row's number stands in for its key.
-    firsts = np.array(
-        [first_with.setdefault(key or row, row) for row, key in enumerate(rows.copy_keys())]
-    )
-    if copies := len(rows) - len(first_with):
+    firsts = np.array([first_with.setdefault(key or row, row) for row, key in enumerate(keys)])
+    if copies := len(keys) - len(first_with):
         conflicts = np.count_nonzero((targets != targets[firsts]).any(axis=1))
         log.info("copies: %d rows repeat a text, %d with a conflicting label", copies, conflicts)
     return firsts

@@ -35,6 +35,7 @@ from quora_han.data.side_columns import with_side_columns
 from quora_han.data.submission import Sample, SampleSubmission
 from quora_han.data.table_files import class_folders
 from quora_han.data.tables import read_columns
+from quora_han.tasks.labels import describe_new_classes
 from quora_han.tasks.task import Task
 
 # The name of a file or folder with rows that were set apart for validation.
@@ -59,7 +60,13 @@ def read_inputs(
     extras = []
     for path in distinct_files(extra_train):
         table = TablePreview(path, named_columns(settings), settings, whole=True)
-        extra, _ = tables.labelled(table, task)
+        known = task.classes
+        extra, task = tables.labelled(table, task)
+        if new := describe_new_classes(task, known, extra.targets):
+            log.warning(
+                f"{path} adds classes that the training table lacks: {new}. They are learned, but "
+                "no fold scores them. If one is a slip, correct it"
+            )
         sources.append(InputFile("extra", path, len(extra.ids)))
         extras.append(without_leaks(extra, train))
 

@@ -26,7 +26,7 @@ from quora_han.data.rows import (
     other_cells,
 )
 from quora_han.data.table_files import TableFile
-from quora_han.data.tables import line_word, read_table, table_member
+from quora_han.data.tables import WantedColumns, line_word, read_table, table_member
 from quora_han.data.targets import read_targets
 from quora_han.tasks.task import RowLocator, Task
 
@@ -41,16 +41,17 @@ DECIMAL_COMMA = r"(?<=^0),|,(?!\d{3}\b)"
 
 
 def identified_rows(
-    path: Path, settings: RunSettings, *keys: str
+    path: Path, settings: RunSettings, *keys: str, also: WantedColumns = ()
 ) -> Iterator[tuple[int, str, Sequence[str]]]:
     """Yield each row's line, id and values, and refuse an id that is missing or repeated.
 
-    The values are those of the columns that the settings `keys` name, and then the id column's.
-    Without an id column, the rows are numbered from 0.
+    The values are those of the columns that the settings `keys` name, of those that are `also`
+    wanted, and then the id column's. Without an id column, the rows are numbered from 0.
     """
-    if settings.id_column:
-        keys = (*keys, "id_column")
     wanted = [(key, name) for key in keys for name in column_names(getattr(settings, key))]
+    wanted += also
+    if settings.id_column:
+        wanted.append(("id_column", settings.id_column))
     rows = read_table(path, wanted, settings)
     if not settings.id_column:
         for number, (line, values) in enumerate(rows):
@@ -72,14 +73,16 @@ def identified_rows(
         yield line, question_id, values
 
 
-def text_rows(path: Path, settings: RunSettings, *keys: str) -> Iterator[TextRow]:
+def text_rows(
+    path: Path, settings: RunSettings, *keys: str, also: WantedColumns = ()
+) -> Iterator[TextRow]:
     """`identified_rows` with each row's text, for which several text columns are joined.
 
     The values start with the row's `other_cells`: any second text, and any side columns.
     """
     text_key = "pair_columns" if settings.pair_columns else "text_column"
     joined = 1 if settings.pair_columns else len(column_names(settings.text_column))
-    rows = identified_rows(path, settings, text_key, "feature_columns", *keys)
+    rows = identified_rows(path, settings, text_key, "feature_columns", *keys, also=also)
     for line, question_id, values in rows:
         text = values[0] if joined == 1 else joined_text(values[:joined])
         longest = max(text, values[1], key=len) if settings.pair_columns else text
@@ -94,7 +97,7 @@ def rows_of_chunk(chunk: list[TextRow], settings: RunSettings) -> Rows:
     return Rows.of(settings, [text for _, _, text, _ in chunk], columns)
 
 
-def line_rows(path: Path, settings: RunSettings, *_: str) -> Iterator[TextRow]:
+def line_rows(path: Path, settings: RunSettings) -> Iterator[TextRow]:
     """`text_rows` for a file with a text on each line. Blank lines count, and ids start at 0.
 
     Only a line feed ends a line, as for `wc -l` and `paste`, so each gets exactly one answer.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self, TypeAlias, TypeVar
+from zlib import crc32
 
 import numpy as np
 
@@ -102,6 +103,15 @@ class Rows:
         for chunk in sized_chunks(zip(*self.columns(), strict=True), cells_size, max_chars):
             yield self.part(slice(start, start + len(chunk)))
             start += len(chunk)
+
+
+def copy_hashes(keys: Iterable[str]) -> np.ndarray:
+    """A CRC-32 of each of some `Rows.copy_keys`, by which a model knows a text that it trained on.
+
+    Apostrophes are left out, since a table that we write for a spreadsheet may gain some.
+    """
+    hashes = (crc32(key.replace("'", "").encode(errors="replace")) for key in keys)
+    return np.fromiter(hashes, np.uint32)
 
 
 def text_numbers(rows: np.ndarray, texts_per_row: int) -> np.ndarray:

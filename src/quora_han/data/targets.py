@@ -10,7 +10,13 @@ from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.table_files import column_key
-from quora_han.tasks.catalog import TASKS, asked_task_name, task_of_fractions, task_of_labels
+from quora_han.tasks.catalog import (
+    TASKS,
+    asked_task_name,
+    check_class_count,
+    task_of_fractions,
+    task_of_labels,
+)
 from quora_han.tasks.label_cells import read_label_cells
 from quora_han.tasks.labels import JOINER, NO_WORDS, label_key
 from quora_han.tasks.multilabel import Multilabel
@@ -28,7 +34,10 @@ class Targets(NamedTuple):
 def read_targets(
     columns: LabelColumns, locate: RowLocator, settings: RunSettings, task: Task | None = None
 ) -> Targets:
-    """Read the columns that the setting `label_column` names. Without a `task`, they decide one."""
+    """Read the columns that the setting `label_column` names.
+
+    Without a `task`, they decide one. A given task comes back with any new classes after its own.
+    """
     if task and len(columns) > 1:
         columns = in_class_order(columns, column_names(settings.label_column), task.classes)
     known = task.classes if task else ()
@@ -52,6 +61,9 @@ def read_targets(
         )
     if task is None:
         task = task_of_labels(cells, locate, settings, task_name)
+    else:
+        task = task.with_classes_in(cells)
+        check_class_count(task.classes)
 
     if task.needs_every_column:
         is_empty = np.any([rows_with(column, {""}) for column in cells], axis=0)

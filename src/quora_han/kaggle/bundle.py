@@ -58,6 +58,7 @@ LOCAL_ONLY = (
     "classifier",
     "cli",
     "data.frames",
+    "data.spreadsheet",
     "estimator",
     "regressor",
     "serving",

@@ -4,6 +4,7 @@ model.json     The header: the task, the blend, the members and the names of the
 members/NAME/  A member's graphs or tables.
 vectors/N/     The Nth vector set, cut down to the likely words and kept in fewer bits.
 encoders/ID/   A frozen encoder, however many members read with it.
+labelled.npy   A hash of each text that the model was trained on.
 """
 
 import json
@@ -29,6 +30,7 @@ from quora_han.models.learner import Parts
 
 MODEL_VERSION = 2
 MODEL_HEADER = "model.json"
+LABELLED_HASHES = "labelled.npy"
 VECTOR_SCALES = "scales.npy"
 SCALED_PEAK = 127  # A vector's largest number is scaled to this, the most that int8 holds.
 SMALLEST_PEAK = 1e-30  # Keeps the scale of an all-zero vector above zero.

@@ -26,14 +26,15 @@ from quora_han.models.encoder_sources import open_network
 from quora_han.models.features import Texts, shared
 from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
 from quora_han.serving.file import (
+    LABELLED_HASHES,
     MODEL_HEADER,
     MODEL_VERSION,
     ModelHeader,
     PartReader,
     compact_store,
 )
-from quora_han.serving.members import MEMBER_KINDS
-from quora_han.serving.predict import Scorer
+from quora_han.serving.members import MEMBER_KINDS, Networks
+from quora_han.serving.scorer import MemberView, Scorer
 from quora_han.tasks.blend import Blend
 from quora_han.tasks.catalog import named_task
 
@@ -48,8 +49,8 @@ cached_split_chunk = lru_cache(CACHED_SPLITS)(split_chunk)
 def load_model(path: Path | str) -> "Model":
     """Open a file that `quora-han export` wrote.
 
-    The model offers `predict_proba`, `predict` and `classes`. Opening it runs no code from the
-    file, and a missing or damaged file raises InputError.
+    The model offers `predict_proba`, `predict`, `decide`, `best_classes` and `classes`. Opening it
+    runs no code from the file, and a missing or damaged file raises InputError.
     """
     path = Path(path)
     if not path.is_file():
@@ -81,11 +82,14 @@ class Model(Scorer):
     def __init__(self, path: Path, parts: PartReader) -> None:
         header: ModelHeader = parts.json(MODEL_HEADER)
         check_version(path, header["format_version"], MODEL_VERSION)
-        self.path = path.resolve()
+        self.origin = path
+        self.file = path.resolve()
         self.classes = list(header["classes"])
         self.threshold = header["threshold"]
         self.prior = header.get("prior")
         self.inputs = header.get("inputs", [])
+        has_hashes = LABELLED_HASHES in parts
+        self.labelled = parts.array(LABELLED_HASHES) if has_hashes else np.empty(0, np.uint32)
         self.settings = Settings(**header["reading"])
         self.task = named_task(
             header["task"], tuple(self.classes), self.settings, header.get("units")
@@ -113,18 +117,29 @@ class Model(Scorer):
             encoder.files = {}  # Its network has loaded, and has its own copy of the weights.
 
     def __repr__(self) -> str:
-        return f"load_model({str(self.path)!r})"
+        return f"load_model({str(self.file)!r})"
 
     def __reduce__(self) -> tuple[Callable[[Path], "Model"], tuple[Path]]:
-        return load_model, (self.path,)
+        return load_model, (self.file,)
 
     def holds(self, path: Path) -> bool:
         """Whether `path` is the model's own file."""
-        return path.resolve() == self.path
+        return path.resolve() == self.file
 
     def input_digests(self) -> list[str]:
         """Those in the header. A version 1 model has none."""
         return self.inputs
+
+    def labelled_hashes(self) -> np.ndarray:
+        """Those in the file."""
+        return self.labelled
+
+    def member_views(self) -> list[MemberView]:
+        """The graphs give only logits, so no member has attention to show."""
+        return [
+            MemberView(member, isinstance(predictor, Networks))
+            for member, predictor in zip(self.members, self.predictors, strict=True)
+        ]
 
     def texts(self, rows: Rows) -> Texts:
         """Wrap the rows for the members to read, in the quickest way for their number."""

@@ -1,10 +1,12 @@
-"""Predicting, as a run and an exported model both do it: from a list of texts, or from a file."""
+"""The `predict` command: a table of answers for a file or a pipe of any size."""
 
 import csv
 import io
-from abc import ABC, abstractmethod
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -12,7 +14,7 @@ import numpy as np
 
 from quora_han.core.errors import InputError, brief_list
 from quora_han.core.files import Json, is_stream, user_output
-from quora_han.core.logs import log_only_to, progress_bar
+from quora_han.core.logs import log, log_only_to, progress_bar
 from quora_han.core.settings import RunSettings, Trait, setting_names, text_columns
 from quora_han.data.columns import log_columns, with_columns_of_run
 from quora_han.data.questions import (
@@ -22,82 +24,27 @@ from quora_han.data.questions import (
     rows_of_chunk,
     text_rows,
 )
-from quora_han.data.rows import GivenRows, Rows, cells_size, checked_rows, other_cells, sized_chunks
+from quora_han.data.rows import Rows, cells_size, other_cells, sized_chunks
+from quora_han.data.spreadsheet import as_text
 from quora_han.data.table_files import is_pipe, opened_pipe
-from quora_han.models.features import Texts
-from quora_han.tasks.blend import Blend
-from quora_han.tasks.task import Cells, Task, Thresholds
+from quora_han.serving.scorer import Scorer
+from quora_han.tasks.task import Cells
 
 READING_SETTINGS = setting_names(Trait.READING)
 
 
-def as_thresholds(threshold: float | list[float] | None) -> Thresholds:
-    """A stored threshold as an array, with one for each output or none at all."""
-    return np.array([] if threshold is None else threshold, float, ndmin=1)
+@dataclass(frozen=True)
+class AnswerForm:
+    """What the user asks of the output, beside its usual columns."""
 
+    threshold: float | None = None  # In place of the model's own.
+    top: int | None = None  # So many of the likeliest classes, in place of a column for each.
+    keep: tuple[str, ...] = ()  # The input's columns to copy. One entry may list several, as A,B.
 
-class Scorer(ABC):
-    """A finished model. It blends its members and decides, a chunk of texts at a time."""
-
-    classes: list[str]
-    threshold: float | list[float] | None  # A list for labels. None where the likeliest class wins.
-    prior: list[float] | None  # The answer for a text without words. A version 1 run has none.
-    task: Task
-    blend: Blend
-    settings: RunSettings
-    chunk_chars: int | None = None  # The size of a chunk, if it is not the usual one.
-
-    @abstractmethod
-    def texts(self, rows: Rows) -> Texts:
-        """The rows, ready for the members to make their features of."""
-
-    @abstractmethod
-    def member_probabilities(self, texts: Texts) -> np.ndarray:
-        """Each member's mean over its models, (texts, outputs, members)."""
-
-    def holds(self, path: Path) -> bool:
-        """Whether writing to `path` would damage the model."""
-        return False
-
-    def input_paths(self) -> list[Path]:
-        """Where the files that training read were, as far as the model knows."""
-        return []
-
-    def input_digests(self) -> list[str]:
-        """The SHA-256 of each table that training read, as far as the model knows."""
-        return []
-
-    @property
-    def decision(self) -> Thresholds:
-        """`threshold` in the form that the task decides by."""
-        return as_thresholds(self.threshold)
-
-    def predict_proba(self, texts: GivenRows) -> np.ndarray:
-        """Each text's probability of being positive, or a column for each of `classes`.
-
-        A model with a pair or side columns takes a DataFrame or a list of dicts, and one with only
-        a pair a list of tuples too. A regression gives its estimates, before any cut points.
-        """
-        return self.task.squeeze(self.probabilities(texts))
-
-    def predict(self, texts: GivenRows) -> np.ndarray:
-        """For each text: 1 or 0 of two classes, its class, its labels joined by `|`, or numbers."""
-        return self.task.predictions(self.task.decide(self.probabilities(texts), self.decision))
-
-    def probabilities(self, texts: GivenRows) -> np.ndarray:
-        """The same as `predict_proba`, but always (texts, outputs)."""
-        return self.blended(texts, self.member_probabilities)
-
-    def blended(self, texts: GivenRows, members: Callable[[Texts], np.ndarray]) -> np.ndarray:
-        """The blend, (texts, outputs), of the probabilities that `members` gives for each chunk."""
-        parts = [np.empty((0, self.task.outputs))]
-        for rows in checked_rows(texts, self.settings).chunks(self.chunk_chars):
-            chunk = self.texts(rows)
-            probabilities = self.blend(members(chunk))
-            if self.prior:
-                probabilities[chunk.blank_rows()] = self.prior
-            parts.append(probabilities)
-        return np.concatenate(parts)
+    def kept_columns(self) -> list[str]:
+        """Each column's name, once."""
+        names = (name.strip() for entry in self.keep for name in entry.split(","))
+        return list(dict.fromkeys(filter(None, names)))
 
 
 def predict_file(
@@ -106,46 +53,117 @@ def predict_file(
     out: Path,
     overrides: Json,
     lines: bool = False,
-    threshold: float | None = None,
+    form: AnswerForm | None = None,
 ) -> int:
     """Write each row's id, probabilities and prediction, and return the number of rows.
 
     `source` is a table of any size, or with `lines` a text on each line. It may be a pipe, and the
     answers then come as the rows do. `overrides` are settings that say how to read it.
     """
-    thresholds = scorer.decision if threshold is None else scorer.task.thresholds_at(threshold)
+    form = form or AnswerForm()
+    table = AnswerTable(scorer, form, is_for_spreadsheets=not is_stream(out))
     if lines and other_cells(scorer.settings):
         names = brief_list([*text_columns(scorer.settings), *scorer.settings.feature_columns])
         raise InputError(f"This model reads the columns {names}. Pass a table, without --lines.")
+    if lines and form.keep:
+        raise InputError("--keep copies columns, and a file of lines has none. Pass a table.")
     is_piped = is_pipe(source)
     with ExitStack() as stack:
         if is_piped:
             source = stack.enter_context(opened_pipe(source, once=lines))
-        read_rows: Callable[[Path, RunSettings], Iterable[TextRow]]
+        read_rows: Callable[[], Iterable[TextRow]]
         if lines:
             check_overrides(overrides, ["encoding"])
-            settings = RunSettings(**overrides)
-            read_rows = line_rows
+            read_rows = partial(line_rows, source, RunSettings(**overrides))
         else:
             settings = reading_settings(scorer, source, overrides, READING_SETTINGS)
-            read_rows = text_rows
+            kept = [("--keep", name) for name in table.kept]
+            read_rows = partial(text_rows, source, settings, also=kept)
         # A first pass over a file finds any fault in seconds, before the slow work.
         with log_only_to():  # The second pass gives the same warnings.
-            total = None if is_piped else sum(1 for _ in read_rows(source, settings))
+            total = None if is_piped else sum(1 for _ in read_rows())
 
         file = stack.enter_context(user_output(out))
         bar = None
         if not is_stream(out):  # There it would be mixed up with the answers.
             bar = stack.enter_context(progress_bar("predict", total, unit="row"))
-        write_rows(file, [list(answer_table(scorer, [], thresholds))])
+        write_rows(file, [table.header])
         in_chunks = chunks_as_they_come if is_piped else sized_chunks
         done = 0
-        for chunk in in_chunks(read_rows(source, settings), row_size):
-            write_rows(file, zip(*answer_table(scorer, chunk, thresholds).values(), strict=True))
+        for chunk in in_chunks(read_rows(), row_size):
+            write_rows(file, zip(*table.columns(chunk), strict=True))
             done += len(chunk)
             if bar is not None:
                 bar.update(len(chunk))
+    if table.escaped_cells:
+        log.warning(
+            f"{out}: {table.escaped_cells:,} kept cells gained an apostrophe, so that a "
+            "spreadsheet does not run them as formulas. For exact copies, write to a pipe"
+        )
     return done
+
+
+class AnswerTable:
+    """The output, a chunk of rows at a time: the id, any kept columns, and then the answers."""
+
+    def __init__(self, scorer: Scorer, form: AnswerForm, is_for_spreadsheets: bool) -> None:
+        self.scorer = scorer
+        self.form = form
+        self.kept = form.kept_columns()
+        self.is_for_spreadsheets = is_for_spreadsheets
+        self.escaped_cells = 0
+        self.thresholds = scorer.decision
+        if form.threshold is not None:
+            self.thresholds = scorer.task.thresholds_at(form.threshold)
+
+        answer_names = list(self.answers([]))
+        if taken := [name for name in self.kept if name in answer_names]:
+            raise InputError(
+                f"--keep {taken[0]}: the output has a column of that name already. Rename it in "
+                "the input."
+            )
+        # A kept `qid` is the input's own, so it stands in for the one that would be added.
+        self.adds_ids = "qid" not in self.kept
+        self.header = [*(["qid"] if self.adds_ids else []), *self.kept, *answer_names]
+
+    def columns(self, rows: list[TextRow]) -> list[Cells]:
+        """The cells of these rows, for each name in `header`."""
+        columns: list[Cells] = [[row_id for _, row_id, _, _ in rows]] if self.adds_ids else []
+        first = other_cells(self.scorer.settings)
+        for place in range(first, first + len(self.kept)):
+            columns.append(self.copied([values[place] for *_, values in rows]))
+        return [*columns, *self.answers(rows).values()]
+
+    def copied(self, cells: list[str]) -> list[str]:
+        """A kept column as it is written."""
+        if not self.is_for_spreadsheets:
+            return cells
+        safe = list(map(as_text, cells))
+        self.escaped_cells += sum(map(operator.ne, safe, cells))
+        return safe
+
+    def answers(self, rows: list[TextRow]) -> dict[str, Cells]:
+        """The model's own columns, by name."""
+        task = self.scorer.task
+        probabilities = self.scorer.probabilities(rows_of_chunk(rows, self.scorer.settings))
+        decided = task.decide_or_abstain(probabilities, self.thresholds)
+        if not self.form.top:
+            return task.output_table(probabilities, decided)
+        names, values = task.best_classes(probabilities, self.form.top)
+        if not names.shape[1]:
+            raise InputError(f"--top ranks classes, and a {task.name} has none. Leave it out.")
+        table: dict[str, Cells] = {}
+        for place in range(names.shape[1]):
+            table[f"top{place + 1}"] = names[:, place].tolist()
+            table[f"top{place + 1}_probability"] = values[:, place].tolist()
+        return table | {"prediction": task.predictions(decided).tolist()}
+
+
+def probabilities_with_progress(scorer: Scorer, rows: Rows) -> np.ndarray:
+    """`Scorer.probabilities`, with a progress bar if it takes a while."""
+    chunks = list(rows.chunks())
+    bar = progress_bar("predict", len(chunks), iterable=chunks, unit="chunk", delay=1)
+    return np.concatenate(list(map(scorer.probabilities, bar)))
 
 
 def reading_settings(
@@ -178,14 +196,6 @@ def row_size(row: TextRow) -> int:
     """The size of a row's cells, by which a chunk fills."""
     _, _, text, others = row
     return cells_size([text, *others])
-
-
-def answer_table(scorer: Scorer, rows: list[TextRow], thresholds: Thresholds) -> dict[str, Cells]:
-    """The output's columns for these rows, by name. With no rows, it only shows the header."""
-    ids = [row_id for _, row_id, _, _ in rows]
-    probabilities = scorer.probabilities(rows_of_chunk(rows, scorer.settings))
-    decided = scorer.task.decide(probabilities, thresholds)
-    return {"qid": ids, **scorer.task.output_table(probabilities, decided)}
 
 
 def write_rows(file: IO[bytes], rows: Iterable[Iterable[object]]) -> None:

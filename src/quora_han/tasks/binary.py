@@ -181,7 +181,7 @@ class Binary(SigmoidOutputs):
         return 1
 
     def output_name(self, output: int) -> str | None:
-        """An explanation speaks of positive and negative, so it needs no name."""
+        """The only output needs no name."""
         return None
 
     def confusion_matrix(self, predictions: Predictions) -> list[list[int]]:
@@ -190,7 +190,7 @@ class Binary(SigmoidOutputs):
         return np.bincount(cells, minlength=4).reshape(2, 2).tolist()
 
     def class_titles(self, settings: RunSettings) -> tuple[str, str]:
-        """What the report calls the negative and the positive rows."""
+        """What a reader is shown for the negative and the positive class."""
         negative, positive = self.classes
         has_quora_label = settings.label_column == RunSettings.label_column
         if has_quora_text(settings) and has_quora_label and self.classes == ("0", "1"):

@@ -77,8 +77,10 @@ def fit_blend(
     from scipy.optimize import minimize  # An exported model runs without SciPy.
 
     members = probabilities.shape[-1]
-    if members == 1 and not task.metrics[task.metric].needs_calibration:
-        return Blend([1.0], 0.0, task)
+    if members == 1:
+        if not task.needs_calibration:
+            return Blend([1.0], 0.0, task)
+        prior = BlendPrior(np.ones(1))  # Or a few rows that are all right would make it certain.
     # The text's members bring each output's base rate, so a side member adds only its news.
     side = list(prior.side_members)
     base_rates = task.initial_logits(targets)

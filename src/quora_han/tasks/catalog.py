@@ -46,12 +46,7 @@ def named_task(
 
     `stored` is what `Task.stored` gave, for a task that is opened again.
     """
-    if len(classes) > MAX_CLASSES:
-        raise InputError(
-            f"The labels have {len(classes):,} classes, past the limit of {MAX_CLASSES:,}. "
-            "Check the setting label_column, or merge the rare classes. If they are amounts, pass "
-            "--metric rmse."
-        )
+    check_class_count(classes)
     kind = TASKS[name]
     metric = kind.default_metric if settings.metric == "auto" else settings.metric
     if metric not in kind.metrics:
@@ -59,6 +54,16 @@ def named_task(
             f"metric={metric} cannot score a {name} task. Choose from {', '.join(kind.metrics)}."
         )
     return kind(classes, metric, settings.threshold, **(stored or {}))
+
+
+def check_class_count(classes: tuple[str, ...]) -> None:
+    """Refuse more classes than the limit."""
+    if len(classes) > MAX_CLASSES:
+        raise InputError(
+            f"The labels have {len(classes):,} classes, past the limit of {MAX_CLASSES:,}. "
+            "Check the setting label_column, or merge the rare classes. If they are amounts, pass "
+            "--metric rmse."
+        )
 
 
 def task_of_labels(

@@ -1,9 +1,9 @@
 """What the three tasks with classes share: their metrics, their sigmoid and their mistakes."""
 
 from abc import abstractmethod
-from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from quora_han.core.errors import InputError, brief_list
 from quora_han.core.logs import log
 from quora_han.tasks.label_cells import list_writer
 from quora_han.tasks.labels import (
+    count_classes,
     is_fraction,
     label_key,
     log_merged_spellings,
@@ -29,7 +30,7 @@ from quora_han.tasks.metrics import (
     ratio_scorer,
     target_rate,
 )
-from quora_han.tasks.task import Cells, LabelColumns, Task, Thresholds
+from quora_han.tasks.task import Cells, ClassScore, LabelColumns, Task, Thresholds
 
 # Test rows may be flagged this much more or less often, relatively, without a warning.
 TOLERATED_SHIFT = 0.25
@@ -113,25 +114,13 @@ class Classification(Task):
         """Average precision, with all outputs pooled."""
         return average_precision(targets, probabilities)
 
-    def reported_metrics(self) -> list[str]:
-        """A threshold that aims at a precision or a recall adds both."""
-        if target_rate(self.threshold):
-            return [self.metric, "precision", "recall"]
-        return [self.metric]
-
     def review_decisions(self, out_of_fold: Predictions, test: np.ndarray) -> dict[str, float]:
-        """State the shares that are flagged, and warn of a shift or a missed target rate."""
+        """State the shares that are flagged, and warn of a shift."""
         oof_share = float(out_of_fold.decided.mean())
         figures = {"oof_positive_share": oof_share}
         if len(test):
             figures["test_positive_share"] = float(test.mean())
             warn_of_shift(oof_share, figures["test_positive_share"], len(test))
-        if aim := target_rate(self.threshold):
-            reached = self.score(out_of_fold, aim.name)
-            if reached < aim.least:
-                log.warning(
-                    f"threshold={self.threshold} is out of reach: the {aim.name} is {reached:.3f}"
-                )
         return figures
 
     def evaluation_figures(self, predictions: Predictions) -> dict[str, float]:
@@ -141,6 +130,45 @@ class Classification(Task):
         if targets.any():
             figures[self.ranking_name] = self.ranking_score(targets, probabilities)
         return figures
+
+    def class_scores(self, predictions: Predictions) -> list[ClassScore]:
+        """The precision, recall and F1 of each class that has a row, or is predicted for one."""
+        targets = self.by_class(predictions.targets).astype(bool)
+        decided = self.by_class(predictions.decided).astype(bool)
+        counts = (values.sum(axis=0).tolist() for values in (targets, decided, targets & decided))
+        scores = []
+        for name, rows, flagged, hits in zip(self.classes, *counts, strict=True):
+            if rows or flagged:
+                figures = {
+                    "precision": hits / max(flagged, 1),
+                    "recall": hits / max(rows, 1),
+                    "f1": 2 * hits / (rows + flagged),
+                }
+                scores.append(ClassScore(name, rows, figures))
+        return sorted(scores, key=lambda score: score.figures["f1"])
+
+    @property
+    def class_metric(self) -> str:
+        """F1, whatever the run's own metric."""
+        return "f1"
+
+    def trivial_score(self, targets: np.ndarray) -> float:
+        """The better of always giving the likeliest answer, and of always saying yes."""
+        rates = np.tile(targets.mean(axis=0), (len(targets), 1))
+        guesses = (self.apply(targets, rates, self.thresholds_at(cut)) for cut in (0.5, 0))
+        return max(map(self.score, guesses), key=lambda score: self.better_sign * score)
+
+    def thresholds_at(self, probability: float) -> Thresholds:
+        """One, which serves every output."""
+        if not 0 <= probability <= 1:
+            raise InputError(f"--threshold must be from 0 to 1, not {probability}.")
+        return np.array([probability])
+
+    def best_classes(self, probabilities: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """There are no more places than classes."""
+        by_class = self.by_class(probabilities)
+        ranked = np.argsort(-by_class, axis=1, kind="stable")[:, :count]
+        return np.array(self.classes, object)[ranked], np.take_along_axis(by_class, ranked, axis=1)
 
     def answer_names(self, decided: np.ndarray, separator: str = "|") -> list[str]:
         """The names of each row's classes."""
@@ -240,11 +268,16 @@ class SigmoidOutputs(Classification):
         """Yes wherever the probability reaches the threshold."""
         return probabilities >= thresholds
 
-    def thresholds_at(self, probability: float) -> Thresholds:
-        """The same one for every output."""
-        if not 0 <= probability <= 1:
-            raise InputError(f"--threshold must be from 0 to 1, not {probability}.")
-        return np.full(self.outputs, probability)
+    def uncertainty(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """It is 1 where any output is at its threshold, and falls with the distance in log-odds."""
+        distances = np.abs(log_odds(probabilities) - log_odds(thresholds))
+        return 2 * expit(-distances.min(axis=1))
+
+    def reported_metrics(self) -> list[str]:
+        """A threshold that aims at a precision or a recall adds both."""
+        if target_rate(self.threshold):
+            return [self.metric, "precision", "recall"]
+        return [self.metric]
 
     def class_threshold(self, thresholds: Thresholds, number: int) -> float | None:
         """That of its output."""
@@ -263,21 +296,22 @@ class SigmoidOutputs(Classification):
         return wrong_yes | wrong_no
 
 
-class ClassScore(NamedTuple):
-    """One line of the report's table of classes."""
-
-    name: str
-    rows: int
-    precision: float
-    recall: float
-    f1: float
-    threshold: float | None
-
-
 class ManyOutputs(Classification):
     """A task with an output for each class or label."""
 
     report_template = "report_many_classes.html"
+
+    def with_classes_in(self, columns: LabelColumns) -> Self:
+        """Only one column of names can bring new classes. A column for each is matched by name."""
+        if len(columns) > 1:
+            return self
+        spellings = columns[0]
+        if self.has_label_lists:
+            spellings = [name for cell in spellings for name in split_labels(cell)]
+        known = set(map(label_key, self.classes))
+        found = count_classes(spellings)
+        new = sorted(name for name in found if label_key(name) not in known)
+        return replace(self, classes=(*self.classes, *new))
 
     def describe_classes(self) -> str:
         """Their number, and the first few."""
@@ -309,37 +343,12 @@ class ManyOutputs(Classification):
             return dict(zip(self.columns("probability"), probabilities.T.tolist(), strict=True))
         return super().default_submission(probabilities, decided)
 
-    def leading_output(self, probabilities: np.ndarray, decided: np.ndarray) -> int:
-        """The likeliest of the predicted classes, or of all if none is predicted."""
-        return int((decided + probabilities).argmax())
-
-    def class_scores(self, predictions: Predictions, thresholds: Thresholds) -> list[ClassScore]:
-        """Each class's precision, recall and F1, the worst first."""
-        targets, _, decided = predictions
-        scores = []
-        for output, name in enumerate(self.classes):
-            rows = int(targets[:, output].sum())
-            flagged = int(decided[:, output].sum())
-            hits = int((targets[:, output] * decided[:, output]).sum())
-            score = ClassScore(
-                name,
-                rows,
-                precision=hits / max(flagged, 1),
-                recall=hits / max(rows, 1),
-                f1=2 * hits / max(rows + flagged, 1),
-                threshold=float(thresholds[output]) if thresholds.size else None,
-            )
-            scores.append(score)
-        return sorted(scores, key=lambda score: score.f1)
-
-    def commonest_mix_ups(
-        self, predictions: Predictions, limit: int
-    ) -> list[tuple[tuple[str, str], int]]:
-        """Pairs of a label and a wrong prediction, each with the number of its rows."""
-        wrong = predictions.take((predictions.targets != predictions.decided).any(axis=1))
-        labelled = self.answer_names(wrong.targets, ", ")
-        predicted = self.answer_names(wrong.decided, ", ")
-        return Counter(zip(labelled, predicted, strict=True)).most_common(limit)
+    @property
+    def band_metric(self) -> str:
+        """Macro F1 falls with the number of rows, since a small set lacks many of the classes."""
+        if self.metric != "macro_f1":
+            return self.metric
+        return "accuracy" if self.exclusive else "f1"
 
 
 def confidently_wrong(

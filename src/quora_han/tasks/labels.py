@@ -10,7 +10,7 @@ import numpy as np
 
 from quora_han.core.errors import InputError, brief_list, brief_repr
 from quora_han.core.logs import log
-from quora_han.tasks.task import LabelColumns, RowLocator
+from quora_han.tasks.task import LabelColumns, RowLocator, Task
 
 JOINER = "|"  # It joins a row's labels, inside the program and in what `predict` writes.
 # These two sets hold keys, as `label_key` gives them.
@@ -122,6 +122,13 @@ def warn_of_rare(classes: Sequence[str], targets: np.ndarray, folds: int, source
             f"{source}: too rare to be in each of {folds} folds, so hardly learned or scored: "
             f"{brief_list(rare)}. Check the spelling, or add rows"
         )
+
+
+def describe_new_classes(task: Task, known: Sequence[str], targets: np.ndarray) -> str:
+    """The task's classes after those that were `known`, each with its rows; or "" if none."""
+    rows = np.count_nonzero(targets[:, len(known) :], axis=0).tolist()
+    counts = zip(task.classes[len(known) :], rows, strict=True)
+    return brief_list([f"{brief_repr(name)} ({count:,})" for name, count in counts])
 
 
 def class_spellings(classes: Sequence[str], shown: set[str]) -> list[str]:

@@ -122,9 +122,9 @@ def expit(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(np.minimum(-logits, 80)))
 
 
-def log_odds(probabilities: np.ndarray) -> np.ndarray:
-    """The inverse of the sigmoid, kept finite at 0 and 1."""
-    clipped = np.clip(probabilities, 1e-7, 1 - 1e-7)
+def log_odds(probabilities: np.ndarray, margin: float = 1e-7) -> np.ndarray:
+    """The inverse of the sigmoid, kept finite by a `margin` from 0 and 1."""
+    clipped = np.clip(probabilities, margin, 1 - margin)
     return np.log(clipped / (1 - clipped))
 
 

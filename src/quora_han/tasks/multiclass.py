@@ -1,4 +1,8 @@
-"""One class of many: a softmax, and the likeliest class wins."""
+"""One class of many: a softmax, and the likeliest class wins.
+
+With a threshold, `predict` abstains where the likeliest class has less than that. A score and a
+submission still take the likeliest class of every row.
+"""
 
 from pathlib import Path
 
@@ -15,11 +19,12 @@ from quora_han.tasks.labels import (
     sorted_classes,
     warn_of_rare,
 )
-from quora_han.tasks.metrics import Predictions, target_rate
+from quora_han.tasks.metrics import Predictions, choose_threshold, target_rate
 from quora_han.tasks.numbers import are_shares_of_one, numbers_in
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
 LONGEST_RATING_SCALE = 11  # From 0 to 10.
+SURE_PROBABILITY = 0.8  # Below this, an explanation shows the runner-up.
 
 
 class Multiclass(ManyOutputs):
@@ -64,13 +69,13 @@ class Multiclass(ManyOutputs):
         return targets.argmax(axis=1)
 
     def check(self, targets: np.ndarray, folds: int, source: Path) -> None:
-        """Two classes must occur, and no threshold may be asked for."""
+        """Two classes must occur, and a threshold cannot aim at a recall."""
         if np.count_nonzero(targets.any(axis=0)) < 2:
             raise InputError(f"{source}: one class only. Add rows, or check label_column.")
-        if isinstance(self.threshold, float) or target_rate(self.threshold):
+        if (aim := target_rate(self.threshold)) and aim.name == "recall":
             raise InputError(
                 f"threshold={self.threshold} has no meaning where the likeliest of "
-                f"{self.outputs} classes wins. Leave it out, or pass --set task=multilabel."
+                f"{self.outputs} classes wins. To abstain when unsure, use precision:{aim.least}."
             )
         warn_of_rare(self.classes, targets, folds, source)
         advise_on_numbers(self.classes)
@@ -97,9 +102,51 @@ class Multiclass(ManyOutputs):
         """The likeliest class, one-hot."""
         return np.eye(self.outputs, dtype=bool)[probabilities.argmax(axis=1)]
 
-    def thresholds_at(self, probability: float) -> Thresholds:
-        """There are none to set."""
-        raise InputError("--threshold has no meaning where the likeliest class wins. Leave it out.")
+    @property
+    def needs_calibration(self) -> bool:
+        """Always, so that a threshold means what it says. The likeliest class stays the same."""
+        return True
+
+    def fit_thresholds(self, targets: np.ndarray, probabilities: np.ndarray) -> Thresholds:
+        """The least probability at which a row is answered, if the setting asks for one."""
+        if isinstance(self.threshold, str) and not target_rate(self.threshold):
+            return np.empty(0)
+        is_right = targets.argmax(axis=1) == probabilities.argmax(axis=1)
+        confidence = probabilities.max(axis=1)
+        threshold = choose_threshold(is_right, confidence, self.threshold, self.metric)
+        if aim := target_rate(self.threshold):
+            answered = is_right[confidence >= threshold]
+            if not answered.size or answered.mean() < aim.least:
+                threshold = 1.0  # No answer is better than a broken promise.
+        return np.array([threshold])
+
+    def decide_or_abstain(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """The likeliest class if it reaches the threshold, and otherwise a row of zeros."""
+        decided = self.decide(probabilities, thresholds)
+        return decided & (probabilities >= thresholds) if thresholds.size else decided
+
+    def class_threshold(self, thresholds: Thresholds, number: int) -> float | None:
+        """All classes have the same one, if any."""
+        return float(thresholds[0]) if thresholds.size else None
+
+    def abstention_figures(
+        self, predictions: Predictions, thresholds: Thresholds
+    ) -> dict[str, float | None]:
+        """The `share_answered`, and as `precision` the accuracy on those rows."""
+        if not thresholds.size:
+            return {}
+        answers = self.decide_or_abstain(predictions.probabilities, thresholds)
+        answered = int(answers.sum())
+        right = int(predictions.targets[answers].sum())
+        return {
+            "share_answered": answered / len(answers),
+            "precision": right / answered if answered else None,
+        }
+
+    def uncertainty(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """1 less the lead of the likeliest class over the next, which is called the margin."""
+        second, best = np.sort(probabilities, axis=1)[:, -2:].T
+        return 1 - (best - second)
 
     def plain_answers(self, decided: np.ndarray, shown: set[str]) -> Cells:
         """The class, in the sample's spelling."""
@@ -121,6 +168,12 @@ class Multiclass(ManyOutputs):
                 f"{path} holds {brief_repr(foreign[0])}, which is not a class. The submission "
                 f"names the classes as training does: {brief_list(self.classes, 5)}"
             )
+
+    def explained_outputs(self, probabilities: np.ndarray, decided: np.ndarray) -> list[int]:
+        """The likeliest class, and the runner-up too if the model is unsure."""
+        best, runner_up = np.argsort(-probabilities, kind="stable")[:2].tolist()
+        is_sure = decided.any() and probabilities[best] >= SURE_PROBABILITY
+        return [best] if is_sure else [best, runner_up]
 
     def mistaken_outputs(self, predictions: Predictions) -> np.ndarray:
         """The predicted class."""

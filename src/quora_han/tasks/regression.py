@@ -24,7 +24,7 @@ from quora_han.tasks.regression_metrics import (
     rmse_scorer,
     spearman_scorer,
 )
-from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Task, Thresholds
+from quora_han.tasks.task import Cells, ClassScore, LabelColumns, RowLocator, Task, Thresholds
 
 MOST_RATINGS = 101  # As on a scale from 0 to 100.
 MOST_STRATA = 10
@@ -223,13 +223,14 @@ class Regression(Task):
         scores = {name: self.score(predictions, name) for name in names}
         return {name: score for name, score in scores.items() if not math.isnan(score)}
 
-    def target_scores(self, predictions: Predictions) -> list[tuple[str, float, float]]:
-        """Each target's name, its score, and the RMSE of always guessing its mean."""
+    def class_scores(self, predictions: Predictions) -> list[ClassScore]:
+        """Each of several targets has its deviation, and its own score."""
         scores = []
-        for output, name in enumerate(self.classes):
+        for output, name in enumerate(self.classes if self.outputs > 1 else ()):
             own = Predictions(*(values[:, [output]] for values in predictions))
-            scores.append((name, self.score(own), float(own.targets.std())))
-        return scores
+            figures = {"deviation": float(own.targets.std()), self.metric: self.score(own)}
+            scores.append(ClassScore(name, len(own.targets), figures))
+        return sorted(scores, key=lambda score: self.better_sign * score.figures[self.metric])
 
     # Writing answers
 

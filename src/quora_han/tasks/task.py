@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Self, TypeAlias
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,14 @@ RowLocator = Callable[[int], str]
 LabelColumns = list[list[str]]
 # A column of a file that we write.
 Cells = list[str] | list[int] | list[float]
+
+
+class ClassScore(NamedTuple):
+    """How one class, or one target of a regression, fares on some rows."""
+
+    name: str
+    rows: int  # Those that are labelled with it.
+    figures: dict[str, float]  # By the metric's name.
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,10 @@ class Task(ABC):
     @abstractmethod
     def encode(self, columns: LabelColumns, locate: RowLocator) -> np.ndarray:
         """The rows' targets. A cell that cannot be read raises an InputError naming its row."""
+
+    def with_classes_in(self, columns: LabelColumns) -> Self:
+        """This task, with any new classes of a later table after its own, if it can take more."""
+        return self
 
     def review_labels(self, columns: LabelColumns, targets: np.ndarray, are_new: bool) -> None:
         """Point out the choices made in reading a table's labels, which `are_new` in training."""
@@ -160,7 +172,24 @@ class Task(ABC):
 
     @abstractmethod
     def decide(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
-        """The answers, in the form that targets have."""
+        """The answers, in the form that targets have. They are what is scored and submitted."""
+
+    def decide_or_abstain(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """The answers that `predict` gives. A task may leave a row without one, if it is unsure."""
+        return self.decide(probabilities, thresholds)
+
+    def abstention_figures(
+        self, predictions: Predictions, thresholds: Thresholds
+    ) -> dict[str, float | None]:
+        """How many rows are answered, and how well, if the thresholds make the task abstain."""
+        return {}
+
+    def uncertainty(self, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """How near each row is to getting another answer, from 0 to 1, as (rows,)."""
+        raise InputError(
+            f"A {self.name} does not say how sure it is of a row, so there is nothing to choose "
+            "by. Label rows at random."
+        )
 
     def thresholds_at(self, probability: float) -> Thresholds:
         """The thresholds that `predict --threshold` asks for."""
@@ -200,6 +229,11 @@ class Task(ABC):
         return self.metrics[self.metric].is_graded
 
     @property
+    def needs_calibration(self) -> bool:
+        """Whether even a lone member's logits are rescaled on the out-of-fold rows."""
+        return self.metrics[self.metric].needs_calibration
+
+    @property
     def better_sign(self) -> int:
         """1 if a higher score is better, and -1 if a lower one is."""
         return 1 if self.metrics[self.metric].higher_is_better else -1
@@ -214,6 +248,25 @@ class Task(ABC):
         `test` holds the decisions for the test rows, and may have none.
         """
         return {}
+
+    def class_scores(self, predictions: Predictions) -> list[ClassScore]:
+        """The figures of each class or target on these rows, the worst first."""
+        return []
+
+    @property
+    def class_metric(self) -> str:
+        """The one of `metrics` by which `class_scores` are ranked."""
+        return self.metric
+
+    @property
+    def band_metric(self) -> str:
+        """The one of `metrics` by which small sets of rows can be set beside large ones."""
+        return self.metric
+
+    def trivial_score(self, targets: np.ndarray) -> float:
+        """The score of giving every row the same answer. A correlation of that counts as 0."""
+        means = np.tile(targets.mean(axis=0), (len(targets), 1))
+        return float(np.nan_to_num(self.score(Predictions(targets, means, means))))
 
     def evaluation_figures(self, predictions: Predictions) -> dict[str, float]:
         """What `evaluate` states beside the score."""
@@ -254,6 +307,10 @@ class Task(ABC):
         table = self.result_table(probabilities, decided)
         return table | {"prediction": self.predictions(decided).tolist()}
 
+    def best_classes(self, probabilities: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The names of each row's likeliest classes, and their probabilities, as (rows, places)."""
+        return np.empty((len(probabilities), 0), object), np.empty((len(probabilities), 0))
+
     def default_submission(
         self, probabilities: np.ndarray, decided: np.ndarray
     ) -> dict[str, Cells]:
@@ -283,9 +340,13 @@ class Task(ABC):
 
     # Explanations and mistakes
 
-    def leading_output(self, probabilities: np.ndarray, decided: np.ndarray) -> int:
-        """The output to explain for one row, whose arrays are (outputs,)."""
-        return 0
+    def explained_outputs(self, probabilities: np.ndarray, decided: np.ndarray) -> list[int]:
+        """The outputs to explain for one row, the main one first. Its arrays are (outputs,)."""
+        return [0]
+
+    def class_titles(self, settings: RunSettings) -> tuple[str, ...]:
+        """What a reader is shown for each of `classes`."""
+        return self.classes
 
     def class_of_output(self, output: int) -> int:
         """The place in `classes` of the class that an output speaks for."""

@@ -85,6 +85,7 @@ def blend_runs(runs: Sequence[Run], out: Path, overwrite: bool = False) -> Run:
             for name, files in encoders.items():
                 folder.save_encoder(name, files)
             folder.write_bytes("lengths.npy", runs[0].files["lengths.npy"])
+            folder.save_labelled(np.concatenate([run.labelled_hashes() for run in runs]))
             models = []
             for name, origin in origins.items():
                 models += copy_jobs(origin, name, folder)

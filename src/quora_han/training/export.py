@@ -15,7 +15,7 @@ from quora_han.core.errors import InputError
 from quora_han.core.files import atomic_path, is_stream
 from quora_han.core.logs import log, log_suited_to_notebook
 from quora_han.core.settings import Member, Settings, Trait, setting_names
-from quora_han.data.rows import Rows
+from quora_han.data.rows import Rows, copy_hashes
 from quora_han.data.text_rules import TextRules
 from quora_han.data.vector_lookup import spellings
 from quora_han.data.vector_store import STORE_RESERVED_ROWS
@@ -23,6 +23,7 @@ from quora_han.models.encoders import require_extra
 from quora_han.models.features import stored_sets
 from quora_han.models.sentence_encoder import ONNX_FILE
 from quora_han.serving.file import (
+    LABELLED_HASHES,
     MODEL_HEADER,
     MODEL_VERSION,
     VECTOR_SCALES,
@@ -89,6 +90,7 @@ def export_run(run: Run, out: Path, source: Path | None, compaction: Compaction)
             write_members(archive, run, compaction)
             vector_count = write_vectors(archive, run, train, compaction)
             write_encoders(archive, run)
+            write_labelled(archive, run, train)
             write_header(archive, run)
         log.info("comparing it with the run on %d texts", len(sample))
         exported = load_model(unfinished).probabilities(sample)
@@ -110,7 +112,7 @@ def export_run(run: Run, out: Path, source: Path | None, compaction: Compaction)
     lines["compared on"] = f"{len(sample):,} {compared}"
     lines["largest difference"] = f"{differences.max():.6f}"
     lines["mean difference"] = f"{differences.mean():.6f}"
-    ours, theirs = (run.task.decide(side, run.decision) for side in (exported, original))
+    ours, theirs = (run.task.decide_or_abstain(side, run.decision) for side in (exported, original))
     if not np.array_equal(ours, exported):  # Estimates that are not cut are no decisions.
         lines["decisions changed"] = f"{(ours != theirs).any(axis=1).sum():,}"
     return lines
@@ -170,6 +172,14 @@ def write_encoders(archive: zipfile.ZipFile, run: Run) -> None:
 
             files = with_traced_network(files, choice.name)
         write_parts(archive, f"encoders/{choice.folder}/", files)
+
+
+def write_labelled(archive: zipfile.ZipFile, run: Run, train: Rows) -> None:
+    """Write the hashes of the training texts, which an earlier release's run did not keep."""
+    hashes = run.labelled_hashes()
+    if not len(hashes):
+        hashes = np.unique(copy_hashes(train.copy_keys()))
+    write_parts(archive, "", {LABELLED_HASHES: hashes})
 
 
 def write_header(archive: zipfile.ZipFile, run: Run) -> None:

@@ -38,6 +38,7 @@ RUN_ENTRIES = (
     "report.html",
     "analysis.json",
     "lengths.npy",
+    "labelled.npy",
     "models",
     "tensorboard",
     "plan.json",
@@ -108,6 +109,11 @@ class RunFolder:
         """Write each training row's numbers of tokens and of sentences, (rows, 2)."""
         with atomic_path(self.path / "lengths.npy") as partial:
             np.save(partial, lengths)
+
+    def save_labelled(self, hashes: np.ndarray) -> None:
+        """Write the `copy_hashes` of the rows that were trained on."""
+        with atomic_path(self.path / "labelled.npy") as partial:
+            np.save(partial, np.unique(hashes))
 
     def save_plan(self, models: list[PlannedModel]) -> None:
         """Write plan.json, which a resumed run follows."""

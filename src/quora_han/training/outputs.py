@@ -11,7 +11,7 @@ from quora_han.core.plugins import plugin_files
 from quora_han.data.table_files import is_text_file, text_files
 from quora_han.data.vector_store import STORE_FILES, is_store
 from quora_han.serving.file import is_model_file
-from quora_han.serving.predict import Scorer
+from quora_han.serving.scorer import Scorer
 from quora_han.training.folder import RUN_ENTRIES
 
 STUDY_FILES = ("study.json", "study.db", "trials.csv", "best.toml")

@@ -13,13 +13,13 @@ from typing import cast
 import numpy as np
 
 from quora_han.core.files import atomic_path
-from quora_han.core.logs import StageCosts
+from quora_han.core.logs import StageCosts, log
 from quora_han.core.settings import Settings
 from quora_han.data.dataset import Dataset
 from quora_han.data.rows import Rows
 from quora_han.tasks.blend import BlendPrior, cross_fit, fit_blend
 from quora_han.tasks.catalog import TASKS
-from quora_han.tasks.metrics import Predictions, defined
+from quora_han.tasks.metrics import Predictions, defined, target_rate
 from quora_han.tasks.task import Thresholds
 from quora_han.training.folder import RunFolder, job_file, opened_job
 from quora_han.training.plan import PlannedModel, by_member, describe_cuts
@@ -36,6 +36,7 @@ from quora_han.training.records import (
 RECORDED_LIBRARIES = ("tensorflow", "keras", "numpy", "pandas", "scipy", "scikit-learn")
 # The run keeps the texts of this many mistakes of each kind, for the report.
 LISTED_MISTAKES = 12
+ANSWERED_REMARK = "  (accuracy on the answered rows)"  # What `precision` is where a model abstains.
 
 
 class RunResults:
@@ -101,13 +102,14 @@ class RunResults:
     def score(self) -> Metrics:
         """The content of metrics.json, but for what `finish` adds."""
         task = self.task
-        honest, _ = self.cross_fitted
+        honest, thresholds_by_fold = self.cross_fitted
         figures = {
-            **self.reported_scores(self.tuned, "oof_"),
-            **self.reported_scores(honest, "cross_fold_"),
+            **self.reported_scores(self.tuned, self.thresholds, "oof_"),
+            **self.reported_scores(honest, np.array(thresholds_by_fold)[self.folds], "cross_fold_"),
             f"oof_{task.ranking_name}": task.ranking_score(self.targets, honest.probabilities),
             **task.review_decisions(self.tuned, task.decide(self.test, self.thresholds)),
         }
+        warn_if_out_of_reach(task.threshold, figures)
         metrics = {
             "task": task.name,
             "metric": task.metric,
@@ -136,11 +138,13 @@ class RunResults:
         return {"score_without_side_columns": self.task.score(honest)}
 
     def reported_scores(
-        self, predictions: Predictions, prefix: str = ""
+        self, predictions: Predictions, thresholds: Thresholds, prefix: str = ""
     ) -> dict[str, float | None]:
-        """Each metric that the task reports, under its name after `prefix`."""
-        names = self.task.reported_metrics()
-        return {prefix + name: defined(self.task.score(predictions, name)) for name in names}
+        """Each figure that the task reports, under its name after `prefix`."""
+        task = self.task
+        scores = {name: defined(task.score(predictions, name)) for name in task.reported_metrics()}
+        scores |= task.abstention_figures(predictions, thresholds)
+        return {prefix + name: score for name, score in scores.items()}
 
     def fold_metrics(self) -> list[FoldMetrics]:
         """Each fold's scores, at the thresholds that the other folds chose."""
@@ -153,7 +157,7 @@ class RunResults:
                 "threshold": stored_threshold(thresholds),
                 "rows": len(own.targets),
                 self.task.ranking_name: self.task.ranking_score(own.targets, own.probabilities),
-                **self.reported_scores(own),
+                **self.reported_scores(own, thresholds),
             }
             entries.append(cast(FoldMetrics, entry))
         return entries
@@ -235,6 +239,16 @@ class RunResults:
         self.folder.write("metrics.json", metrics)
 
 
+def warn_if_out_of_reach(rule: float | str, figures: Mapping[str, float | None]) -> None:
+    """Warn if a rule such as precision:0.95 fails even on the rows that chose its threshold."""
+    if aim := target_rate(rule):
+        reached = figures[f"oof_{aim.name}"]
+        if reached is None:
+            log.warning(f"threshold={rule} is out of reach, so no row is answered. Ask for less")
+        elif reached < aim.least:
+            log.warning(f"threshold={rule} is out of reach: the {aim.name} is {reached:.3f}")
+
+
 def write_columns(path: Path, header: Sequence[str], columns: Iterable[Iterable[object]]) -> None:
     """Write a CSV file. Python prints each float in the fewest digits that read back exactly."""
     with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
@@ -258,12 +272,15 @@ def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
     threshold = metrics["threshold"]
 
     def score_line(key: str, remark: str = "") -> tuple[str, str]:
-        return key, f"{figure(metrics, key):.4f}{remark}"
+        return key, shown_score(figure(metrics, key)) + remark
 
-    lines = [score_line(key) for key in metrics if key.startswith("cross_fold_")]
+    abstains = "cross_fold_share_answered" in metrics
+    remarks = {"cross_fold_precision": ANSWERED_REMARK} if abstains else {}
+    cross_fitted = [key for key in metrics if key.startswith("cross_fold_")]
+    lines = [score_line(key, remarks.get(key, "")) for key in cross_fitted]
     if "score_without_side_columns" in metrics:
         lines.append(("without side columns", f"{metrics['score_without_side_columns']:.4f}"))
-    if threshold is not None and not kind.metrics[metrics["metric"]].is_graded:
+    if threshold is not None and not abstains and not kind.metrics[metrics["metric"]].is_graded:
         is_tuned = isinstance(settings.threshold, str)
         remark = f"  ({kind.threshold_name} tuned on these rows)" if is_tuned else ""
         lines.append(score_line(f"oof_{metrics['metric']}", remark))
@@ -276,7 +293,17 @@ def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
     lines.append(("run folder", str(path)))
     if metrics["rows"]["test"]:
         lines.append(("submission", str(path / "submission.csv")))
-    return "\n".join(f"{name:<22} {value}" for name, value in lines)
+    return aligned(lines)
+
+
+def shown_score(score: float | None) -> str:
+    """A score for a reader."""
+    return "undefined" if score is None else f"{score:.4f}"
+
+
+def aligned(lines: Sequence[tuple[str, str]]) -> str:
+    """Names and their values, in two columns."""
+    return "\n".join(f"{name:<25} {value}" for name, value in lines)
 
 
 def value_range(values: float | list[float]) -> str:

@@ -36,7 +36,8 @@ from quora_han.models.encoder_sources import open_network
 from quora_han.models.features import Texts
 from quora_han.models.learner import TENSOR_FILE, Learner, Predictor, Weights
 from quora_han.models.sentence_encoder import EncoderChoice, SentenceEncoder
-from quora_han.serving.predict import Scorer, as_thresholds
+from quora_han.serving.model import load_model
+from quora_han.serving.scorer import MemberView, Scorer, as_thresholds
 from quora_han.tasks.binary import Binary
 from quora_han.tasks.blend import Blend
 from quora_han.tasks.catalog import named_task
@@ -254,6 +255,35 @@ class SavedModel(Scorer):
             means.append(np.mean(of_models, axis=0))
         return np.stack(means, axis=-1)
 
+    def member_views(self) -> list[MemberView]:
+        """As each member's learner describes it."""
+        return [
+            MemberView(learner.member, learner.uses_vectors, learner.attention_gaps())
+            for learner in self.learners.values()
+        ]
+
+    def attention(
+        self, name: str, texts: Texts, rows: np.ndarray, fold: int | None
+    ) -> list[np.ndarray]:
+        """The mean over the member's seeds, and over all folds or only the one."""
+        features = self.learners[name].prepare(texts)
+        of_models = [one.attention(features, rows) for one in self.predictors(name, fold)]
+        return [np.mean(weights, axis=0, dtype=float) for weights in zip(*of_models, strict=True)]
+
+    def labelled_hashes(self) -> np.ndarray:
+        """Those in labelled.npy."""
+        if "labelled.npy" not in self.files:
+            return np.empty(0, np.uint32)
+        return self.array("labelled.npy")
+
+    def array(self, name: str) -> np.ndarray:
+        """The content of one of the run's .npy files."""
+        try:
+            return np.load(io.BytesIO(self.files[name]), allow_pickle=False)
+        except (OSError, ValueError, EOFError) as error:
+            path = self.origin / name
+            raise InputError(f"{path}: cannot be read ({error}). Copy the run again.") from None
+
     def predictors(self, name: str, fold: int | None = None) -> list[Predictor[Any]]:
         """A member's predictors for each of its seeds, in every fold or in one."""
         folds = range(self.settings.folds) if fold is None else [fold]
@@ -303,6 +333,8 @@ class Run(SavedModel):
     remarks: Sequence[str] = ()  # What a reader of its scores should know.
 
     def __init__(self, path: Path, vectors: Sequence[Path] = ()) -> None:
+        if path.is_file():
+            raise InputError(f"{path}: a file, not a run folder. Name one that `train` made.")
         snapshot = Snapshot(path)
         if "run.json" not in snapshot:
             raise InputError(f"{path}: not a run folder. Name one that `quora-han train` made.")
@@ -422,6 +454,20 @@ def load_run(path: Path | str, vectors: Sequence[Path | str] = ()) -> Run:
 def as_run(run: Run | Path | str) -> Run:
     """The run itself, or the one in that folder."""
     return run if isinstance(run, Run) else load_run(run)
+
+
+def as_scorer(model: Scorer | Path | str, vectors: Sequence[Path] = ()) -> Scorer:
+    """The run or the exported model itself, or the one at that path."""
+    if isinstance(model, Scorer):
+        return model
+    path = Path(model)
+    if not path.exists():
+        raise InputError(f"{path}: not a run folder or a model's file, as nothing has that name.")
+    if path.is_dir():
+        return load_run(path, vectors)
+    if vectors:
+        raise InputError(f"{path}: an exported model has its own vectors. Leave out --vectors.")
+    return load_model(path)
 
 
 class TrainingRows(NamedTuple):

@@ -213,6 +213,7 @@ class Training:
         """Write the tables, the submission, and what the report needs."""
         results.write_tables()
         self.folder.save_lengths(prepared.lengths)
+        self.folder.save_labelled(prepared.dataset.labelled_hashes)
         mistakes = results.mistakes(prepared.dataset.rows)
         results.write_analysis({**prepared.analysis, "mistakes": mistakes})
 
