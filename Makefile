@@ -49,7 +49,7 @@ lock: ## Pin requirements.txt from pyproject.toml
 		--custom-compile-command "make lock" pyproject.toml --output-file requirements.txt $(ARGS)
 
 notebook: $(READY) ## Open the notebooks
-	$(BIN)/jupyter lab notebooks $(ARGS)
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks $(ARGS)
 
 bundle: $(READY) ## Build kernel/kernel.py from src/
 	@$(RUN) bundle $(ARGS)

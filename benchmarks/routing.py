@@ -45,7 +45,7 @@ def abstaining(pool: pd.DataFrame, test: pd.DataFrame, seed: int) -> Iterator[Fi
     result = quora_han.evaluate(run, test)
     yield Figure("Accuracy on all rows, with 10 rows a class", result["score"])
     yield Figure("`precision:0.95`: accuracy on the answered rows", result["precision"], 0.93, 0.95)
-    yield Figure("The share answered", result["share_answered"], 0.5, 0.75)
+    yield Figure("The share answered", result["answered"], 0.5, 0.75)
 
 
 def unknown_intents(pool: pd.DataFrame, test: pd.DataFrame, seed: int) -> Iterator[Figure]:

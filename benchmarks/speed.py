@@ -112,7 +112,7 @@ def text() -> Iterator[Result]:
 
     pairs = [(10 * hostile(unit, 100_000), hostile(unit, 1_000_000)) for unit in HOSTILE_UNITS]
     worst = min(pairs, key=lambda pair: pair[0] / pair[1])
-    yield Result("The least linear hostile text; ten of a tenth its size", *worst, 0.5, 1)
+    yield Result("The worst hostile text; ten texts of a tenth its size", *worst, 0.5, 1)
 
 
 def main(names: list[str]) -> int:

@@ -76,102 +76,102 @@ def main():
 #
 #  Line  File
 #   176  quora_han/__init__.py
-#   267  quora_han/core/__init__.py
-#   271  quora_han/core/cache.py
-#   300  quora_han/core/code_digest.py
-#   378  quora_han/core/config.py
-#   693  quora_han/core/errors.py
-#   757  quora_han/core/files.py
-#   921  quora_han/core/logs.py
-#  1096  quora_han/core/plugins.py
-#  1343  quora_han/core/presets.py
-#  1499  quora_han/core/process.py
-#  1629  quora_han/core/ragged.py
-#  1678  quora_han/core/settings.py
-#  2573  quora_han/core/watchdog.py
-#  2625  quora_han/data/__init__.py
-#  2629  quora_han/data/columns.py
-#  3010  quora_han/data/corpus.py
-#  3337  quora_han/data/dataset.py
-#  3661  quora_han/data/delimited.py
-#  4025  quora_han/data/identities.py
-#  4087  quora_han/data/input_files.py
-#  4344  quora_han/data/inputs.py
-#  4564  quora_han/data/language.py
-#  4609  quora_han/data/preview.py
-#  4812  quora_han/data/prose.py
-#  5152  quora_han/data/questions.py
-#  5415  quora_han/data/record_tables.py
-#  5711  quora_han/data/rows.py
-#  5961  quora_han/data/side_columns.py
-#  6147  quora_han/data/streams.py
-#  6276  quora_han/data/submission.py
-#  6641  quora_han/data/table_files.py
-#  6911  quora_han/data/tables.py
-#  7043  quora_han/data/targets.py
-#  7226  quora_han/data/text_rules.py
-#  7635  quora_han/data/vector_files.py
-#  7843  quora_han/data/vector_formats.py
-#  8314  quora_han/data/vector_lookup.py
-#  8554  quora_han/data/vector_sets.py
-#  8797  quora_han/data/vector_store.py
-#  9139  quora_han/data/workbook.py
-#  9217  quora_han/kaggle/__init__.py
-#  9221  quora_han/kaggle/kernel.py
-#  9490  quora_han/models/__init__.py
-#  9494  quora_han/models/bayes.py
-#  9550  quora_han/models/catalog.py
-#  9604  quora_han/models/dense_layer.py
-#  9721  quora_han/models/devices.py
-#  9756  quora_han/models/encoder_cache.py
-#  9881  quora_han/models/encoder_sources.py
-# 10026  quora_han/models/encoder_torch.py
-# 10094  quora_han/models/encoders.py
-# 10278  quora_han/models/features.py
-# 10617  quora_han/models/frozen.py
-# 10682  quora_han/models/learner.py
-# 10930  quora_han/models/linear.py
-# 11209  quora_han/models/linear_fit.py
-# 11408  quora_han/models/neural/__init__.py
-# 11424  quora_han/models/neural/backend.py
-# 11593  quora_han/models/neural/engine.py
-# 11982  quora_han/models/neural/fit.py
-# 12216  quora_han/models/neural/layers.py
-# 12562  quora_han/models/neural/learner.py
-# 12684  quora_han/models/neural/networks.py
-# 13082  quora_han/models/neural/probe.py
-# 13151  quora_han/models/neural/recurrent.py
-# 13672  quora_han/models/penalty.py
-# 13750  quora_han/models/row_features.py
-# 13895  quora_han/models/sentence_encoder.py
-# 14084  quora_han/models/table.py
-# 14302  quora_han/models/transformer.py
-# 14401  quora_han/models/transformer_torch.py
-# 14952  quora_han/tasks/__init__.py
-# 14956  quora_han/tasks/binary.py
-# 15171  quora_han/tasks/blend.py
-# 15317  quora_han/tasks/catalog.py
-# 15482  quora_han/tasks/classification.py
-# 15862  quora_han/tasks/label_cells.py
-# 16182  quora_han/tasks/labels.py
-# 16360  quora_han/tasks/metrics.py
-# 16554  quora_han/tasks/multiclass.py
-# 16765  quora_han/tasks/multilabel.py
-# 16899  quora_han/tasks/numbers.py
-# 17007  quora_han/tasks/regression.py
-# 17345  quora_han/tasks/regression_metrics.py
-# 17466  quora_han/tasks/task.py
-# 17860  quora_han/training/__init__.py
-# 17864  quora_han/training/folder.py
-# 18083  quora_han/training/jobs.py
-# 18297  quora_han/training/plan.py
-# 18483  quora_han/training/prepare.py
-# 18772  quora_han/training/records.py
-# 19022  quora_han/training/results.py
-# 19338  quora_han/training/scheduler.py
-# 19641  quora_han/training/stages.py
-# 19899  quora_han/training/teaching.py
-# 20094  quora_han/training/workers.py
+#   269  quora_han/core/__init__.py
+#   273  quora_han/core/cache.py
+#   302  quora_han/core/code_digest.py
+#   380  quora_han/core/config.py
+#   695  quora_han/core/errors.py
+#   759  quora_han/core/files.py
+#   923  quora_han/core/logs.py
+#  1098  quora_han/core/plugins.py
+#  1345  quora_han/core/presets.py
+#  1501  quora_han/core/process.py
+#  1631  quora_han/core/ragged.py
+#  1680  quora_han/core/settings.py
+#  2575  quora_han/core/watchdog.py
+#  2627  quora_han/data/__init__.py
+#  2631  quora_han/data/columns.py
+#  3012  quora_han/data/corpus.py
+#  3339  quora_han/data/dataset.py
+#  3663  quora_han/data/delimited.py
+#  4027  quora_han/data/identities.py
+#  4089  quora_han/data/input_files.py
+#  4346  quora_han/data/inputs.py
+#  4566  quora_han/data/language.py
+#  4611  quora_han/data/preview.py
+#  4814  quora_han/data/prose.py
+#  5154  quora_han/data/questions.py
+#  5417  quora_han/data/record_tables.py
+#  5713  quora_han/data/rows.py
+#  5963  quora_han/data/side_columns.py
+#  6149  quora_han/data/streams.py
+#  6278  quora_han/data/submission.py
+#  6643  quora_han/data/table_files.py
+#  6913  quora_han/data/tables.py
+#  7045  quora_han/data/targets.py
+#  7228  quora_han/data/text_rules.py
+#  7637  quora_han/data/vector_files.py
+#  7845  quora_han/data/vector_formats.py
+#  8316  quora_han/data/vector_lookup.py
+#  8556  quora_han/data/vector_sets.py
+#  8799  quora_han/data/vector_store.py
+#  9141  quora_han/data/workbook.py
+#  9219  quora_han/kaggle/__init__.py
+#  9223  quora_han/kaggle/kernel.py
+#  9492  quora_han/models/__init__.py
+#  9496  quora_han/models/bayes.py
+#  9552  quora_han/models/catalog.py
+#  9606  quora_han/models/dense_layer.py
+#  9723  quora_han/models/devices.py
+#  9758  quora_han/models/encoder_cache.py
+#  9883  quora_han/models/encoder_sources.py
+# 10028  quora_han/models/encoder_torch.py
+# 10096  quora_han/models/encoders.py
+# 10280  quora_han/models/features.py
+# 10619  quora_han/models/frozen.py
+# 10684  quora_han/models/learner.py
+# 10932  quora_han/models/linear.py
+# 11211  quora_han/models/linear_fit.py
+# 11410  quora_han/models/neural/__init__.py
+# 11426  quora_han/models/neural/backend.py
+# 11595  quora_han/models/neural/engine.py
+# 11984  quora_han/models/neural/fit.py
+# 12218  quora_han/models/neural/layers.py
+# 12564  quora_han/models/neural/learner.py
+# 12686  quora_han/models/neural/networks.py
+# 13084  quora_han/models/neural/probe.py
+# 13153  quora_han/models/neural/recurrent.py
+# 13674  quora_han/models/penalty.py
+# 13752  quora_han/models/row_features.py
+# 13897  quora_han/models/sentence_encoder.py
+# 14086  quora_han/models/table.py
+# 14304  quora_han/models/transformer.py
+# 14403  quora_han/models/transformer_torch.py
+# 14954  quora_han/tasks/__init__.py
+# 14958  quora_han/tasks/binary.py
+# 15173  quora_han/tasks/blend.py
+# 15319  quora_han/tasks/catalog.py
+# 15484  quora_han/tasks/classification.py
+# 15870  quora_han/tasks/label_cells.py
+# 16190  quora_han/tasks/labels.py
+# 16368  quora_han/tasks/metrics.py
+# 16562  quora_han/tasks/multiclass.py
+# 16773  quora_han/tasks/multilabel.py
+# 16907  quora_han/tasks/numbers.py
+# 17015  quora_han/tasks/regression.py
+# 17353  quora_han/tasks/regression_metrics.py
+# 17474  quora_han/tasks/task.py
+# 17872  quora_han/training/__init__.py
+# 17876  quora_han/training/folder.py
+# 18095  quora_han/training/jobs.py
+# 18309  quora_han/training/plan.py
+# 18495  quora_han/training/prepare.py
+# 18784  quora_han/training/records.py
+# 19034  quora_han/training/results.py
+# 19356  quora_han/training/scheduler.py
+# 19659  quora_han/training/stages.py
+# 19917  quora_han/training/teaching.py
+# 20112  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -188,7 +188,7 @@ if TYPE_CHECKING:
     from quora_han.analysis.evaluation import evaluate
     from quora_han.analysis.explain import explain
     from quora_han.analysis.mistakes import explain_mistakes
-    from quora_han.analysis.notebooks import question_table, start_notebook
+    from quora_han.analysis.notebooks import answer_table, question_table, start_notebook
     from quora_han.analysis.report import write_report
     from quora_han.classifier import HANClassifier
     from quora_han.core.config import load_settings
@@ -212,6 +212,7 @@ HOMES = {
     "add_loss": "core.plugins",
     "add_network": "core.plugins",
     "add_text_rule": "core.plugins",
+    "answer_table": "analysis.notebooks",
     "compare": "analysis.comparison",
     "evaluate": "analysis.evaluation",
     "explain": "analysis.explain",
@@ -236,6 +237,7 @@ __all__ = [
     "add_loss",
     "add_network",
     "add_text_rule",
+    "answer_table",
     "compare",
     "evaluate",
     "explain",
@@ -1927,7 +1929,7 @@ class RunSettings:
     encoding: str = setting(
         RUN,
         "utf-8",
-        "The text encoding of the question files.",
+        "The text encoding of the tables.",
         traits=Trait.READING | Trait.EXPORTED_FOR_RUN,
         check=check_encoding,
     )
@@ -4551,7 +4553,7 @@ def without_leaks(extra: Questions, train: Questions) -> Questions:
     training_keys = set(train.rows.copy_keys())
     kept = np.array([key not in training_keys for key in extra.rows.copy_keys()])
     if dropped := np.count_nonzero(~kept):
-        log.warning("dropped %d extra rows that repeat a training question", dropped)
+        log.warning("dropped %d extra rows that repeat a training text", dropped)
     if extra.groups is not None and train.groups is not None:
         training_groups = set(train.groups)
         in_new_group = np.array([group not in training_groups for group in extra.groups])
@@ -5265,7 +5267,7 @@ def line_rows(path: Path, settings: RunSettings) -> Iterator[TextRow]:
 def overlong_question(place: str, text: str) -> InputError:
     """The error for a text that passes MAX_TEXT_CHARS."""
     return InputError(
-        f"{place}: the question has {len(text):,} characters, "
+        f"{place}: the text has {len(text):,} characters, "
         f"past the limit of {MAX_TEXT_CHARS:,}. Shorten it, or remove the row."
     )
 
@@ -5325,7 +5327,7 @@ def read_with_columns(
         lines.append(line)
         cells += values
     if not any(map(str.strip, texts)):
-        log.warning("%s: every question is empty. Check the setting text_column.", path)
+        log.warning("%s: every text is empty. Check the setting text_column.", path)
 
     width = len(cells) // len(lines)
     wanted_columns = width - 1 if settings.id_column else width  # The id's column comes last.
@@ -15491,6 +15493,7 @@ import numpy as np
 
 from quora_han.core.errors import InputError, brief_list
 from quora_han.core.logs import log
+from quora_han.core.settings import RunSettings
 from quora_han.tasks.label_cells import list_writer
 from quora_han.tasks.labels import (
     count_classes,
@@ -15656,6 +15659,11 @@ class Classification(Task):
         """The names of each row's classes."""
         names = np.array(self.classes, object)
         return [separator.join(names[row]) for row in self.by_class(decided).astype(bool)]
+
+    def titled(self, answers: np.ndarray, settings: RunSettings) -> Cells:
+        """The titles of each row's classes."""
+        titles = np.array(self.class_titles(settings), object)
+        return [", ".join(titles[row]) or "(none)" for row in self.by_class(answers).astype(bool)]
 
     def as_labels(self, chosen: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Answers in the form of scikit-learn's `y`. `chosen` has a column for each of `labels`."""
@@ -16686,14 +16694,14 @@ class Multiclass(ManyOutputs):
     def abstention_figures(
         self, predictions: Predictions, thresholds: Thresholds
     ) -> dict[str, float | None]:
-        """The `share_answered`, and as `precision` the accuracy on those rows."""
+        """The share that is `answered`, and as `precision` the accuracy on those rows."""
         if not thresholds.size:
             return {}
         answers = self.decide_or_abstain(predictions.probabilities, thresholds)
         answered = int(answers.sum())
         right = int(predictions.targets[answers].sum())
         return {
-            "share_answered": answered / len(answers),
+            "answered": answered / len(answers),
             "precision": right / answered if answered else None,
         }
 
@@ -17813,6 +17821,10 @@ class Task(ABC):
     def class_titles(self, settings: RunSettings) -> tuple[str, ...]:
         """What a reader is shown for each of `classes`."""
         return self.classes
+
+    def titled(self, answers: np.ndarray, settings: RunSettings) -> Cells:
+        """Each row's answer, or its target, for a reader. Of several numbers it is the first."""
+        return answers[:, 0].tolist()
 
     def class_of_output(self, output: int) -> int:
         """The place in `classes` of the class that an output speaks for."""
@@ -19058,7 +19070,11 @@ from quora_han.training.records import (
 RECORDED_LIBRARIES = ("tensorflow", "keras", "numpy", "pandas", "scipy", "scikit-learn")
 # The run keeps the texts of this many mistakes of each kind, for the report.
 LISTED_MISTAKES = 12
-ANSWERED_REMARK = "  (accuracy on the answered rows)"  # What `precision` is where a model abstains.
+# What two figures mean where a model abstains.
+ABSTENTION_REMARKS = {
+    "answered": "  (the share of rows that get an answer)",
+    "precision": "  (accuracy on the answered rows)",
+}
 
 
 class RunResults:
@@ -19296,10 +19312,12 @@ def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
     def score_line(key: str, remark: str = "") -> tuple[str, str]:
         return key, shown_score(figure(metrics, key)) + remark
 
-    abstains = "cross_fold_share_answered" in metrics
-    remarks = {"cross_fold_precision": ANSWERED_REMARK} if abstains else {}
+    abstains = "cross_fold_answered" in metrics
+    remarks = ABSTENTION_REMARKS if abstains else {}
     cross_fitted = [key for key in metrics if key.startswith("cross_fold_")]
-    lines = [score_line(key, remarks.get(key, "")) for key in cross_fitted]
+    lines = [
+        score_line(key, remarks.get(key.removeprefix("cross_fold_"), "")) for key in cross_fitted
+    ]
     if "score_without_side_columns" in metrics:
         lines.append(("without side columns", f"{metrics['score_without_side_columns']:.4f}"))
     if threshold is not None and not abstains and not kind.metrics[metrics["metric"]].is_graded:
@@ -19325,7 +19343,7 @@ def shown_score(score: float | None) -> str:
 
 def aligned(lines: Sequence[tuple[str, str]]) -> str:
     """Names and their values, in two columns."""
-    return "\n".join(f"{name:<25} {value}" for name, value in lines)
+    return "\n".join(f"{name:<22} {value}" for name, value in lines)
 
 
 def value_range(values: float | list[float]) -> str:

@@ -41,9 +41,9 @@ def test_the_tutorial_goes_from_a_partly_labelled_table_through_one_update(tmp_p
 
     page = (ROOT / "docs/routing.md").read_text(encoding="utf-8")
     train, use, serve, suggest, update = re.findall(r"(?s)```sh\n(.*?)```", page)
-    assert "cross_fold_share_answered" in run(train)
+    assert "cross_fold_answered" in run(train)
 
-    assert "share_answered" in run(use)
+    assert "accuracy on the answered rows" in run(use)
     routed = pd.read_csv(tmp_path / "routed.csv", keep_default_na=False)
     assert routed.text.tolist() == tickets.text.tolist()
     answered = routed.prediction != ""

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from quora_han.analysis.evaluation import evaluate
     from quora_han.analysis.explain import explain
     from quora_han.analysis.mistakes import explain_mistakes
-    from quora_han.analysis.notebooks import question_table, start_notebook
+    from quora_han.analysis.notebooks import answer_table, question_table, start_notebook
     from quora_han.analysis.report import write_report
     from quora_han.classifier import HANClassifier
     from quora_han.core.config import load_settings
@@ -36,6 +36,7 @@ HOMES = {
     "add_loss": "core.plugins",
     "add_network": "core.plugins",
     "add_text_rule": "core.plugins",
+    "answer_table": "analysis.notebooks",
     "compare": "analysis.comparison",
     "evaluate": "analysis.evaluation",
     "explain": "analysis.explain",
@@ -60,6 +61,7 @@ __all__ = [
     "add_loss",
     "add_network",
     "add_text_rule",
+    "answer_table",
     "compare",
     "evaluate",
     "explain",

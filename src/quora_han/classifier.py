@@ -100,7 +100,7 @@ class HANClassifier(ClassifierMixin, HANEstimator):
         self.classes_ = labels.classes
         self.positive_column_ = labels.positive_column
         self.threshold_ = self.metrics_["threshold"]
-        if "cross_fold_share_answered" in self.metrics_:
+        if "cross_fold_answered" in self.metrics_:
             log.warning(
                 "scikit-learn needs a class for every row, so `predict` does not abstain. Keep the "
                 "rows where `predict_proba` reaches `threshold_`"

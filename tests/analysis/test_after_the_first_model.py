@@ -105,9 +105,9 @@ def test_the_promised_accuracy_holds_on_new_rows_and_is_reported(run, check):
     assert accuracy > 0.93 and 0.75 < answered.mean() < 0.95
 
     result = quora_han.evaluate(run, check)
-    assert (result["share_answered"], result["precision"]) == (answered.mean(), accuracy)
+    assert (result["answered"], result["precision"]) == (answered.mean(), accuracy)
     assert result["score"] < accuracy  # It counts every row.
-    assert run.metrics["cross_fold_share_answered"] == pytest.approx(answered.mean(), abs=0.06)
+    assert run.metrics["cross_fold_answered"] == pytest.approx(answered.mean(), abs=0.06)
     assert "accuracy on the answered rows" in run.summary()
     assert "Accuracy when answered" in quora_han.write_report(run).read_text()
 
@@ -128,7 +128,7 @@ def test_with_random_labels_no_threshold_seems_to_keep_its_promise(tmp_path):
     table = tickets(600, 4)
     table["team"] = np.random.default_rng(0).permutation(table.team)
     run = trained(table, tmp_path / "run", threshold="precision:0.95")
-    assert run.metrics["cross_fold_share_answered"] < 0.05
+    assert run.metrics["cross_fold_answered"] < 0.05
     assert "no row is answered" in run.summary() and set(run.predict(["card", "loan"])) == {""}
     assert "undefined" in quora_han.write_report(run).read_text()
 

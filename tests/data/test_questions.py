@@ -233,7 +233,7 @@ def test_ids_and_take(tmp_path):
 def test_question_length_limit(tmp_path):
     longest = "x" * MAX_TEXT_CHARS
     assert read(tmp_path, f"{HEADER}a,{longest},0\n").texts == [longest]
-    with pytest.raises(InputError, match=r"line 2: the question has 1,000,001 characters"):
+    with pytest.raises(InputError, match=r"line 2: the text has 1,000,001 characters"):
         read(tmp_path, f"{HEADER}a,{longest}x,0\n")
 
 

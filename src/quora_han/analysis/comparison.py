@@ -18,6 +18,7 @@ from quora_han.core.config import checked_layer
 from quora_han.core.errors import InputError
 from quora_han.core.files import Json
 from quora_han.core.logs import printable
+from quora_han.core.python_advice import advises_in_python
 from quora_han.data.frames import TableSource, table_path
 from quora_han.serving.scorer import Scorer
 from quora_han.tasks.labels import label_key
@@ -82,6 +83,7 @@ class Comparison:
         return "".join([*parts, *(f"<p>{escape(note)}</p>" for note in self.notes)])
 
 
+@advises_in_python
 def compare(
     *runs: Scorer | Path | str, on: "TableSource | None" = None, **settings: Any
 ) -> Comparison:
@@ -156,7 +158,7 @@ def compare_on(models: list[Scorer], source: Path, overrides: Json) -> Compariso
         f"The difference is in {task.metric} on the {len(answers[0].targets):,} rows of {source}, "
         "from the first model. Its interval is a paired bootstrap over the rows."
     ]
-    if "share_answered" in scores:
+    if "answered" in scores:
         notes.append(f"The {task.metric} counts every row, and the precision the answered ones.")
     if any(model.task.metric != task.metric for model in models):
         notes.append(f"All are scored by {task.metric}, though not all were trained for it.")

@@ -11,6 +11,7 @@ from quora_han.core.config import checked_layer
 from quora_han.core.errors import InputError, brief_list
 from quora_han.core.files import Json
 from quora_han.core.logs import log, printable
+from quora_han.core.python_advice import advises_in_python
 from quora_han.core.settings import RunSettings, Trait, setting_names
 from quora_han.data.columns import named_columns, refuse_verdicts
 from quora_han.data.dataset import Questions, widened
@@ -26,7 +27,7 @@ from quora_han.serving.scorer import Scorer
 from quora_han.tasks.labels import describe_new_classes
 from quora_han.tasks.metrics import Predictions, defined
 from quora_han.tasks.task import Task
-from quora_han.training.results import ANSWERED_REMARK, aligned, shown_score
+from quora_han.training.results import ABSTENTION_REMARKS, aligned, shown_score
 from quora_han.training.run import Run, as_scorer
 
 # The bootstrap draws as many resamples as fit this many cells, within the two limits.
@@ -48,6 +49,7 @@ class Evaluation(TypedDict):
     groups: list[GroupScore]
 
 
+@advises_in_python
 def evaluate(
     run: Scorer | Path | str,
     table: TableSource,
@@ -158,10 +160,10 @@ def evaluation_summary(evaluation: Evaluation, grouping: Grouping) -> str:
     lines = [(evaluation["metric"], shown_score(evaluation["score"]))]
     if evaluation["score"] is not None:
         lines.append(("95% interval", " to ".join(map(shown_score, evaluation["interval"]))))
+    remarks = ABSTENTION_REMARKS if "answered" in evaluation else {}
     for name, value in evaluation.items():
         if name != "score" and isinstance(value, float | None):
-            is_of_answered = name == "precision" and "share_answered" in evaluation
-            lines.append((name, shown_score(value) + (ANSWERED_REMARK if is_of_answered else "")))
+            lines.append((name, shown_score(value) + remarks.get(name, "")))
     parts = [aligned([*lines, ("rows", f"{evaluation['rows']:,}")])]
     if evaluation["classes"]:
         table = pd.DataFrame(evaluation["classes"]).set_index("class").rename_axis(None)

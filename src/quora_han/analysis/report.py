@@ -31,6 +31,7 @@ from quora_han.core.config import config_text
 from quora_han.core.errors import InputError
 from quora_han.core.files import write_output
 from quora_han.core.logs import log
+from quora_han.core.python_advice import advises_in_python
 from quora_han.core.sample import SAMPLE
 from quora_han.data.input_files import find_input_files
 from quora_han.tasks.metrics import Predictions, defined
@@ -59,6 +60,7 @@ class PagePath(PosixPath):
         return render("report_frame.html", page=page, path=str(self))
 
 
+@advises_in_python
 def write_report(
     run: Run | Path | str,
     out: Path | str | None = None,

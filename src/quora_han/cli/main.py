@@ -144,26 +144,30 @@ def wrapped(text: str, indent: str = "") -> str:
     )
 
 
+JOBS = {
+    "Train": [train, blend, tune, embed],
+    "Use a model": [predict, export, explain],
+    "Judge and improve it": [report, evaluate, compare, mistakes, suggest, runs],
+    "Enter a Kaggle competition": [kaggle, bundle],
+    "Look things up": [settings, doctor],
+}
+
+
+class CommandsByJob(click.Group):
+    """A group whose help lists its commands under the headings of `JOBS`."""
+
+    def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write a section for each job."""
+        for job, commands in JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl(
+                    [(f"{one.name:<8}", one.get_short_help_str(70)) for one in commands]
+                )
+
+
 @click.group(
-    commands=[
-        embed,
-        train,
-        predict,
-        export,
-        evaluate,
-        explain,
-        report,
-        mistakes,
-        suggest,
-        runs,
-        compare,
-        blend,
-        tune,
-        settings,
-        doctor,
-        bundle,
-        kaggle,
-    ],
+    cls=CommandsByJob,
+    commands=[one for commands in JOBS.values() for one in commands],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="quora-han")

@@ -14,6 +14,7 @@ from quora_han.core.errors import COMMAND
 from quora_han.core.plugins import load_plugin
 from quora_han.core.presets import PRESETS
 from quora_han.core.process import MAX_WORKERS
+from quora_han.core.python_advice import SETTING_OF_OPTION
 from quora_han.core.sample import SAMPLE
 from quora_han.core.settings import Settings
 
@@ -28,21 +29,18 @@ FILE = click.Path(path_type=Path, dir_okay=False)
 
 
 class Shorthand(NamedTuple):
-    """An option that stands for a setting."""
+    """How `--help` shows an option that stands for a setting."""
 
-    key: str
     metavar: str
     help: str
 
 
 SHORTHANDS = {
-    "text": Shorthand("text_column", "COLUMN", "The column of texts. A,B joins several."),
-    "pair": Shorthand("pair_columns", "A,B", "Two columns of texts to compare with each other."),
-    "features": Shorthand(
-        "feature_columns", "A,B", "Side columns of numbers or categories, or auto."
-    ),
-    "label": Shorthand("label_column", "COLUMN", "The column of labels. A,B are several labels."),
-    "metric": Shorthand("metric", "NAME", "What to score by, such as accuracy, auc or rmse."),
+    "text": Shorthand("COLUMN", "The column of texts. A,B joins several."),
+    "pair": Shorthand("A,B", "Two columns of texts to compare with each other."),
+    "features": Shorthand("A,B", "Side columns of numbers or categories, or auto."),
+    "label": Shorthand("COLUMN", "The column of labels. A,B are several labels."),
+    "metric": Shorthand("NAME", "What to score by, such as accuracy, auc or rmse."),
 }
 
 
@@ -96,7 +94,7 @@ def shorthand_options(*names: str) -> Decorator:
     def decorate(function: CommandFunction) -> CommandFunction:
         @wraps(function)
         def with_shorthands(*, pairs: tuple[str, ...], **options: Any) -> Any:
-            given = {SHORTHANDS[name].key: options.pop(name) for name in names}
+            given = {SETTING_OF_OPTION[name]: options.pop(name) for name in names}
             for key, value in given.items():
                 if value is not None and key in (pair.partition("=")[0].strip() for pair in pairs):
                     raise click.UsageError(f"{key} is given twice: by --set, and by its option.")
@@ -104,7 +102,7 @@ def shorthand_options(*names: str) -> Decorator:
             return function(pairs=(*pairs, *added), **options)
 
         for name in reversed(names):  # Decorators apply from the bottom up.
-            _, metavar, help_text = SHORTHANDS[name]
+            metavar, help_text = SHORTHANDS[name]
             click.option(f"--{name}", metavar=metavar, help=help_text)(with_shorthands)
         return with_shorthands
 

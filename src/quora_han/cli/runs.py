@@ -102,7 +102,10 @@ def predict(
 def export(
     run: Path, out: Path, source: Path | None, vectors: tuple[Path, ...], **how: Any
 ) -> None:
-    """Write a run as one file that predicts without TensorFlow or the vector store."""
+    """Write a run as one file, ready to serve.
+
+    It predicts without TensorFlow or the vector store.
+    """
     from quora_han.training.export import Compaction, export_run
 
     facts = export_run(quora_han.load_run(run, vectors), out, source, Compaction(**how))

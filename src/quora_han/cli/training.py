@@ -85,7 +85,21 @@ def train(
     no_report: bool,
     **options: Any,
 ) -> None:
-    """Cross-validate, choose the threshold and write the submission."""
+    """Cross-validate a model, and write any submission.
+
+    \b
+    Your own table, with its columns found or named:
+      quora-han train --input tickets.csv --out runs/first
+      quora-han train --input tickets.csv --text body --label team --out runs/b
+
+    \b
+    A competition's folder, by its metric:
+      quora-han train --input input --metric auc --preset best --out runs/best
+
+    \b
+    A quick trial of one setting:
+      quora-han train --sample --set cell=lstm --set folds=2 --out runs/trial
+    """
     from quora_han.training.local import default_settings
     from quora_han.training.results import aligned
 

@@ -249,7 +249,7 @@ class RunSettings:
     encoding: str = setting(
         RUN,
         "utf-8",
-        "The text encoding of the question files.",
+        "The text encoding of the tables.",
         traits=Trait.READING | Trait.EXPORTED_FOR_RUN,
         check=check_encoding,
     )

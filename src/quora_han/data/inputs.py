@@ -207,7 +207,7 @@ def without_leaks(extra: Questions, train: Questions) -> Questions:
     training_keys = set(train.rows.copy_keys())
     kept = np.array([key not in training_keys for key in extra.rows.copy_keys()])
     if dropped := np.count_nonzero(~kept):
-        log.warning("dropped %d extra rows that repeat a training question", dropped)
+        log.warning("dropped %d extra rows that repeat a training text", dropped)
     if extra.groups is not None and train.groups is not None:
         training_groups = set(train.groups)
         in_new_group = np.array([group not in training_groups for group in extra.groups])

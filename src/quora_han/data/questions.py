@@ -113,7 +113,7 @@ def line_rows(path: Path, settings: RunSettings) -> Iterator[TextRow]:
 def overlong_question(place: str, text: str) -> InputError:
     """The error for a text that passes MAX_TEXT_CHARS."""
     return InputError(
-        f"{place}: the question has {len(text):,} characters, "
+        f"{place}: the text has {len(text):,} characters, "
         f"past the limit of {MAX_TEXT_CHARS:,}. Shorten it, or remove the row."
     )
 
@@ -173,7 +173,7 @@ def read_with_columns(
         lines.append(line)
         cells += values
     if not any(map(str.strip, texts)):
-        log.warning("%s: every question is empty. Check the setting text_column.", path)
+        log.warning("%s: every text is empty. Check the setting text_column.", path)
 
     width = len(cells) // len(lines)
     wanted_columns = width - 1 if settings.id_column else width  # The id's column comes last.

@@ -57,6 +57,7 @@ LOCAL_ONLY = (
     "analysis",
     "classifier",
     "cli",
+    "core.python_advice",
     "data.frames",
     "data.spreadsheet",
     "estimator",

@@ -9,6 +9,7 @@ import numpy as np
 
 from quora_han.core.errors import InputError, brief_list
 from quora_han.core.logs import log
+from quora_han.core.settings import RunSettings
 from quora_han.tasks.label_cells import list_writer
 from quora_han.tasks.labels import (
     count_classes,
@@ -174,6 +175,11 @@ class Classification(Task):
         """The names of each row's classes."""
         names = np.array(self.classes, object)
         return [separator.join(names[row]) for row in self.by_class(decided).astype(bool)]
+
+    def titled(self, answers: np.ndarray, settings: RunSettings) -> Cells:
+        """The titles of each row's classes."""
+        titles = np.array(self.class_titles(settings), object)
+        return [", ".join(titles[row]) or "(none)" for row in self.by_class(answers).astype(bool)]
 
     def as_labels(self, chosen: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Answers in the form of scikit-learn's `y`. `chosen` has a column for each of `labels`."""

@@ -132,14 +132,14 @@ class Multiclass(ManyOutputs):
     def abstention_figures(
         self, predictions: Predictions, thresholds: Thresholds
     ) -> dict[str, float | None]:
-        """The `share_answered`, and as `precision` the accuracy on those rows."""
+        """The share that is `answered`, and as `precision` the accuracy on those rows."""
         if not thresholds.size:
             return {}
         answers = self.decide_or_abstain(predictions.probabilities, thresholds)
         answered = int(answers.sum())
         right = int(predictions.targets[answers].sum())
         return {
-            "share_answered": answered / len(answers),
+            "answered": answered / len(answers),
             "precision": right / answered if answered else None,
         }
 

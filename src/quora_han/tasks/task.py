@@ -348,6 +348,10 @@ class Task(ABC):
         """What a reader is shown for each of `classes`."""
         return self.classes
 
+    def titled(self, answers: np.ndarray, settings: RunSettings) -> Cells:
+        """Each row's answer, or its target, for a reader. Of several numbers it is the first."""
+        return answers[:, 0].tolist()
+
     def class_of_output(self, output: int) -> int:
         """The place in `classes` of the class that an output speaks for."""
         return output

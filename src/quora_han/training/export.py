@@ -14,6 +14,7 @@ import numpy as np
 from quora_han.core.errors import InputError
 from quora_han.core.files import atomic_path, is_stream
 from quora_han.core.logs import log, log_suited_to_notebook
+from quora_han.core.python_advice import advises_in_python
 from quora_han.core.settings import Member, Settings, Trait, setting_names
 from quora_han.data.rows import Rows, copy_hashes
 from quora_han.data.text_rules import TextRules
@@ -52,6 +53,7 @@ class Compaction:
     fold: int | None = None  # Keep only this fold's models.
 
 
+@advises_in_python
 def export_model(
     run: Run | Path | str,
     out: Path | str,

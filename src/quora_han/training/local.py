@@ -18,6 +18,7 @@ from quora_han.core.files import Json
 from quora_han.core.logs import log, log_suited_to_notebook
 from quora_han.core.plugins import edited_parts, plugins_for_workers
 from quora_han.core.process import MAX_WORKERS
+from quora_han.core.python_advice import advises_in_python
 from quora_han.core.settings import BUILT_IN_KEYS, Settings
 from quora_han.data.columns import with_columns_of_run
 from quora_han.data.dataset import Dataset, InputFile
@@ -43,6 +44,7 @@ MODEL_KEYS = {"model", "vectors", "loss", "teacher"}
 WorkerChoice = int | Callable[[Path], AbstractContextManager[Sequence[Worker]]] | None
 
 
+@advises_in_python
 def train(
     input_dir: TableSource,
     out: Path | str,

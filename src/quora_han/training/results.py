@@ -36,7 +36,11 @@ from quora_han.training.records import (
 RECORDED_LIBRARIES = ("tensorflow", "keras", "numpy", "pandas", "scipy", "scikit-learn")
 # The run keeps the texts of this many mistakes of each kind, for the report.
 LISTED_MISTAKES = 12
-ANSWERED_REMARK = "  (accuracy on the answered rows)"  # What `precision` is where a model abstains.
+# What two figures mean where a model abstains.
+ABSTENTION_REMARKS = {
+    "answered": "  (the share of rows that get an answer)",
+    "precision": "  (accuracy on the answered rows)",
+}
 
 
 class RunResults:
@@ -274,10 +278,12 @@ def run_summary(path: Path, metrics: Metrics, settings: Settings) -> str:
     def score_line(key: str, remark: str = "") -> tuple[str, str]:
         return key, shown_score(figure(metrics, key)) + remark
 
-    abstains = "cross_fold_share_answered" in metrics
-    remarks = {"cross_fold_precision": ANSWERED_REMARK} if abstains else {}
+    abstains = "cross_fold_answered" in metrics
+    remarks = ABSTENTION_REMARKS if abstains else {}
     cross_fitted = [key for key in metrics if key.startswith("cross_fold_")]
-    lines = [score_line(key, remarks.get(key, "")) for key in cross_fitted]
+    lines = [
+        score_line(key, remarks.get(key.removeprefix("cross_fold_"), "")) for key in cross_fitted
+    ]
     if "score_without_side_columns" in metrics:
         lines.append(("without side columns", f"{metrics['score_without_side_columns']:.4f}"))
     if threshold is not None and not abstains and not kind.metrics[metrics["metric"]].is_graded:
@@ -303,7 +309,7 @@ def shown_score(score: float | None) -> str:
 
 def aligned(lines: Sequence[tuple[str, str]]) -> str:
     """Names and their values, in two columns."""
-    return "\n".join(f"{name:<25} {value}" for name, value in lines)
+    return "\n".join(f"{name:<22} {value}" for name, value in lines)
 
 
 def value_range(values: float | list[float]) -> str:
