@@ -45,8 +45,11 @@ def predict() -> tuple[dict, int]:
 
 
 def deciding_words(text: str) -> list[dict]:
-    words = quora_han.explain(model, text).strongest(DECIDING_WORDS)
-    return [{"word": word.text, "effect": word.effect} for word in words]
+    explanation = quora_han.explain(model, text)
+    return [
+        {"word": word.text, "effect": word.effect, "log_odds_effect": word.log_odds_effect}
+        for word in explanation.strongest(DECIDING_WORDS)
+    ]
 
 
 app.run("127.0.0.1", int(sys.argv[2]) if sys.argv[2:] else 8000)

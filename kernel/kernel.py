@@ -97,81 +97,81 @@ def main():
 #  4027  quora_han/data/identities.py
 #  4089  quora_han/data/input_files.py
 #  4346  quora_han/data/inputs.py
-#  4566  quora_han/data/language.py
-#  4611  quora_han/data/preview.py
-#  4814  quora_han/data/prose.py
-#  5154  quora_han/data/questions.py
-#  5417  quora_han/data/record_tables.py
-#  5713  quora_han/data/rows.py
-#  5963  quora_han/data/side_columns.py
-#  6149  quora_han/data/streams.py
-#  6278  quora_han/data/submission.py
-#  6643  quora_han/data/table_files.py
-#  6913  quora_han/data/tables.py
-#  7045  quora_han/data/targets.py
-#  7228  quora_han/data/text_rules.py
-#  7637  quora_han/data/vector_files.py
-#  7845  quora_han/data/vector_formats.py
-#  8316  quora_han/data/vector_lookup.py
-#  8556  quora_han/data/vector_sets.py
-#  8799  quora_han/data/vector_store.py
-#  9141  quora_han/data/workbook.py
-#  9219  quora_han/kaggle/__init__.py
-#  9223  quora_han/kaggle/kernel.py
-#  9492  quora_han/models/__init__.py
-#  9496  quora_han/models/bayes.py
-#  9552  quora_han/models/catalog.py
-#  9606  quora_han/models/dense_layer.py
-#  9723  quora_han/models/devices.py
-#  9758  quora_han/models/encoder_cache.py
-#  9883  quora_han/models/encoder_sources.py
-# 10028  quora_han/models/encoder_torch.py
-# 10096  quora_han/models/encoders.py
-# 10280  quora_han/models/features.py
-# 10619  quora_han/models/frozen.py
-# 10684  quora_han/models/learner.py
-# 10932  quora_han/models/linear.py
-# 11211  quora_han/models/linear_fit.py
-# 11410  quora_han/models/neural/__init__.py
-# 11426  quora_han/models/neural/backend.py
-# 11595  quora_han/models/neural/engine.py
-# 11984  quora_han/models/neural/fit.py
-# 12218  quora_han/models/neural/layers.py
-# 12564  quora_han/models/neural/learner.py
-# 12686  quora_han/models/neural/networks.py
-# 13084  quora_han/models/neural/probe.py
-# 13153  quora_han/models/neural/recurrent.py
-# 13674  quora_han/models/penalty.py
-# 13752  quora_han/models/row_features.py
-# 13897  quora_han/models/sentence_encoder.py
-# 14086  quora_han/models/table.py
-# 14304  quora_han/models/transformer.py
-# 14403  quora_han/models/transformer_torch.py
-# 14954  quora_han/tasks/__init__.py
-# 14958  quora_han/tasks/binary.py
-# 15173  quora_han/tasks/blend.py
-# 15319  quora_han/tasks/catalog.py
-# 15484  quora_han/tasks/classification.py
-# 15870  quora_han/tasks/label_cells.py
-# 16190  quora_han/tasks/labels.py
-# 16368  quora_han/tasks/metrics.py
-# 16562  quora_han/tasks/multiclass.py
-# 16773  quora_han/tasks/multilabel.py
-# 16907  quora_han/tasks/numbers.py
-# 17015  quora_han/tasks/regression.py
-# 17353  quora_han/tasks/regression_metrics.py
-# 17474  quora_han/tasks/task.py
-# 17872  quora_han/training/__init__.py
-# 17876  quora_han/training/folder.py
-# 18095  quora_han/training/jobs.py
-# 18309  quora_han/training/plan.py
-# 18495  quora_han/training/prepare.py
-# 18784  quora_han/training/records.py
-# 19034  quora_han/training/results.py
-# 19356  quora_han/training/scheduler.py
-# 19659  quora_han/training/stages.py
-# 19917  quora_han/training/teaching.py
-# 20112  quora_han/training/workers.py
+#  4582  quora_han/data/language.py
+#  4627  quora_han/data/preview.py
+#  4830  quora_han/data/prose.py
+#  5170  quora_han/data/questions.py
+#  5433  quora_han/data/record_tables.py
+#  5729  quora_han/data/rows.py
+#  5979  quora_han/data/side_columns.py
+#  6165  quora_han/data/streams.py
+#  6294  quora_han/data/submission.py
+#  6659  quora_han/data/table_files.py
+#  6929  quora_han/data/tables.py
+#  7061  quora_han/data/targets.py
+#  7244  quora_han/data/text_rules.py
+#  7653  quora_han/data/vector_files.py
+#  7861  quora_han/data/vector_formats.py
+#  8332  quora_han/data/vector_lookup.py
+#  8572  quora_han/data/vector_sets.py
+#  8815  quora_han/data/vector_store.py
+#  9157  quora_han/data/workbook.py
+#  9235  quora_han/kaggle/__init__.py
+#  9239  quora_han/kaggle/kernel.py
+#  9508  quora_han/models/__init__.py
+#  9512  quora_han/models/bayes.py
+#  9568  quora_han/models/catalog.py
+#  9622  quora_han/models/dense_layer.py
+#  9739  quora_han/models/devices.py
+#  9774  quora_han/models/encoder_cache.py
+#  9899  quora_han/models/encoder_sources.py
+# 10044  quora_han/models/encoder_torch.py
+# 10112  quora_han/models/encoders.py
+# 10296  quora_han/models/features.py
+# 10635  quora_han/models/frozen.py
+# 10700  quora_han/models/learner.py
+# 10948  quora_han/models/linear.py
+# 11227  quora_han/models/linear_fit.py
+# 11426  quora_han/models/neural/__init__.py
+# 11442  quora_han/models/neural/backend.py
+# 11611  quora_han/models/neural/engine.py
+# 12000  quora_han/models/neural/fit.py
+# 12234  quora_han/models/neural/layers.py
+# 12580  quora_han/models/neural/learner.py
+# 12702  quora_han/models/neural/networks.py
+# 13100  quora_han/models/neural/probe.py
+# 13169  quora_han/models/neural/recurrent.py
+# 13690  quora_han/models/penalty.py
+# 13768  quora_han/models/row_features.py
+# 13913  quora_han/models/sentence_encoder.py
+# 14102  quora_han/models/table.py
+# 14320  quora_han/models/transformer.py
+# 14419  quora_han/models/transformer_torch.py
+# 14970  quora_han/tasks/__init__.py
+# 14974  quora_han/tasks/binary.py
+# 15189  quora_han/tasks/blend.py
+# 15335  quora_han/tasks/catalog.py
+# 15500  quora_han/tasks/classification.py
+# 15886  quora_han/tasks/label_cells.py
+# 16206  quora_han/tasks/labels.py
+# 16384  quora_han/tasks/metrics.py
+# 16578  quora_han/tasks/multiclass.py
+# 16789  quora_han/tasks/multilabel.py
+# 16923  quora_han/tasks/numbers.py
+# 17031  quora_han/tasks/regression.py
+# 17369  quora_han/tasks/regression_metrics.py
+# 17490  quora_han/tasks/task.py
+# 17888  quora_han/training/__init__.py
+# 17892  quora_han/training/folder.py
+# 18111  quora_han/training/jobs.py
+# 18325  quora_han/training/plan.py
+# 18511  quora_han/training/prepare.py
+# 18800  quora_han/training/records.py
+# 19050  quora_han/training/results.py
+# 19372  quora_han/training/scheduler.py
+# 19675  quora_han/training/stages.py
+# 19933  quora_han/training/teaching.py
+# 20128  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -3574,7 +3574,7 @@ def weigh_identity_rows(dataset: Dataset, weight: float) -> None:
 
 
 def first_copies(keys: list[str], targets: np.ndarray) -> np.ndarray:
-    """For each row, the number of the first row that has the same of `Rows.copy_keys`."""
+    """For each row, the number of the first row with the same key, which its copies share."""
     first_with: dict[str | int, int] = {}
     # An empty text gives nothing away, so its row's number stands in for its key.
     firsts = np.array([first_with.setdefault(key or row, row) for row, key in enumerate(keys)])
@@ -4384,6 +4384,7 @@ from quora_han.data.tables import read_columns
 from quora_han.tasks.labels import describe_new_classes
 from quora_han.tasks.task import Task
 
+SURPRISING_SHARE = 0.05  # So many more rows without any label draw a warning.
 # The name of a file or folder with rows that were set apart for validation.
 HELD_OUT_NAME = re.compile(rf"(?i)(.*[_.-])?({HELD_OUT_WORDS})([_.-].*)?")
 
@@ -4408,13 +4409,9 @@ def read_inputs(
         table = TablePreview(path, named_columns(settings), settings, whole=True)
         known = task.classes
         extra, task = tables.labelled(table, task)
-        if new := describe_new_classes(task, known, extra.targets):
-            log.warning(
-                f"{path} adds classes that the training table lacks: {new}. They are learned, but "
-                "no fold scores them. If one is a slip, correct it"
-            )
         sources.append(InputFile("extra", path, len(extra.ids)))
         extras.append(without_leaks(extra, train))
+        review_extra_rows(path, extras[-1].targets, train.targets, task, known)
 
     test = Questions.none(settings)
     if tables.test:
@@ -4543,6 +4540,25 @@ def warn_of_shared_ids(train: Questions, test: Questions) -> None:
     """Warn if some test rows have the ids of training rows."""
     if shared := set(test.ids).intersection(train.ids):
         log.warning("%d test ids also appear in training, such as %r", len(shared), min(shared))
+
+
+def review_extra_rows(
+    path: Path, targets: np.ndarray, train_targets: np.ndarray, task: Task, known: Sequence[str]
+) -> None:
+    """Warn of classes beyond those that were `known`, and of rows that may not be labelled yet."""
+    if new := describe_new_classes(task, known, targets):
+        caveat = ", and macro F1 may count them as 0" if task.metric == "macro_f1" else ""
+        log.warning(
+            f"{path} adds classes that the training table lacks: {new}. No fold has their "
+            f"rows{caveat}, so judge the run with `compare --on`. If one is a slip, correct it"
+        )
+    if task.has_label_lists and len(targets):
+        share, usual = (1 - own.any(axis=1).mean() for own in (targets, train_targets))
+        if share > usual + SURPRISING_SHARE:
+            log.warning(
+                f"{path}: {share:.0%} of the rows have no label, against {usual:.0%} in training. "
+                "They teach that none applies. If they are not labelled yet, delete them"
+            )
 
 
 def without_leaks(extra: Questions, train: Questions) -> Questions:

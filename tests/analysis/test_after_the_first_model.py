@@ -13,6 +13,7 @@ import quora_han
 from quora_han import InputError
 from quora_han.analysis.suggest import covering_picks
 from quora_han.tasks.multiclass import Multiclass
+from quora_han.training.blending import blend_runs
 
 WORDS = {
     "cards": "card plastic chip pin expired",
@@ -314,3 +315,46 @@ def test_each_command_serves_the_other_tasks_or_says_why_not(other, run, tmp_pat
     else:
         assert command(top).out.splitlines()[0].count("_probability") == len(own.classes)
         assert len(command(suggest).out.splitlines()) == 8
+
+
+def test_a_model_that_stops_answering_is_worse(model, check, tmp_path):
+    silent = trained(tickets(600, 0), tmp_path / "silent", threshold=1.0)
+    assert quora_han.compare(model, silent, on=check).scores.verdict.iloc[1] == "worse"
+
+
+def test_runs_whose_new_classes_differ_in_order_are_not_blended(tmp_path):
+    extras = [tickets(30, 11, ("fraud",)), tickets(30, 12, ("cards",)).assign(team="plastic")]
+    runs = [trained(tickets(99, 0), tmp_path / str(step), extras[::step]) for step in (1, -1)]
+    with pytest.raises(InputError, match="differ in their classes"):
+        blend_runs(runs, tmp_path / "blend")
+
+
+def test_suggest_passes_over_labelled_rows_and_never_replaces_labels(model, tmp_path, command):
+    table = tickets(60, 13)
+    table.loc[:19, "team"] = ["", "NA"] * 10
+    out = tmp_path / "sheet.csv"
+    line = f"suggest {model.path} {saved(table, tmp_path / 'pool.csv')} --out {out}"
+    command(line)
+    command(line)  # Nothing is filled in yet.
+    assert set(read(out).id) == set(table.id[:20])
+    before = saved(read(out).assign(team="cards"), out).read_bytes()
+    with pytest.raises(InputError, match="labels that would be lost"):
+        command(line)
+    assert out.read_bytes() == before
+
+
+def test_a_sheet_has_the_encoding_that_training_will_read(tmp_path, command):
+    train, pool = tickets(60, 0), tickets(9, 14).drop(columns="team")
+    train.to_csv(tmp_path / "train.csv", index=False)
+    pool.assign(text=pool.text + " £").to_csv(tmp_path / "pool.csv", index=False, encoding="cp1252")
+    run = trained(tmp_path / "train.csv", tmp_path / "run", encoding="cp1252")
+    command(f"suggest {run.path} {tmp_path}/pool.csv --out {tmp_path}/sheet.csv")
+    assert set(pd.read_csv(tmp_path / "sheet.csv", encoding="cp1252").text) == set(pool.text + " £")
+
+
+def test_blank_extra_rows_among_lists_of_labels_draw_a_warning(tmp_path):
+    train, extra = (
+        tickets(60, seed).replace({"team": {"cards": "loans|travel"}}) for seed in (0, 1)
+    )
+    extra.loc[:29, "team"] = ""
+    assert "50% of the rows have no label" in trained(train, tmp_path / "run", extra).summary()

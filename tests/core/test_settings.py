@@ -239,8 +239,8 @@ def test_a_setting_that_an_older_run_lacks_says_what_that_run_meant():
         (Trait.READING, "id_column text_column encoding header quoting pair_columns"),
         (
             Trait.EXPORTED_FOR_RUN,
-            "id_column text_column label_column encoding metric header pair_columns "
-            "feature_columns",
+            "id_column text_column label_column encoding metric header label_separator "
+            "missing_labels pair_columns feature_columns",
         ),
         (
             Trait.EXPORTED_FOR_MEMBER,

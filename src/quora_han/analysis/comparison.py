@@ -159,7 +159,12 @@ def compare_on(models: list[Scorer], source: Path, overrides: Json) -> Compariso
         "from the first model. Its interval is a paired bootstrap over the rows."
     ]
     if "answered" in scores:
-        notes.append(f"The {task.metric} counts every row, and the precision the answered ones.")
+        notes.append(
+            f"The {task.metric} counts every row, and the precision the answered ones. The verdict "
+            f"follows the {task.metric}, but a model that stops answering altogether is worse."
+        )
+        is_silent = scores["answered"] == 0
+        scores.loc[is_silent & ~is_silent.iloc[0], "verdict"] = "worse"
     if any(model.task.metric != task.metric for model in models):
         notes.append(f"All are scored by {task.metric}, though not all were trained for it.")
     if fallen:

@@ -167,7 +167,8 @@ def evaluation_summary(evaluation: Evaluation, grouping: Grouping) -> str:
     parts = [aligned([*lines, ("rows", f"{evaluation['rows']:,}")])]
     if evaluation["classes"]:
         table = pd.DataFrame(evaluation["classes"]).set_index("class").rename_axis(None)
-        parts.append(printable(table.to_string(na_rep="-", float_format="{:.3f}".format)))
+        heading = "Each class, over every row, answered or not:\n" if remarks else ""
+        parts.append(heading + printable(table.to_string(na_rep="-", float_format="{:.3f}".format)))
     if groups := grouping.worth_showing(evaluation["groups"]):
         parts.append(group_table(groups))
     return "\n\n".join(parts)

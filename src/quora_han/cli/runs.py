@@ -320,4 +320,5 @@ def suggest(
     model = as_scorer(run, vectors)
     check_output(out, model, [file, *skip, *vectors])
     picked = write_suggestions(model, file, out, rows, parse_overrides(pairs), skip)
-    click.echo(f"{out}: {picked:,} rows to label", err=is_stdout(out))
+    if not is_stdout(out):
+        click.echo(f"{out}: {picked:,} rows to label")

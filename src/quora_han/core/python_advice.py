@@ -42,7 +42,7 @@ def advises_in_python(function: Callable[Parameters, Result]) -> Callable[Parame
             if not COMMAND.get() and HINT_START not in message:
                 arguments = as_arguments(message, parameters, takes_keywords)
                 if arguments:
-                    error.args = (f"{message}{HINT_START}{'; '.join(arguments)}.",)
+                    error.args = (f"{message}{HINT_START}{'; '.join(arguments)}",)
             raise
 
     return advising

@@ -235,7 +235,7 @@ def weigh_identity_rows(dataset: Dataset, weight: float) -> None:
 
 
 def first_copies(keys: list[str], targets: np.ndarray) -> np.ndarray:
-    """For each row, the number of the first row that has the same of `Rows.copy_keys`."""
+    """For each row, the number of the first row with the same key, which its copies share."""
     first_with: dict[str | int, int] = {}
     # An empty text gives nothing away, so its row's number stands in for its key.
     firsts = np.array([first_with.setdefault(key or row, row) for row, key in enumerate(keys)])

@@ -38,6 +38,7 @@ from quora_han.data.tables import read_columns
 from quora_han.tasks.labels import describe_new_classes
 from quora_han.tasks.task import Task
 
+SURPRISING_SHARE = 0.05  # So many more rows without any label draw a warning.
 # The name of a file or folder with rows that were set apart for validation.
 HELD_OUT_NAME = re.compile(rf"(?i)(.*[_.-])?({HELD_OUT_WORDS})([_.-].*)?")
 
@@ -62,13 +63,9 @@ def read_inputs(
         table = TablePreview(path, named_columns(settings), settings, whole=True)
         known = task.classes
         extra, task = tables.labelled(table, task)
-        if new := describe_new_classes(task, known, extra.targets):
-            log.warning(
-                f"{path} adds classes that the training table lacks: {new}. They are learned, but "
-                "no fold scores them. If one is a slip, correct it"
-            )
         sources.append(InputFile("extra", path, len(extra.ids)))
         extras.append(without_leaks(extra, train))
+        review_extra_rows(path, extras[-1].targets, train.targets, task, known)
 
     test = Questions.none(settings)
     if tables.test:
@@ -197,6 +194,25 @@ def warn_of_shared_ids(train: Questions, test: Questions) -> None:
     """Warn if some test rows have the ids of training rows."""
     if shared := set(test.ids).intersection(train.ids):
         log.warning("%d test ids also appear in training, such as %r", len(shared), min(shared))
+
+
+def review_extra_rows(
+    path: Path, targets: np.ndarray, train_targets: np.ndarray, task: Task, known: Sequence[str]
+) -> None:
+    """Warn of classes beyond those that were `known`, and of rows that may not be labelled yet."""
+    if new := describe_new_classes(task, known, targets):
+        caveat = ", and macro F1 may count them as 0" if task.metric == "macro_f1" else ""
+        log.warning(
+            f"{path} adds classes that the training table lacks: {new}. No fold has their "
+            f"rows{caveat}, so judge the run with `compare --on`. If one is a slip, correct it"
+        )
+    if task.has_label_lists and len(targets):
+        share, usual = (1 - own.any(axis=1).mean() for own in (targets, train_targets))
+        if share > usual + SURPRISING_SHARE:
+            log.warning(
+                f"{path}: {share:.0%} of the rows have no label, against {usual:.0%} in training. "
+                "They teach that none applies. If they are not labelled yet, delete them"
+            )
 
 
 def without_leaks(extra: Questions, train: Questions) -> Questions:

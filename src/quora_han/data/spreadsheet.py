@@ -1,12 +1,13 @@
 """Tables that people will open in a spreadsheet, where their text must stay text."""
 
+import codecs
 import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from quora_han.core.files import is_stream, write_output
+from quora_han.core.files import is_stream, user_output
 
 # A spreadsheet would run a cell that starts like this as a formula.
 FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
@@ -23,14 +24,17 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if FORMULA_START.match(cell) else cell
 
 
-def write_sheet(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+def write_sheet(
+    path: Path, header: Sequence[str], rows: Iterable[Iterable[object]], encoding: str = "utf-8"
+) -> None:
     """Write a CSV in which every text is quoted, and none is a formula. `header` may be empty."""
+    if codecs.lookup(encoding).name == "utf-8" and not is_stream(path):
+        encoding = "utf-8-sig"  # Without the byte-order mark, Excel would not read it as UTF-8.
     content = io.StringIO()
-    if not is_stream(path):
-        content.write("\ufeff")  # Without the byte-order mark, Excel would not read it as UTF-8.
     if header:
         csv.writer(content).writerow(map(as_text, header))
     writer = csv.writer(content, quoting=csv.QUOTE_NONNUMERIC)
     for row in rows:
         writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in row)
-    write_output(path, content.getvalue())
+    with user_output(path) as file:
+        file.write(content.getvalue().encode(encoding, "replace"))

@@ -216,6 +216,11 @@ def shared_dataset(runs: Sequence[Run], task: Task) -> Dataset:
     table = first.oof()[columns]
     test_ids = first.test_ids()
     for run in runs[1:]:
+        if run.task.name == task.name and run.task.columns("target") != task.columns("target"):
+            raise InputError(
+                f"{run.path} and {first.path} differ in their classes, or in the order of those. "
+                "Train both on the same files, with any --extra-train in the same order."
+            )
         is_alike = run.task.name == task.name and run.oof().reindex(columns=columns).equals(table)
         if not is_alike or run.test_ids() != test_ids:
             raise InputError(
