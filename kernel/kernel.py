@@ -152,26 +152,26 @@ def main():
 # 15189  quora_han/tasks/blend.py
 # 15335  quora_han/tasks/catalog.py
 # 15500  quora_han/tasks/classification.py
-# 15886  quora_han/tasks/label_cells.py
-# 16206  quora_han/tasks/labels.py
-# 16384  quora_han/tasks/metrics.py
-# 16578  quora_han/tasks/multiclass.py
-# 16789  quora_han/tasks/multilabel.py
-# 16923  quora_han/tasks/numbers.py
-# 17031  quora_han/tasks/regression.py
-# 17369  quora_han/tasks/regression_metrics.py
-# 17490  quora_han/tasks/task.py
-# 17888  quora_han/training/__init__.py
-# 17892  quora_han/training/folder.py
-# 18111  quora_han/training/jobs.py
-# 18325  quora_han/training/plan.py
-# 18511  quora_han/training/prepare.py
-# 18800  quora_han/training/records.py
-# 19050  quora_han/training/results.py
-# 19372  quora_han/training/scheduler.py
-# 19675  quora_han/training/stages.py
-# 19933  quora_han/training/teaching.py
-# 20128  quora_han/training/workers.py
+# 15894  quora_han/tasks/label_cells.py
+# 16214  quora_han/tasks/labels.py
+# 16392  quora_han/tasks/metrics.py
+# 16586  quora_han/tasks/multiclass.py
+# 16797  quora_han/tasks/multilabel.py
+# 16931  quora_han/tasks/numbers.py
+# 17039  quora_han/tasks/regression.py
+# 17377  quora_han/tasks/regression_metrics.py
+# 17498  quora_han/tasks/task.py
+# 17896  quora_han/training/__init__.py
+# 17900  quora_han/training/folder.py
+# 18119  quora_han/training/jobs.py
+# 18333  quora_han/training/plan.py
+# 18519  quora_han/training/prepare.py
+# 18808  quora_han/training/records.py
+# 19058  quora_han/training/results.py
+# 19380  quora_han/training/scheduler.py
+# 19683  quora_han/training/stages.py
+# 19941  quora_han/training/teaching.py
+# 20136  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -15540,6 +15540,7 @@ RARITY_SMOOTHING = 10
 # Least squares overstates how well the classes part, so its penalty converts with this factor.
 LINEAR_C_FACTOR = 0.5
 LINEAR_C_RANGE = (0.3, 40.0)
+F1_TO_DOUBT_LABELS = 0.5  # Where a model does worse, a mistake is likelier to be its own.
 SOFT_LABEL_CUT = 0.5  # From here on, a soft label is scored as a yes.
 
 
@@ -15795,11 +15796,18 @@ class SigmoidOutputs(Classification):
         return rates | super().evaluation_figures(predictions)
 
     def likely_label_errors(self, predictions: Predictions) -> np.ndarray:
-        """The rows with a confidently wrong yes, or a confidently wrong no."""
-        targets, probabilities, decided = predictions
-        wrong_yes = confidently_wrong(targets == 1, decided == 1, probabilities)
-        wrong_no = confidently_wrong(targets == 0, decided == 0, 1 - probabilities)
-        return wrong_yes | wrong_no
+        """The rows with a confidently wrong yes or no, in an output that the model knows well."""
+        is_true, is_given = predictions.targets == 1, predictions.decided == 1
+        f1 = (
+            2
+            * (is_true & is_given).sum(axis=0)
+            / (is_true.sum(axis=0) + is_given.sum(axis=0) + 1e-9)
+        )
+        judged = f1 >= F1_TO_DOUBT_LABELS
+        is_true, is_given = is_true[:, judged], is_given[:, judged]
+        probabilities = predictions.probabilities[:, judged]
+        wrong_yes = confidently_wrong(is_true, is_given, probabilities)
+        return wrong_yes | confidently_wrong(~is_true, ~is_given, 1 - probabilities)
 
 
 class ManyOutputs(Classification):
@@ -16810,7 +16818,7 @@ from quora_han.tasks.metrics import choose_threshold, expit, log_odds, target_ra
 from quora_han.tasks.numbers import are_soft_labels, checked_numbers
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
-ROWS_FOR_A_THRESHOLD = 20  # A label with fewer cannot choose its own alone.
+ROWS_FOR_A_THRESHOLD = 10  # A label with fewer cannot choose its own alone.
 MOST_FLAGGED_PER_ROW = 5  # A label is given to at most this many times as many rows as have it.
 
 

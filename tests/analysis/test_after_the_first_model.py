@@ -266,6 +266,7 @@ def test_models_are_paired_by_the_names_of_their_classes(tmp_path):
     assert quora_han.compare(in_order, appended, on=table).scores.accuracy.tolist() == expected
 
 
+@pytest.mark.slow
 def test_only_a_worse_model_fails_the_check(model, check, tmp_path):
     table = tickets(300, 0)
     worse = trained(

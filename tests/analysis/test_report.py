@@ -143,7 +143,7 @@ def test_one_bad_point_is_not_hidden_by_the_many_good_ones():
     said = np.repeat([0.001, 0.35, 0.95], [50_000, 100, 4])
     came_true = np.r_[np.arange(50_000) < 50, np.arange(100) < 58, [1, 1, 1, 0]]
     caption = calibration_caption(came_true, said)
-    assert caption == "Some probabilities run low: where the model said 35%, 58% came true."
+    assert caption.endswith("run low: where the model said 35%, 58% of 100 cases came true.")
     assert "may be chance" in calibration_caption(came_true[-4:], said[-4:])
 
 

@@ -239,6 +239,7 @@ def test_question_length_limit(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("piece", ["x", "x" * 999 + "\n", '","' + "x" * 996 + "\n"], ids=range(3))
+@pytest.mark.slowest
 def test_an_endless_row_is_refused_in_bounded_memory(tmp_path, piece):
     path = tmp_path / "train.csv"
     path.write_text(f'{HEADER}a,"' + piece * (40_000_000 // len(piece)))

@@ -216,7 +216,7 @@ def test_with_workers_and_the_zip_alone_the_kernel_matches_train(tmp_path):
     working = tmp_path / "working"
     assert_same_result(working, tmp_path / "run")
     assert {path.name for path in working.iterdir()} == {"run", "submission.csv"}
-    assert [path.name for path in working.rglob("*.npy")] == ["lengths.npy"]
+    assert {path.name for path in working.rglob("*.npy")} == {"lengths.npy", "labelled.npy"}
     assert re.search(r"\d worker processes", done.stdout)
     assert not {"\r", "\x1b"} & set(done.stdout)
 
@@ -257,6 +257,7 @@ def test_edited_settings_and_the_users_network_work_in_a_script(tmp_path, edited
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_a_notebook_cell_can_fail_and_run_again_and_uses_workers(tmp_path, edited_run):
     mount(tmp_path / "input" / COMPETITION, *TABLES)
     for name in ("glove", "word2vec"):  # Stores alone, with no embeddings.zip.
@@ -362,6 +363,7 @@ def test_a_faulty_mounted_table_is_named(tmp_path, content, message):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_a_smoke_test_whose_gpu_is_unusable_says_why_and_fails(tmp_path):
     recipe = replace(new_recipe("han", SMALL | {"members": [{}, {"model": "linear"}]}), smoke=True)
     gpus = {"PATH": stand_in_driver(tmp_path, 1), "CUDA_VISIBLE_DEVICES": "0"}

@@ -308,6 +308,7 @@ def test_other_languages_are_noticed(text, expected):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_another_language_gets_the_setting_for_its_encoder(tmp_path, capsys):
     table = pd.DataFrame(
         {"text": [f"Das ist nicht gut {at}" for at in range(8)], "label": [0, 1] * 4}

@@ -129,6 +129,7 @@ def test_prefetching_keeps_the_order():
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_the_gpus_paths_train_like_the_cpus(tmp_path, tiny_run, pretend_gpu, monkeypatch):
     mixed = quora_han.train(SAMPLE, tmp_path / "mixed", tiny_settings())
     assert tensorflow_gpu_fault.__wrapped__() == "" and not backend.FAILED_PATHS

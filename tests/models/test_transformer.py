@@ -133,6 +133,7 @@ def test_parts_cost_the_least_and_keep_within_their_size(tiny_encoder):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_triton_never_loads_after_tensorflow(tmp_path, tiny_encoder):
     """The stand-in ends the process, as the real one does."""
     (tmp_path / "triton.py").write_text("import os\nos._exit(139)")
@@ -147,6 +148,7 @@ def test_triton_never_loads_after_tensorflow(tmp_path, tiny_encoder):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_the_default_encoder_is_fetched_by_name(tmp_path, tiny_encoder):
     settings = load_settings("transformer", folds=2, epochs=2, train_rows=300)
     run = quora_han.train(SAMPLE, tmp_path, settings)

@@ -117,6 +117,7 @@ TestSession.settings = settings(max_examples=8, stateful_step_count=12)
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_an_overwrite_killed_at_any_write_leaves_the_old_run_or_resumes_to_the_new(tmp_path):
     assert (
         exit_code(tmp_path, *training("old", 1)) == exit_code(tmp_path, *training("new", 10)) == 0

@@ -107,6 +107,7 @@ def without_libdevice(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_without_libdevice_a_thread_trains_on_the_cpu(tmp_path, tiny_run, without_libdevice):
     run = quora_han.train(SAMPLE, tmp_path, tiny_settings(), workers=1)
     assert {job["device"] for job in run.metrics["jobs"]} == {"CPU"}

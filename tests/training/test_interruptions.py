@@ -164,6 +164,7 @@ def test_a_run_stopped_again_and_again_resumes_to_the_unbroken_result(
     assert not list(out.rglob(".*"))
 
 
+@pytest.mark.slowest
 def test_a_worker_killed_in_a_job_changes_nothing(tmp_path, arguments, unbroken, gates, start):
     gates.close("han-2")
     run = start(*arguments, "--out", tmp_path / "run", "--workers=2")
@@ -234,6 +235,7 @@ def test_a_time_budget_cuts_the_work_and_says_so(tmp_path, monkeypatch):
     assert check_submission(out / "submission.csv", None) == 100
 
 
+@pytest.mark.slowest
 def test_a_plugin_reaches_dask_workers_that_never_saw_its_file(tmp_path):
     plugin = tmp_path / "mine.py"
     plugin.write_text(

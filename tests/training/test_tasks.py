@@ -14,6 +14,7 @@ from sklearn.metrics import accuracy_score, f1_score, log_loss
 import quora_han
 from quora_han.cli.main import quora_han as command
 from quora_han.core.sample import SAMPLE
+from quora_han.tasks.metrics import Predictions
 from quora_han.training.blending import blend_runs
 from quora_han.training.tuning import tune_settings
 
@@ -189,4 +190,6 @@ def test_a_very_rare_label_leans_on_the_others_and_is_not_given_to_every_row(tmp
     assert decided[:, 2].sum() <= targets[:, 2].sum()
     # Nothing in a text tells `luck`, though it has rows enough.
     assert decided[:, 3].sum() <= 5 * targets[:, 3].sum()
+    noise = Predictions(*(values[:, 2:] for values in run.tuned_answers()))
+    assert not run.task.likely_label_errors(noise).any()
     assert "grief" not in run.predict(["Happy birthday!"])[0]

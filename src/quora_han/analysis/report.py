@@ -259,7 +259,10 @@ def calibration_caption(labels: np.ndarray, probabilities: np.ndarray) -> str:
         return gap(point) > NOTABLE_STANDARD_ERRORS * standard_error
 
     def described(point: CalibrationBin) -> str:
-        return f"where the model said {point.predicted:.0%}, {point.observed:.0%} came true"
+        return (
+            f"where the model said {point.predicted:.0%}, {point.observed:.0%} of {point.cases:,} "
+            "cases came true"
+        )
 
     far = [
         one for one in calibration_bins(labels, probabilities) if gap(one) > NOTABLE_CALIBRATION_GAP
@@ -280,8 +283,5 @@ def calibration_caption(labels: np.ndarray, probabilities: np.ndarray) -> str:
         if points
     ]
     if (furthest := max(far, key=gap)) not in off:
-        sentences.append(
-            f"The furthest point of calibration may be chance: {described(furthest)}, but of "
-            f"only {furthest.cases:,}."
-        )
+        sentences.append(f"The furthest point of calibration may be chance: {described(furthest)}.")
     return " ".join(sentences)

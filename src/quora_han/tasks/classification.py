@@ -40,6 +40,7 @@ RARITY_SMOOTHING = 10
 # Least squares overstates how well the classes part, so its penalty converts with this factor.
 LINEAR_C_FACTOR = 0.5
 LINEAR_C_RANGE = (0.3, 40.0)
+F1_TO_DOUBT_LABELS = 0.5  # Where a model does worse, a mistake is likelier to be its own.
 SOFT_LABEL_CUT = 0.5  # From here on, a soft label is scored as a yes.
 
 
@@ -295,11 +296,18 @@ class SigmoidOutputs(Classification):
         return rates | super().evaluation_figures(predictions)
 
     def likely_label_errors(self, predictions: Predictions) -> np.ndarray:
-        """The rows with a confidently wrong yes, or a confidently wrong no."""
-        targets, probabilities, decided = predictions
-        wrong_yes = confidently_wrong(targets == 1, decided == 1, probabilities)
-        wrong_no = confidently_wrong(targets == 0, decided == 0, 1 - probabilities)
-        return wrong_yes | wrong_no
+        """The rows with a confidently wrong yes or no, in an output that the model knows well."""
+        is_true, is_given = predictions.targets == 1, predictions.decided == 1
+        f1 = (
+            2
+            * (is_true & is_given).sum(axis=0)
+            / (is_true.sum(axis=0) + is_given.sum(axis=0) + 1e-9)
+        )
+        judged = f1 >= F1_TO_DOUBT_LABELS
+        is_true, is_given = is_true[:, judged], is_given[:, judged]
+        probabilities = predictions.probabilities[:, judged]
+        wrong_yes = confidently_wrong(is_true, is_given, probabilities)
+        return wrong_yes | confidently_wrong(~is_true, ~is_given, 1 - probabilities)
 
 
 class ManyOutputs(Classification):

@@ -21,7 +21,7 @@ from quora_han.tasks.metrics import choose_threshold, expit, log_odds, target_ra
 from quora_han.tasks.numbers import are_soft_labels, checked_numbers
 from quora_han.tasks.task import Cells, LabelColumns, RowLocator, Thresholds
 
-ROWS_FOR_A_THRESHOLD = 20  # A label with fewer cannot choose its own alone.
+ROWS_FOR_A_THRESHOLD = 10  # A label with fewer cannot choose its own alone.
 MOST_FLAGGED_PER_ROW = 5  # A label is given to at most this many times as many rows as have it.
 
 

@@ -131,14 +131,18 @@ class PredictionTable:
         return all(target_names) and bool(others)
 
     def targets(self, task: Task, ids: list[str]) -> np.ndarray:
-        """The labels, (ids, outputs)."""
+        """The labels as they are scored, (ids, outputs)."""
+        return task.scored_targets(self.written_targets(task, ids))
+
+    def written_targets(self, task: Task, ids: list[str]) -> np.ndarray:
+        """The labels as the table has them, which may be shares."""
         if not self.has_targets(task):
             raise InputError(
                 f"{self.table.place}: no column of targets beside the probabilities. Add "
                 f"{brief_list(task.columns('target'), 3)}, or name a run on the same rows too."
             )
         names = [self.spelled(name) for name in task.columns("target")]
-        return task.scored_targets(self.numbers(names, ids, task))
+        return self.numbers(names, ids, task)
 
     def check_targets(self, task: Task, ids: list[str], expected: np.ndarray) -> None:
         """Refuse a table that has labels, unless they are the expected ones."""
@@ -168,7 +172,8 @@ class PredictionTable:
         if not classes:
             return named_task("binary", ("0", "1"), settings)
         task = named_task("multiclass", classes, settings)
-        has_one_class_each = (self.targets(task, self.ids).sum(axis=1) == 1).all()
+        totals = self.written_targets(task, self.ids).sum(axis=1)
+        has_one_class_each = np.allclose(totals, 1, atol=0.02)  # Shares may be rounded.
         return task if has_one_class_each else named_task("multilabel", classes, settings)
 
     def regression(self, settings: RunSettings) -> Task | None:
