@@ -1877,7 +1877,7 @@ class RunSettings:
         "smoothed by a logistic kernel 0.25 wide in log-odds, which luck moves less. "
         "`precision:` and `recall:` take any rate to aim for. With many classes, a number or "
         "`precision:` makes `predict` abstain where it is less sure.",
-        see="your-data.md#before-you-deploy",
+        see="evaluating.md#ask-for-a-precision-or-a-recall",
         kind=float,
         within=(0, 1),
         words=("auto", "smooth", "precision:0.9", "recall:0.9"),
@@ -1897,7 +1897,7 @@ class RunSettings:
         "qid",
         "The column of ids. Empty numbers the rows. Outputs call it `qid`, unless a sample "
         "submission names it. The default follows from the tables.",
-        see="your-data.md#what-is-chosen-for-you",
+        see="tasks.md#what-is-chosen-for-you",
         traits=Trait.READING | Trait.EXPORTED_FOR_RUN,
     )
     text_column: str | tuple[str, ...] = setting(
@@ -1905,7 +1905,7 @@ class RunSettings:
         "question_text",
         "The column of texts. Several are joined by a blank line. The default follows from the "
         "tables.",
-        see="your-data.md#what-is-chosen-for-you",
+        see="tasks.md#what-is-chosen-for-you",
         traits=Trait.READING | Trait.EXPORTED_FOR_RUN,
         several=True,
     )
@@ -1914,7 +1914,7 @@ class RunSettings:
         UnchosenName("target"),
         "The column of labels. Several are labels of 0 and 1, or a regression's targets, or with "
         "`task=multiclass` one-hot classes. The default follows from the tables.",
-        see="your-data.md#what-is-chosen-for-you",
+        see="tasks.md#what-is-chosen-for-you",
         traits=Trait.LABELS | Trait.EXPORTED_FOR_RUN,
         kind=str,
         several=True,
@@ -1923,7 +1923,7 @@ class RunSettings:
         RUN,
         "1",
         "Which of two classes is the positive one. The default follows from the tables.",
-        see="your-data.md#what-is-chosen-for-you",
+        see="tasks.md#what-is-chosen-for-you",
         check=check_label,
     )
     encoding: str = setting(
@@ -1938,7 +1938,7 @@ class RunSettings:
         RUN,
         "auto",
         "What the labels are. `auto` follows from the tables.",
-        see="your-data.md#what-is-chosen-for-you",
+        see="tasks.md#what-is-chosen-for-you",
         one_of=("auto", "binary", "multiclass", "multilabel", "regression"),
         kw_only=True,
         absent_in_v1="binary",
@@ -1948,7 +1948,7 @@ class RunSettings:
         RUN,
         "auto",
         "What the run is scored by. `auto` follows from the tables.",
-        see="your-data.md#what-is-chosen-for-you",
+        see="tasks.md#what-is-chosen-for-you",
         traits=Trait.EXPORTED_FOR_RUN,
         one_of=(
             *("auto", "f1", "macro_f1", "accuracy", "auc", "log_loss"),
@@ -2003,7 +2003,7 @@ class RunSettings:
         "auto",
         "What joins several labels in a cell, such as `,`. `auto` follows from the cells, and "
         "`none` takes each cell whole, as the name of one class.",
-        see="your-data.md#labels",
+        see="tasks.md#labels",
         traits=Trait.LABELS | Trait.EXPORTED_FOR_RUN,
         check=check_separator,
         kw_only=True,
@@ -2014,7 +2014,7 @@ class RunSettings:
         MISSING_LABELS,
         "The spellings that mean a row has no label, in any letter case. Such a row is set aside, "
         "as is one with an empty class. Your list replaces this one.",
-        see="your-data.md#labels",
+        see="tasks.md#labels",
         traits=Trait.LABELS | Trait.EXPORTED_FOR_RUN,
         kind=str,
         each=(0, 100),
