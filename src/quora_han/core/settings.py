@@ -629,7 +629,8 @@ class MemberSettings:
     encoder_revision: str = setting(
         TRANSFORMER,
         "",
-        "A commit or branch on the hub, or a folder's recorded digest. Empty is the newest.",
+        "A commit or branch on the hub, or a folder's recorded digest. Empty is the newest, except "
+        "that `frozen` takes a fixed ONNX copy of the default encoder.",
         traits=Trait.EXPORTED_FOR_MEMBER,
         kw_only=True,
         absent_in_v2="",
