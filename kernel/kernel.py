@@ -131,47 +131,47 @@ def main():
 # 10636  quora_han/models/frozen.py
 # 10701  quora_han/models/learner.py
 # 10949  quora_han/models/linear.py
-# 11228  quora_han/models/linear_fit.py
-# 11427  quora_han/models/neural/__init__.py
-# 11443  quora_han/models/neural/backend.py
-# 11612  quora_han/models/neural/engine.py
-# 12001  quora_han/models/neural/fit.py
-# 12235  quora_han/models/neural/layers.py
-# 12581  quora_han/models/neural/learner.py
-# 12703  quora_han/models/neural/networks.py
-# 13101  quora_han/models/neural/probe.py
-# 13170  quora_han/models/neural/recurrent.py
-# 13691  quora_han/models/penalty.py
-# 13769  quora_han/models/row_features.py
-# 13914  quora_han/models/sentence_encoder.py
-# 14103  quora_han/models/table.py
-# 14321  quora_han/models/transformer.py
-# 14420  quora_han/models/transformer_torch.py
-# 14971  quora_han/tasks/__init__.py
-# 14975  quora_han/tasks/binary.py
-# 15190  quora_han/tasks/blend.py
-# 15336  quora_han/tasks/catalog.py
-# 15501  quora_han/tasks/classification.py
-# 15895  quora_han/tasks/label_cells.py
-# 16215  quora_han/tasks/labels.py
-# 16393  quora_han/tasks/metrics.py
-# 16587  quora_han/tasks/multiclass.py
-# 16798  quora_han/tasks/multilabel.py
-# 16932  quora_han/tasks/numbers.py
-# 17040  quora_han/tasks/regression.py
-# 17378  quora_han/tasks/regression_metrics.py
-# 17499  quora_han/tasks/task.py
-# 17897  quora_han/training/__init__.py
-# 17901  quora_han/training/folder.py
-# 18120  quora_han/training/jobs.py
-# 18334  quora_han/training/plan.py
-# 18520  quora_han/training/prepare.py
-# 18809  quora_han/training/records.py
-# 19059  quora_han/training/results.py
-# 19381  quora_han/training/scheduler.py
-# 19684  quora_han/training/stages.py
-# 19942  quora_han/training/teaching.py
-# 20137  quora_han/training/workers.py
+# 11234  quora_han/models/linear_fit.py
+# 11433  quora_han/models/neural/__init__.py
+# 11449  quora_han/models/neural/backend.py
+# 11618  quora_han/models/neural/engine.py
+# 12007  quora_han/models/neural/fit.py
+# 12241  quora_han/models/neural/layers.py
+# 12587  quora_han/models/neural/learner.py
+# 12709  quora_han/models/neural/networks.py
+# 13107  quora_han/models/neural/probe.py
+# 13176  quora_han/models/neural/recurrent.py
+# 13697  quora_han/models/penalty.py
+# 13775  quora_han/models/row_features.py
+# 13920  quora_han/models/sentence_encoder.py
+# 14109  quora_han/models/table.py
+# 14327  quora_han/models/transformer.py
+# 14426  quora_han/models/transformer_torch.py
+# 14977  quora_han/tasks/__init__.py
+# 14981  quora_han/tasks/binary.py
+# 15196  quora_han/tasks/blend.py
+# 15342  quora_han/tasks/catalog.py
+# 15507  quora_han/tasks/classification.py
+# 15901  quora_han/tasks/label_cells.py
+# 16221  quora_han/tasks/labels.py
+# 16399  quora_han/tasks/metrics.py
+# 16593  quora_han/tasks/multiclass.py
+# 16804  quora_han/tasks/multilabel.py
+# 16938  quora_han/tasks/numbers.py
+# 17046  quora_han/tasks/regression.py
+# 17384  quora_han/tasks/regression_metrics.py
+# 17505  quora_han/tasks/task.py
+# 17903  quora_han/training/__init__.py
+# 17907  quora_han/training/folder.py
+# 18126  quora_han/training/jobs.py
+# 18340  quora_han/training/plan.py
+# 18526  quora_han/training/prepare.py
+# 18815  quora_han/training/records.py
+# 19065  quora_han/training/results.py
+# 19387  quora_han/training/scheduler.py
+# 19690  quora_han/training/stages.py
+# 19948  quora_han/training/teaching.py
+# 20143  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -11109,7 +11109,10 @@ class LinearPredictor(Predictor[HashedWords]):
     def logits(self, features: HashedWords, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (len(rows), outputs). Features that the model has not seen are ignored."""
         tfidf = TfidfMatrix(NgramTable(features, rows), self.model)
-        return tfidf.logits(self.model["weights"].reshape(tfidf.width, -1))
+        # Words are added in an order that depends on the other texts, and float32 would show it.
+        return tfidf.logits(
+            self.model["weights"].reshape(tfidf.width, -1), word_sum_type=np.float64
+        )
 
 
 def coefficients_by_block(model: Weights, outputs: int) -> dict[str, np.ndarray]:
@@ -11181,12 +11184,15 @@ class TfidfMatrix:
         self.term_scale = 1 / np.sqrt(np.maximum(term_squares, 1))[:, None]
         self.gram_scale = 1 / np.sqrt(np.maximum(gram_squares, 1))[:, None]
 
-    def logits(self, weights: np.ndarray) -> np.ndarray:
+    def logits(
+        self, weights: np.ndarray, word_sum_type: type[np.floating] = np.float32
+    ) -> np.ndarray:
         """The matrix times `weights` (width, outputs), as (documents, outputs) of their type."""
         blocks = np.split(weights.astype(np.float32, copy=False), np.cumsum(self.block_widths))
         of_terms, of_grams, of_figures, _ = blocks
         logits = self.term_scale.astype(weights.dtype) * (self.terms @ of_terms)
-        logits += self.gram_scale.astype(weights.dtype) * (self.words @ (self.grams @ of_grams))
+        of_words = (self.grams @ of_grams).astype(word_sum_type, copy=False)
+        logits += self.gram_scale.astype(weights.dtype) * (self.words @ of_words)
         if of_figures.size:
             logits += np.einsum("ij,jk->ik", self.figures, of_figures)
         logits += weights[-1]

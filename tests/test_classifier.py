@@ -116,6 +116,13 @@ def test_scikit_learns_checks_hold(name):
     getattr(estimator_checks, f"check_{name}")("HANClassifier", OverNumbers("tfidf", folds=2))
 
 
+def test_the_order_of_the_texts_does_not_change_their_probabilities():
+    fitted = linear().fit(TEXTS, LABELS)
+    order = np.random.default_rng(0).permutation(len(TEXTS))
+    shuffled = fitted.predict_proba(TEXTS.iloc[order])
+    assert shuffled == pytest.approx(fitted.predict_proba(TEXTS)[order], abs=1e-12)
+
+
 def test_many_classes_keep_their_own_values():
     classes = TEXTS.str.split().str[0].map({"Why": 10, "How": 2}).fillna(-1).astype(int)
     fitted = linear().fit(TEXTS, classes)

@@ -160,7 +160,10 @@ class LinearPredictor(Predictor[HashedWords]):
     def logits(self, features: HashedWords, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (len(rows), outputs). Features that the model has not seen are ignored."""
         tfidf = TfidfMatrix(NgramTable(features, rows), self.model)
-        return tfidf.logits(self.model["weights"].reshape(tfidf.width, -1))
+        # Words are added in an order that depends on the other texts, and float32 would show it.
+        return tfidf.logits(
+            self.model["weights"].reshape(tfidf.width, -1), word_sum_type=np.float64
+        )
 
 
 def coefficients_by_block(model: Weights, outputs: int) -> dict[str, np.ndarray]:
@@ -232,12 +235,15 @@ class TfidfMatrix:
         self.term_scale = 1 / np.sqrt(np.maximum(term_squares, 1))[:, None]
         self.gram_scale = 1 / np.sqrt(np.maximum(gram_squares, 1))[:, None]
 
-    def logits(self, weights: np.ndarray) -> np.ndarray:
+    def logits(
+        self, weights: np.ndarray, word_sum_type: type[np.floating] = np.float32
+    ) -> np.ndarray:
         """The matrix times `weights` (width, outputs), as (documents, outputs) of their type."""
         blocks = np.split(weights.astype(np.float32, copy=False), np.cumsum(self.block_widths))
         of_terms, of_grams, of_figures, _ = blocks
         logits = self.term_scale.astype(weights.dtype) * (self.terms @ of_terms)
-        logits += self.gram_scale.astype(weights.dtype) * (self.words @ (self.grams @ of_grams))
+        of_words = (self.grams @ of_grams).astype(word_sum_type, copy=False)
+        logits += self.gram_scale.astype(weights.dtype) * (self.words @ of_words)
         if of_figures.size:
             logits += np.einsum("ij,jk->ik", self.figures, of_figures)
         logits += weights[-1]
