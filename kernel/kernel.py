@@ -131,47 +131,47 @@ def main():
 # 10636  quora_han/models/frozen.py
 # 10701  quora_han/models/learner.py
 # 10949  quora_han/models/linear.py
-# 11234  quora_han/models/linear_fit.py
-# 11433  quora_han/models/neural/__init__.py
-# 11449  quora_han/models/neural/backend.py
-# 11618  quora_han/models/neural/engine.py
-# 12007  quora_han/models/neural/fit.py
-# 12241  quora_han/models/neural/layers.py
-# 12587  quora_han/models/neural/learner.py
-# 12709  quora_han/models/neural/networks.py
-# 13107  quora_han/models/neural/probe.py
-# 13176  quora_han/models/neural/recurrent.py
-# 13697  quora_han/models/penalty.py
-# 13775  quora_han/models/row_features.py
-# 13920  quora_han/models/sentence_encoder.py
-# 14109  quora_han/models/table.py
-# 14327  quora_han/models/transformer.py
-# 14426  quora_han/models/transformer_torch.py
-# 14977  quora_han/tasks/__init__.py
-# 14981  quora_han/tasks/binary.py
-# 15196  quora_han/tasks/blend.py
-# 15342  quora_han/tasks/catalog.py
-# 15507  quora_han/tasks/classification.py
-# 15901  quora_han/tasks/label_cells.py
-# 16221  quora_han/tasks/labels.py
-# 16399  quora_han/tasks/metrics.py
-# 16593  quora_han/tasks/multiclass.py
-# 16804  quora_han/tasks/multilabel.py
-# 16938  quora_han/tasks/numbers.py
-# 17046  quora_han/tasks/regression.py
-# 17384  quora_han/tasks/regression_metrics.py
-# 17505  quora_han/tasks/task.py
-# 17903  quora_han/training/__init__.py
-# 17907  quora_han/training/folder.py
-# 18126  quora_han/training/jobs.py
-# 18340  quora_han/training/plan.py
-# 18526  quora_han/training/prepare.py
-# 18815  quora_han/training/records.py
-# 19065  quora_han/training/results.py
-# 19387  quora_han/training/scheduler.py
-# 19690  quora_han/training/stages.py
-# 19948  quora_han/training/teaching.py
-# 20143  quora_han/training/workers.py
+# 11235  quora_han/models/linear_fit.py
+# 11434  quora_han/models/neural/__init__.py
+# 11450  quora_han/models/neural/backend.py
+# 11619  quora_han/models/neural/engine.py
+# 12008  quora_han/models/neural/fit.py
+# 12242  quora_han/models/neural/layers.py
+# 12588  quora_han/models/neural/learner.py
+# 12710  quora_han/models/neural/networks.py
+# 13108  quora_han/models/neural/probe.py
+# 13177  quora_han/models/neural/recurrent.py
+# 13698  quora_han/models/penalty.py
+# 13776  quora_han/models/row_features.py
+# 13921  quora_han/models/sentence_encoder.py
+# 14110  quora_han/models/table.py
+# 14328  quora_han/models/transformer.py
+# 14427  quora_han/models/transformer_torch.py
+# 14978  quora_han/tasks/__init__.py
+# 14982  quora_han/tasks/binary.py
+# 15197  quora_han/tasks/blend.py
+# 15343  quora_han/tasks/catalog.py
+# 15508  quora_han/tasks/classification.py
+# 15902  quora_han/tasks/label_cells.py
+# 16222  quora_han/tasks/labels.py
+# 16400  quora_han/tasks/metrics.py
+# 16594  quora_han/tasks/multiclass.py
+# 16805  quora_han/tasks/multilabel.py
+# 16939  quora_han/tasks/numbers.py
+# 17047  quora_han/tasks/regression.py
+# 17385  quora_han/tasks/regression_metrics.py
+# 17506  quora_han/tasks/task.py
+# 17904  quora_han/training/__init__.py
+# 17908  quora_han/training/folder.py
+# 18127  quora_han/training/jobs.py
+# 18341  quora_han/training/plan.py
+# 18527  quora_han/training/prepare.py
+# 18816  quora_han/training/records.py
+# 19066  quora_han/training/results.py
+# 19388  quora_han/training/scheduler.py
+# 19691  quora_han/training/stages.py
+# 19949  quora_han/training/teaching.py
+# 20144  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -11109,7 +11109,8 @@ class LinearPredictor(Predictor[HashedWords]):
     def logits(self, features: HashedWords, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (len(rows), outputs). Features that the model has not seen are ignored."""
         tfidf = TfidfMatrix(NgramTable(features, rows), self.model)
-        # Words are added in an order that depends on the other texts, and float32 would show it.
+        # The order in which a text's words are summed depends on the other texts in the batch.
+        # In float32, that order would change the last digits of its answer.
         return tfidf.logits(
             self.model["weights"].reshape(tfidf.width, -1), word_sum_type=np.float64
         )

@@ -66,6 +66,13 @@ def read_result_table(path):
     return pd.read_csv(path, dtype={"qid": str}, na_filter=False, converters={"probability": float})
 
 
+def heading_anchors(page):
+    """The anchors that GitHub gives to the headings of a Markdown page."""
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def run_python(code, *arguments, cwd=None):
     """Run a program in a process that has made none of our choices, and return what it printed."""
     environment = {

@@ -4,7 +4,7 @@ import re
 import tomllib
 
 from click.testing import CliRunner
-from conftest import EXAMPLE, ROOT, run_command
+from conftest import EXAMPLE, ROOT, heading_anchors, run_command
 
 from quora_han import Settings, load_settings
 from quora_han.cli.main import quora_han
@@ -53,6 +53,5 @@ def test_the_manuals_reference_is_up_to_date():
 
 def test_every_page_and_heading_that_the_help_names_exists():
     for page, anchor in re.findall(r"\]\(([\w-]+\.md)#?([\w-]*)\)", listing("--markdown")):
-        text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        anchors = heading_anchors(ROOT / "docs" / page)
+        assert not anchor or anchor in anchors

@@ -160,7 +160,8 @@ class LinearPredictor(Predictor[HashedWords]):
     def logits(self, features: HashedWords, rows: np.ndarray, threads: int = 1) -> np.ndarray:
         """The logits (len(rows), outputs). Features that the model has not seen are ignored."""
         tfidf = TfidfMatrix(NgramTable(features, rows), self.model)
-        # Words are added in an order that depends on the other texts, and float32 would show it.
+        # The order in which a text's words are summed depends on the other texts in the batch.
+        # In float32, that order would change the last digits of its answer.
         return tfidf.logits(
             self.model["weights"].reshape(tfidf.width, -1), word_sum_type=np.float64
         )
