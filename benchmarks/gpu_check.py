@@ -98,7 +98,7 @@ def check_transformer(work: Path, encoder: Path) -> list[bool]:
 
     kill_after_first_fold(train_command(encoder, "resumed"), work, work / "resumed")
     log = run([*train_command(encoder, "resumed"), "--resume"], work, {})
-    resumed = re.search(r"resuming: (\d+) jobs are done", log)
+    resumed = re.search(r"resuming: (\d+) job", log)
     print(f"resumed with {resumed[1] if resumed else 0} of {FOLDS} folds done")
     own = work / "device/oof.csv"
     return [

@@ -81,97 +81,97 @@ def main():
 #   302  quora_han/core/code_digest.py
 #   380  quora_han/core/config.py
 #   695  quora_han/core/errors.py
-#   759  quora_han/core/files.py
-#   923  quora_han/core/logs.py
-#  1098  quora_han/core/plugins.py
-#  1345  quora_han/core/presets.py
-#  1501  quora_han/core/process.py
-#  1631  quora_han/core/ragged.py
-#  1680  quora_han/core/settings.py
-#  2576  quora_han/core/watchdog.py
-#  2628  quora_han/data/__init__.py
-#  2632  quora_han/data/columns.py
-#  3013  quora_han/data/corpus.py
-#  3340  quora_han/data/dataset.py
-#  3664  quora_han/data/delimited.py
-#  4028  quora_han/data/identities.py
-#  4090  quora_han/data/input_files.py
-#  4347  quora_han/data/inputs.py
-#  4583  quora_han/data/language.py
-#  4628  quora_han/data/preview.py
-#  4831  quora_han/data/prose.py
-#  5171  quora_han/data/questions.py
-#  5434  quora_han/data/record_tables.py
-#  5730  quora_han/data/rows.py
-#  5980  quora_han/data/side_columns.py
-#  6166  quora_han/data/streams.py
-#  6295  quora_han/data/submission.py
-#  6660  quora_han/data/table_files.py
-#  6930  quora_han/data/tables.py
-#  7062  quora_han/data/targets.py
-#  7245  quora_han/data/text_rules.py
-#  7654  quora_han/data/vector_files.py
-#  7862  quora_han/data/vector_formats.py
-#  8333  quora_han/data/vector_lookup.py
-#  8573  quora_han/data/vector_sets.py
-#  8816  quora_han/data/vector_store.py
-#  9158  quora_han/data/workbook.py
-#  9236  quora_han/kaggle/__init__.py
-#  9240  quora_han/kaggle/kernel.py
-#  9509  quora_han/models/__init__.py
-#  9513  quora_han/models/bayes.py
-#  9569  quora_han/models/catalog.py
-#  9623  quora_han/models/dense_layer.py
-#  9740  quora_han/models/devices.py
-#  9775  quora_han/models/encoder_cache.py
-#  9900  quora_han/models/encoder_sources.py
-# 10045  quora_han/models/encoder_torch.py
-# 10113  quora_han/models/encoders.py
-# 10297  quora_han/models/features.py
-# 10636  quora_han/models/frozen.py
-# 10701  quora_han/models/learner.py
-# 10949  quora_han/models/linear.py
-# 11235  quora_han/models/linear_fit.py
-# 11434  quora_han/models/neural/__init__.py
-# 11450  quora_han/models/neural/backend.py
-# 11619  quora_han/models/neural/engine.py
-# 12008  quora_han/models/neural/fit.py
-# 12242  quora_han/models/neural/layers.py
-# 12588  quora_han/models/neural/learner.py
-# 12710  quora_han/models/neural/networks.py
-# 13108  quora_han/models/neural/probe.py
-# 13177  quora_han/models/neural/recurrent.py
-# 13698  quora_han/models/penalty.py
-# 13776  quora_han/models/row_features.py
-# 13921  quora_han/models/sentence_encoder.py
-# 14110  quora_han/models/table.py
-# 14328  quora_han/models/transformer.py
-# 14427  quora_han/models/transformer_torch.py
-# 14978  quora_han/tasks/__init__.py
-# 14982  quora_han/tasks/binary.py
-# 15197  quora_han/tasks/blend.py
-# 15343  quora_han/tasks/catalog.py
-# 15508  quora_han/tasks/classification.py
-# 15902  quora_han/tasks/label_cells.py
-# 16222  quora_han/tasks/labels.py
-# 16400  quora_han/tasks/metrics.py
-# 16594  quora_han/tasks/multiclass.py
-# 16805  quora_han/tasks/multilabel.py
-# 16939  quora_han/tasks/numbers.py
-# 17047  quora_han/tasks/regression.py
-# 17385  quora_han/tasks/regression_metrics.py
-# 17506  quora_han/tasks/task.py
-# 17904  quora_han/training/__init__.py
-# 17908  quora_han/training/folder.py
-# 18127  quora_han/training/jobs.py
-# 18341  quora_han/training/plan.py
-# 18527  quora_han/training/prepare.py
-# 18816  quora_han/training/records.py
-# 19066  quora_han/training/results.py
-# 19388  quora_han/training/scheduler.py
-# 19691  quora_han/training/stages.py
-# 19949  quora_han/training/teaching.py
-# 20144  quora_han/training/workers.py
+#   764  quora_han/core/files.py
+#   928  quora_han/core/logs.py
+#  1103  quora_han/core/plugins.py
+#  1350  quora_han/core/presets.py
+#  1506  quora_han/core/process.py
+#  1636  quora_han/core/ragged.py
+#  1685  quora_han/core/settings.py
+#  2581  quora_han/core/watchdog.py
+#  2633  quora_han/data/__init__.py
+#  2637  quora_han/data/columns.py
+#  3018  quora_han/data/corpus.py
+#  3345  quora_han/data/dataset.py
+#  3670  quora_han/data/delimited.py
+#  4034  quora_han/data/identities.py
+#  4096  quora_han/data/input_files.py
+#  4353  quora_han/data/inputs.py
+#  4589  quora_han/data/language.py
+#  4634  quora_han/data/preview.py
+#  4837  quora_han/data/prose.py
+#  5177  quora_han/data/questions.py
+#  5440  quora_han/data/record_tables.py
+#  5737  quora_han/data/rows.py
+#  5987  quora_han/data/side_columns.py
+#  6173  quora_han/data/streams.py
+#  6302  quora_han/data/submission.py
+#  6667  quora_han/data/table_files.py
+#  6937  quora_han/data/tables.py
+#  7069  quora_han/data/targets.py
+#  7250  quora_han/data/text_rules.py
+#  7659  quora_han/data/vector_files.py
+#  7867  quora_han/data/vector_formats.py
+#  8338  quora_han/data/vector_lookup.py
+#  8578  quora_han/data/vector_sets.py
+#  8821  quora_han/data/vector_store.py
+#  9163  quora_han/data/workbook.py
+#  9241  quora_han/kaggle/__init__.py
+#  9245  quora_han/kaggle/kernel.py
+#  9514  quora_han/models/__init__.py
+#  9518  quora_han/models/bayes.py
+#  9574  quora_han/models/catalog.py
+#  9628  quora_han/models/dense_layer.py
+#  9745  quora_han/models/devices.py
+#  9780  quora_han/models/encoder_cache.py
+#  9905  quora_han/models/encoder_sources.py
+# 10050  quora_han/models/encoder_torch.py
+# 10118  quora_han/models/encoders.py
+# 10302  quora_han/models/features.py
+# 10641  quora_han/models/frozen.py
+# 10706  quora_han/models/learner.py
+# 10954  quora_han/models/linear.py
+# 11240  quora_han/models/linear_fit.py
+# 11439  quora_han/models/neural/__init__.py
+# 11455  quora_han/models/neural/backend.py
+# 11624  quora_han/models/neural/engine.py
+# 12013  quora_han/models/neural/fit.py
+# 12247  quora_han/models/neural/layers.py
+# 12593  quora_han/models/neural/learner.py
+# 12715  quora_han/models/neural/networks.py
+# 13113  quora_han/models/neural/probe.py
+# 13182  quora_han/models/neural/recurrent.py
+# 13703  quora_han/models/penalty.py
+# 13781  quora_han/models/row_features.py
+# 13926  quora_han/models/sentence_encoder.py
+# 14115  quora_han/models/table.py
+# 14333  quora_han/models/transformer.py
+# 14432  quora_han/models/transformer_torch.py
+# 14983  quora_han/tasks/__init__.py
+# 14987  quora_han/tasks/binary.py
+# 15202  quora_han/tasks/blend.py
+# 15348  quora_han/tasks/catalog.py
+# 15513  quora_han/tasks/classification.py
+# 15907  quora_han/tasks/label_cells.py
+# 16227  quora_han/tasks/labels.py
+# 16405  quora_han/tasks/metrics.py
+# 16599  quora_han/tasks/multiclass.py
+# 16810  quora_han/tasks/multilabel.py
+# 16944  quora_han/tasks/numbers.py
+# 17052  quora_han/tasks/regression.py
+# 17390  quora_han/tasks/regression_metrics.py
+# 17511  quora_han/tasks/task.py
+# 17909  quora_han/training/__init__.py
+# 17913  quora_han/training/folder.py
+# 18132  quora_han/training/jobs.py
+# 18346  quora_han/training/plan.py
+# 18532  quora_han/training/prepare.py
+# 18821  quora_han/training/records.py
+# 19071  quora_han/training/results.py
+# 19393  quora_han/training/scheduler.py
+# 19694  quora_han/training/stages.py
+# 19952  quora_han/training/teaching.py
+# 20147  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -732,6 +732,11 @@ def brief_list(names: Sequence[str], most: int = 8) -> str:
     if len(names) > most:
         return f"{listed} and {len(names) - most} more"
     return listed
+
+
+def counted(count: int, singular: str, plural: str = "") -> str:
+    """A count with its noun, such as "1 row" or "2,000 rows". The usual plural adds an s."""
+    return f"{count:,} {singular if count == 1 else plural or f'{singular}s'}"
 
 
 def option_name(name: str) -> str:
@@ -3353,7 +3358,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, counted
 from quora_han.core.files import Json
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
@@ -3581,7 +3586,8 @@ def first_copies(keys: list[str], targets: np.ndarray) -> np.ndarray:
     firsts = np.array([first_with.setdefault(key or row, row) for row, key in enumerate(keys)])
     if copies := len(keys) - len(first_with):
         conflicts = np.count_nonzero((targets != targets[firsts]).any(axis=1))
-        log.info("copies: %d rows repeat a text, %d with a conflicting label", copies, conflicts)
+        repeats = counted(copies, "row repeats", "rows repeat")
+        log.info("copies: %s a text, %d with a conflicting label", repeats, conflicts)
     return firsts
 
 
@@ -5447,7 +5453,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from quora_han.core.errors import InputError, brief_repr
+from quora_han.core.errors import InputError, brief_repr, counted
 from quora_han.core.files import visible_files
 from quora_han.core.logs import log
 from quora_han.data.streams import open_input_bytes
@@ -5711,7 +5717,8 @@ class TextFolder(RecordTable):
             every = set(visible_files(self.file.path))
             every.update(path for folder in self.classes for path in visible_files(folder, "**/*"))
             if others := sorted(every.difference(text_files(self.file.path))):
-                log.warning(f"{self.file}: {len(others):,} files are not read, such as {others[0]}")
+                unread = counted(len(others), "file is", "files are")
+                log.warning(f"{self.file}: {unread} not read, such as {others[0]}")
         return super().rows(positions, keys)
 
     def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:
@@ -6308,7 +6315,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.errors import InputError, brief_list, brief_repr, counted
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.columns import ID_NAME
@@ -6512,8 +6519,8 @@ class SampleSubmission:
         row_of_id = {test_id: row for row, test_id in enumerate(test_ids)}
         if unmatched := row_of_id.keys() ^ ids:
             raise InputError(
-                f"{self.path} and the test file differ in {len(unmatched)} ids, such as "
-                f"{min(unmatched)!r}. Their first ids are {ids[0]!r} and {test_ids[0]!r}. Spell "
+                f"{self.path} and the test file differ in {counted(len(unmatched), 'id')}, such "
+                f"as {min(unmatched)!r}. Their first ids are {ids[0]!r} and {test_ids[0]!r}. Spell "
                 f"them alike, download both again, or remove {self.path.name}. If another file is "
                 "the sample, name it in the setting sample_file."
             )
@@ -6524,9 +6531,9 @@ class SampleSubmission:
         """Refuse a sample with more or fewer rows than the test file."""
         if len(self.columns[0]) != test_rows:
             raise InputError(
-                f"{self.path} has {len(self.columns[0])} rows, and the test file {test_rows}. "
-                f"Download both again, or remove {self.path.name}. If another file is the sample, "
-                "name it in the setting sample_file."
+                f"{self.path} has {counted(len(self.columns[0]), 'row')}, and the test file "
+                f"{test_rows:,}. Download both again, or remove {self.path.name}. If another file "
+                "is the sample, name it in the setting sample_file."
             )
 
     # The columns
@@ -7068,7 +7075,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.errors import InputError, brief_list, brief_repr, counted
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.table_files import column_key
@@ -7236,10 +7243,8 @@ def warn_of_unlabelled(
         remedy = "If such a spelling is a class, leave it out of the setting missing_labels"
     if task.needs_every_column:
         remedy = "A row needs a number for every target"
-    log.warning(
-        f"{locate(rows[0])}: {len(rows):,} rows have no label, and are set aside "
-        f"({brief_list(found, 4)}). {remedy}"
-    )
+    unlabelled = counted(len(rows), "row has no label, and is", "rows have no label, and are")
+    log.warning(f"{locate(rows[0])}: {unlabelled} set aside ({brief_list(found, 4)}). {remedy}")
 '''
 
 FILES["quora_han/data/text_rules.py"] = r'''
@@ -9785,7 +9790,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, counted
 from quora_han.core.logs import log, progress_bar
 from quora_han.data.rows import sized_chunks
 from quora_han.models.encoder_sources import open_network
@@ -9824,7 +9829,7 @@ class TrainingEncoder(SentenceEncoder):
         vectors = self.cache.read(list(dict.fromkeys(texts)))
         # In order of length, a chunk has many texts with the same number of tokens to batch.
         missing = sorted(dict.fromkeys(text for text in texts if text not in vectors), key=len)
-        log.info("encoding %d texts; %d more are cached", len(missing), len(vectors))
+        log.info("encoding %s; %d more from the cache", counted(len(missing), "text"), len(vectors))
         total = sum(len(text) + 1 for text in missing)
         began = time.monotonic()
         done = 0
@@ -19410,7 +19415,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from quora_han.core.errors import InputError, RunError
+from quora_han.core.errors import InputError, RunError, counted
 from quora_han.core.logs import log
 from quora_han.training.jobs import Cost, Job, JobResult
 from quora_han.training.plan import (
@@ -19656,9 +19661,7 @@ class Scheduler:
     def save_and_log_plan(self) -> None:
         """Save the plan, and log it if it has changed."""
         self.storage.save_plan(self.models)
-        count = len(self.planned())
-        noun = "model" if count == 1 else "models"
-        summary = f"{count} {noun} of {self.folds} folds"
+        summary = f"{counted(len(self.planned()), 'model')} of {self.folds} folds"
         if cuts := describe_cuts(self.models):
             summary += f"; cut to fit the time budget: {', '.join(cuts)}"
         if summary != self.logged_plan:
@@ -20172,7 +20175,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from quora_han.core.errors import RunError
+from quora_han.core.errors import RunError, counted
 from quora_han.core.logs import log
 from quora_han.core.process import (
     ask_driver,
@@ -20373,9 +20376,11 @@ def local_workers(
                 libraries.remove(failed)
                 continue
             processes = sum(isinstance(worker, ProcessWorker) for worker in opened)
-            where = f"{processes} worker processes" if processes else "this process"
+            in_workers = counted(processes, "worker process", "worker processes")
+            where = in_workers if processes else "this process"
             gpu_count = len(gpus) if libraries else 0
-            log.info("devices: %d cores, %d GPUs; jobs run in %s", core_count(), gpu_count, where)
+            cores, cards = counted(core_count(), "core"), counted(gpu_count, "GPU")
+            log.info("devices: %s, %s; jobs run in %s", cores, cards, where)
             yield opened
             return
 

@@ -310,7 +310,7 @@ def test_folders_of_texts_under_train_and_test(tmp_path, capsys):
     write_texts(tmp_path, files | {"test/b.txt": "rain", "test/a.txt": "\ufeffgoal\r\n"})
     assert submission_of(tmp_path) == ["qid,prediction", "a.txt,sport", "b.txt,weather"]
     notes = capsys.readouterr().err
-    assert "1 rows have no label" in notes and "1 files are not read, such as" in notes
+    assert "1 row has no label" in notes and "1 file is not read, such as" in notes
 
 
 def test_a_run_inside_its_folder_of_texts_still_finds_them(tmp_path, command, monkeypatch):

@@ -153,7 +153,7 @@ def test_an_unquoted_tsv_never_loses_a_row_in_silence(tmp_path_factory, texts):
 def test_a_short_first_row_is_no_title_where_there_is_no_header(tmp_path, capsys):
     path = saved(tmp_path, "a.csv", "so it is,\n" + "fine,1\npoor,0\n" * 2)
     read_inputs(path, RunSettings(header=False, text_column="1", label_column="2", folds=2))
-    assert "line 1: 1 rows have no label" in capsys.readouterr().err
+    assert "line 1: 1 row has no label" in capsys.readouterr().err
 
 
 def workbook(path, *sheets, hidden=()):

@@ -138,7 +138,7 @@ def test_each_text_is_encoded_once_and_a_damaged_cache_costs_only_time(minilm, t
     first = encode(TEXTS[:3] * 2)
     assert np.array_equal(encode(TEXTS[:4])[:3], first[:3])
     logged = capsys.readouterr().err
-    assert "encoding 3 texts; 0 more" in logged and "encoding 1 texts; 3 more" in logged
+    assert "encoding 3 texts; 0 more" in logged and "encoding 1 text; 3 more" in logged
     [file] = tmp_path.iterdir()
     assert TEXTS[0].encode() not in file.read_bytes()
     file.write_bytes(b"damaged" * 100)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quora_han.core.errors import brief_list
+from quora_han.core.errors import brief_list, counted
 from quora_han.core.settings import has_quora_text
 from quora_han.tasks.classification import Classification
 from quora_han.tasks.metrics import Predictions
@@ -66,7 +66,8 @@ def weak_classes(task: Task, predictions: Predictions) -> Advice | None:
 
     def listed(classes: list[ClassScore]) -> str:
         named = [
-            f"“{name}” (F1 {figures['f1']:.2f} on {rows:,} rows)" for name, rows, figures in classes
+            f"“{name}” (F1 {figures['f1']:.2f} on {counted(rows, 'row')})"
+            for name, rows, figures in classes
         ]
         return brief_list(named, NAMED_CLASSES)
 
@@ -85,8 +86,8 @@ def doubtful_labels(run: Run, predictions: Predictions) -> Advice | None:
     count = len(doubted.targets)
     if not count:
         return None
-    text = "1 row looks mislabelled" if count == 1 else f"{count:,} rows look mislabelled"
-    text += ", since the model is sure of another answer."
+    text = counted(count, "row looks", "rows look")
+    text += " mislabelled, since the model is sure of another answer."
     if isinstance(task, Classification):
         titles = task.class_titles(run.settings)
         counts = task.by_class(doubted.targets).sum(axis=0).astype(int)

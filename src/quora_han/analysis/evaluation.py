@@ -8,7 +8,7 @@ import pandas as pd
 
 from quora_han.analysis.bias import Grouping, GroupScore, group_scores, group_table
 from quora_han.core.config import checked_layer
-from quora_han.core.errors import InputError, brief_list
+from quora_han.core.errors import InputError, brief_list, counted
 from quora_han.core.files import Json
 from quora_han.core.logs import log, printable
 from quora_han.core.python_advice import advises_in_python
@@ -150,8 +150,8 @@ def warn_of_training_rows(model: Scorer, questions: Questions, has_ids: bool) ->
     trained_ids = model.oof()["qid"] if has_ids and isinstance(model, Run) else ()
     if seen := set(questions.ids).intersection(trained_ids):
         log.warning(
-            f"{len(seen)} ids are also in the training table. If the rows are, the score is "
-            "flattered"
+            f"{counted(len(seen), 'id is', 'ids are')} also in the training table. If the rows "
+            "are, the score is flattered"
         )
 
 

@@ -24,7 +24,7 @@ from quora_han.cli.options import (
     vectors_option,
 )
 from quora_han.core.config import parse_overrides
-from quora_han.core.errors import InputError, RunError, brief_list
+from quora_han.core.errors import InputError, RunError, brief_list, counted
 from quora_han.core.files import is_stdout, write_output
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, text_columns
@@ -205,9 +205,8 @@ def mistakes(run: Path, out: Path, source: Path | None) -> None:
     from quora_han.analysis.mistakes import write_mistakes
 
     wrong, doubted = write_mistakes(quora_han.load_run(run), out, source)
-    click.echo(
-        f"{out}: {wrong} mistakes, {doubted} of them likely label errors", err=is_stdout(out)
-    )
+    doubts = counted(doubted, "of them a likely label error", "of them likely label errors")
+    click.echo(f"{out}: {counted(wrong, 'mistake')}, {doubts}", err=is_stdout(out))
 
 
 @command()
@@ -321,4 +320,4 @@ def suggest(
     check_output(out, model, [file, *skip, *vectors])
     picked = write_suggestions(model, file, out, rows, parse_overrides(pairs), skip)
     if not is_stdout(out):
-        click.echo(f"{out}: {picked:,} rows to label")
+        click.echo(f"{out}: {counted(picked, 'row')} to label")

@@ -39,6 +39,11 @@ def brief_list(names: Sequence[str], most: int = 8) -> str:
     return listed
 
 
+def counted(count: int, singular: str, plural: str = "") -> str:
+    """A count with its noun, such as "1 row" or "2,000 rows". The usual plural adds an s."""
+    return f"{count:,} {singular if count == 1 else plural or f'{singular}s'}"
+
+
 def option_name(name: str) -> str:
     """A flag as this caller would write it: on the command line, or as an argument in Python."""
     return f"--{name}" if COMMAND.get() else f"{name}=True (--{name})"

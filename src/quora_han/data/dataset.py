@@ -13,7 +13,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, counted
 from quora_han.core.files import Json
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings
@@ -241,7 +241,8 @@ def first_copies(keys: list[str], targets: np.ndarray) -> np.ndarray:
     firsts = np.array([first_with.setdefault(key or row, row) for row, key in enumerate(keys)])
     if copies := len(keys) - len(first_with):
         conflicts = np.count_nonzero((targets != targets[firsts]).any(axis=1))
-        log.info("copies: %d rows repeat a text, %d with a conflicting label", copies, conflicts)
+        repeats = counted(copies, "row repeats", "rows repeat")
+        log.info("copies: %s a text, %d with a conflicting label", repeats, conflicts)
     return firsts
 
 

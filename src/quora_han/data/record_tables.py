@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from quora_han.core.errors import InputError, brief_repr
+from quora_han.core.errors import InputError, brief_repr, counted
 from quora_han.core.files import visible_files
 from quora_han.core.logs import log
 from quora_han.data.streams import open_input_bytes
@@ -277,7 +277,8 @@ class TextFolder(RecordTable):
             every = set(visible_files(self.file.path))
             every.update(path for folder in self.classes for path in visible_files(folder, "**/*"))
             if others := sorted(every.difference(text_files(self.file.path))):
-                log.warning(f"{self.file}: {len(others):,} files are not read, such as {others[0]}")
+                unread = counted(len(others), "file is", "files are")
+                log.warning(f"{self.file}: {unread} not read, such as {others[0]}")
         return super().rows(positions, keys)
 
     def records(self, names: list[str]) -> Iterator[tuple[int, Record]]:

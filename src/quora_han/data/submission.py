@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.errors import InputError, brief_list, brief_repr, counted
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.columns import ID_NAME
@@ -217,8 +217,8 @@ class SampleSubmission:
         row_of_id = {test_id: row for row, test_id in enumerate(test_ids)}
         if unmatched := row_of_id.keys() ^ ids:
             raise InputError(
-                f"{self.path} and the test file differ in {len(unmatched)} ids, such as "
-                f"{min(unmatched)!r}. Their first ids are {ids[0]!r} and {test_ids[0]!r}. Spell "
+                f"{self.path} and the test file differ in {counted(len(unmatched), 'id')}, such "
+                f"as {min(unmatched)!r}. Their first ids are {ids[0]!r} and {test_ids[0]!r}. Spell "
                 f"them alike, download both again, or remove {self.path.name}. If another file is "
                 "the sample, name it in the setting sample_file."
             )
@@ -229,9 +229,9 @@ class SampleSubmission:
         """Refuse a sample with more or fewer rows than the test file."""
         if len(self.columns[0]) != test_rows:
             raise InputError(
-                f"{self.path} has {len(self.columns[0])} rows, and the test file {test_rows}. "
-                f"Download both again, or remove {self.path.name}. If another file is the sample, "
-                "name it in the setting sample_file."
+                f"{self.path} has {counted(len(self.columns[0]), 'row')}, and the test file "
+                f"{test_rows:,}. Download both again, or remove {self.path.name}. If another file "
+                "is the sample, name it in the setting sample_file."
             )
 
     # The columns

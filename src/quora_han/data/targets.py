@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quora_han.core.errors import InputError, brief_list, brief_repr
+from quora_han.core.errors import InputError, brief_list, brief_repr, counted
 from quora_han.core.logs import log
 from quora_han.core.settings import RunSettings, column_names
 from quora_han.data.table_files import column_key
@@ -174,7 +174,5 @@ def warn_of_unlabelled(
         remedy = "If such a spelling is a class, leave it out of the setting missing_labels"
     if task.needs_every_column:
         remedy = "A row needs a number for every target"
-    log.warning(
-        f"{locate(rows[0])}: {len(rows):,} rows have no label, and are set aside "
-        f"({brief_list(found, 4)}). {remedy}"
-    )
+    unlabelled = counted(len(rows), "row has no label, and is", "rows have no label, and are")
+    log.warning(f"{locate(rows[0])}: {unlabelled} set aside ({brief_list(found, 4)}). {remedy}")

@@ -4,7 +4,7 @@ import csv
 from collections.abc import Sequence
 from pathlib import Path
 
-from quora_han.core.errors import RunError
+from quora_han.core.errors import RunError, counted
 
 
 def check_submission(path: Path, expected_ids: Sequence[str] | None) -> int:
@@ -46,6 +46,5 @@ def check_ids(path: Path, ids: list[str], expected: Sequence[str] | None) -> Non
     if len(set(ids)) < len(ids):
         raise RunError(f"{path}: an id is repeated.")
     if expected is not None and (unmatched := set(ids).symmetric_difference(expected)):
-        raise RunError(
-            f"{path}: {len(unmatched)} ids are missing or extra, such as {min(unmatched)!r}."
-        )
+        strays = counted(len(unmatched), "id is", "ids are")
+        raise RunError(f"{path}: {strays} missing or extra, such as {min(unmatched)!r}.")

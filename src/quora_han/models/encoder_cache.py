@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, counted
 from quora_han.core.logs import log, progress_bar
 from quora_han.data.rows import sized_chunks
 from quora_han.models.encoder_sources import open_network
@@ -49,7 +49,7 @@ class TrainingEncoder(SentenceEncoder):
         vectors = self.cache.read(list(dict.fromkeys(texts)))
         # In order of length, a chunk has many texts with the same number of tokens to batch.
         missing = sorted(dict.fromkeys(text for text in texts if text not in vectors), key=len)
-        log.info("encoding %d texts; %d more are cached", len(missing), len(vectors))
+        log.info("encoding %s; %d more from the cache", counted(len(missing), "text"), len(vectors))
         total = sum(len(text) + 1 for text in missing)
         began = time.monotonic()
         done = 0

@@ -13,7 +13,7 @@ import numpy as np
 
 from quora_han.core.config import as_version_1, load_settings, read_toml, without_later_settings
 from quora_han.core.contest import ContestRules
-from quora_han.core.errors import COMMAND, InputError, option_name
+from quora_han.core.errors import COMMAND, InputError, counted, option_name
 from quora_han.core.files import Json
 from quora_han.core.logs import log, log_suited_to_notebook
 from quora_han.core.plugins import edited_parts, plugins_for_workers
@@ -183,7 +183,8 @@ def resume_run(folder: ClaimedFolder, record: RunRecord, settings: Settings) -> 
     folder.write("run.json", {**saved, **record, "format_version": RUN_VERSION})
     folder.keeps_log = True
     folder.saved = folder.saved_folds()
-    log.info("resuming: %d jobs are done", sum(map(len, folder.saved.values())))
+    done = sum(map(len, folder.saved.values()))
+    log.info("resuming: %s done", counted(done, "job is", "jobs are"))
     # A model that failed gets another try.
     return [PlannedModel(**entry | {"failure": ""}) for entry in folder.read("plan.json")["models"]]
 

@@ -22,7 +22,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from quora_han.core.errors import InputError, RunError
+from quora_han.core.errors import InputError, RunError, counted
 from quora_han.core.logs import log
 from quora_han.training.jobs import Cost, Job, JobResult
 from quora_han.training.plan import (
@@ -268,9 +268,7 @@ class Scheduler:
     def save_and_log_plan(self) -> None:
         """Save the plan, and log it if it has changed."""
         self.storage.save_plan(self.models)
-        count = len(self.planned())
-        noun = "model" if count == 1 else "models"
-        summary = f"{count} {noun} of {self.folds} folds"
+        summary = f"{counted(len(self.planned()), 'model')} of {self.folds} folds"
         if cuts := describe_cuts(self.models):
             summary += f"; cut to fit the time budget: {', '.join(cuts)}"
         if summary != self.logged_plan:

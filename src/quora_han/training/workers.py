@@ -28,7 +28,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from quora_han.core.errors import RunError
+from quora_han.core.errors import RunError, counted
 from quora_han.core.logs import log
 from quora_han.core.process import (
     ask_driver,
@@ -229,9 +229,11 @@ def local_workers(
                 libraries.remove(failed)
                 continue
             processes = sum(isinstance(worker, ProcessWorker) for worker in opened)
-            where = f"{processes} worker processes" if processes else "this process"
+            in_workers = counted(processes, "worker process", "worker processes")
+            where = in_workers if processes else "this process"
             gpu_count = len(gpus) if libraries else 0
-            log.info("devices: %d cores, %d GPUs; jobs run in %s", core_count(), gpu_count, where)
+            cores, cards = counted(core_count(), "core"), counted(gpu_count, "GPU")
+            log.info("devices: %s, %s; jobs run in %s", cores, cards, where)
             yield opened
             return
 
