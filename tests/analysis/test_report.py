@@ -193,6 +193,16 @@ def test_many_classes_get_advice_examples_and_each_groups_error_rate(tmp_path, n
 
 
 @pytest.mark.parametrize(
+    ("text_column", "title"), [("question_text", "insincere"), ("text", "target = 1")]
+)
+def test_the_advice_calls_a_weak_class_by_its_title(tmp_path, no_charts, text_column, title):
+    texts = pd.read_csv(SAMPLE / "train.csv").question_text
+    table = pd.DataFrame({text_column: texts, "target": (texts.index % 10 == 0).astype(int)})
+    run = quora_han.train(table, tmp_path / "run", quora_han.load_settings("tfidf", folds=2))
+    assert f"More rows would help most for “{title}”" in report_of(run, tmp_path)
+
+
+@pytest.mark.parametrize(
     "labels", [["no", "no", "yes"], ["a", "b", "c"], ["a|b", "b", "c"], [0.5, 1.25, 7]]
 )
 def test_a_model_that_learned_nothing_is_told_so(tmp_path, no_charts, labels):

@@ -9,7 +9,7 @@ from quora_han.core.errors import brief_list, counted
 from quora_han.core.settings import has_quora_text
 from quora_han.tasks.classification import Classification
 from quora_han.tasks.metrics import Predictions
-from quora_han.tasks.task import ClassScore, Task
+from quora_han.tasks.task import ClassScore
 from quora_han.training.records import figure
 from quora_han.training.run import Run
 
@@ -29,7 +29,7 @@ def next_steps(run: Run, predictions: Predictions) -> list[Advice]:
     """The advice that applies to this run, in the order in which to read it."""
     steps = [
         against_a_guess(run, predictions),
-        weak_classes(run.task, predictions),
+        weak_classes(run, predictions),
         doubtful_labels(run, predictions),
         what_to_try(run),
     ]
@@ -55,18 +55,20 @@ def against_a_guess(run: Run, predictions: Predictions) -> Advice:
     )
 
 
-def weak_classes(task: Task, predictions: Predictions) -> Advice | None:
+def weak_classes(run: Run, predictions: Predictions) -> Advice | None:
     """The classes that trail the rest. Small ones need rows, and large ones a clearer meaning."""
-    scores = [score for score in task.class_scores(predictions) if score.rows]
+    task = run.task
     if not isinstance(task, Classification):
         return None
+    titles = dict(zip(task.classes, task.class_titles(run.settings), strict=True))
+    scores = [score for score in task.class_scores(predictions) if score.rows]
     usual_f1 = np.median([score.figures["f1"] for score in scores])
     usual_rows = np.median([score.rows for score in scores])
     weak = [score for score in scores if score.figures["f1"] < WEAK_SHARE * usual_f1]
 
     def listed(classes: list[ClassScore]) -> str:
         named = [
-            f"“{name}” (F1 {figures['f1']:.2f} on {counted(rows, 'row')})"
+            f"“{titles[name]}” (F1 {figures['f1']:.2f} on {counted(rows, 'row')})"
             for name, rows, figures in classes
         ]
         return brief_list(named, NAMED_CLASSES)
@@ -96,7 +98,7 @@ def doubtful_labels(run: Run, predictions: Predictions) -> Advice | None:
             named = ", ".join(f"“{titles[at]}” ({counts[at]:,})" for at in most)
             text += f" Their commonest labels are {named}."
     command = shlex.join(["quora-han", "mistakes", str(run.path), "--out", "mistakes.csv"])
-    return Advice(f"{text} To read them:", command)
+    return Advice(f"{text} To list the mistakes:", command)
 
 
 def what_to_try(run: Run) -> Advice:

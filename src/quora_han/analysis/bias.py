@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import fisher_exact
 
-from quora_han.core.errors import InputError
+from quora_han.core.errors import InputError, counted
 from quora_han.core.logs import printable
 from quora_han.core.settings import RunSettings
 from quora_han.data.identities import IDENTITY_TERMS, naming_rows
@@ -180,9 +180,10 @@ def bias_finding(predictions: Predictions, groups: dict[str, np.ndarray]) -> str
         return f"No group's {measure} is clearly above that of the other rows."
     _, group, rate, own, rest_rate = min(findings)
     subject = "the rows that name any group" if group == ANY_GROUP else f"“{group}”"
+    basis = counted(own, "negative row" if is_binary else "row")
     return (
-        f"The {measure} is {rate:.1%} for {subject}, over {own:,} rows, against {rest_rate:.1%} "
-        "for the others. That is more than chance explains."
+        f"The {measure} is {rate:.1%} for {subject}, over {basis}, against {rest_rate:.1%} for "
+        "the others. That is more than chance explains."
     )
 
 

@@ -32,6 +32,7 @@ STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
+    "axes.axisbelow": True,
     "grid.color": "#e8ebef",
     "legend.facecolor": "#f3f5f8",
     "svg.hashsalt": "quora-han",  # So that the same chart gives the same bytes.
