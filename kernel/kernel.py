@@ -18622,7 +18622,7 @@ class Preparation:
             )
         is_small = len(self.dataset.train_ids) < SMALL_TABLE_ROWS and not is_quora(self.settings)
         if is_small and has_network and not any(one.model == "frozen" for one in members):
-            log.info("on so small a table, --preset quick is quicker, and usually scores higher")
+            log.info("on so small a table, the preset quick is faster, and usually scores higher")
 
     def open_encoder(self, choice: EncoderChoice) -> TrainingEncoder:
         """A frozen encoder, which is loaded on first use."""

@@ -53,6 +53,8 @@ def test_following_notebook_4_with_an_uploaded_file_leaves_it_unchanged(tmp_path
     choices.source = re.sub(r"(?m)^table = .*", advice, choices.source)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
     assert own.read_bytes() == before
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert not any("TqdmWarning" in output.get("text", "") for output in outputs)
     assert quora_han.load_run(tmp_path / "runs/notebook-table").settings.label_column == "verdict"
     assert re.search(r"idiots\?\s+rude", notebook.cells[-1].outputs[-1].data["text/plain"])
 

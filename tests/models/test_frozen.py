@@ -257,7 +257,7 @@ def test_a_network_without_vectors_takes_the_encoders(tmp_path, capsys):
     settings = quora_han.load_settings("standard", **TINY | {"epochs": 6})
     run = quora_han.train(folder, tmp_path / "run", settings)
     logged = capsys.readouterr().err
-    assert "(vectors=encoder)" in logged and "--preset quick is quicker" in logged
+    assert "(vectors=encoder)" in logged and "the preset quick is faster" in logged
     assert run.settings.vectors == ("encoder",) and run.metrics["oof_average_precision"] > 0.6
     expected = run.table("test.csv").probability[:12]
     alone = [run.predict_proba([text])[0] for text in TEXTS]

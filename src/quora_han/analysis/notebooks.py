@@ -1,6 +1,7 @@
 """What the notebooks need, so that they hold no logic of their own."""
 
 import os
+import warnings
 from importlib import import_module
 from pathlib import Path
 
@@ -30,6 +31,8 @@ def start_notebook(table: Path | str | None = None) -> Path:
     they do, and loads it, so that the first run's seconds can be compared with the next one's.
     """
     configure_process()
+    # Hugging Face's client would warn in red that its progress bar has no widget. Text serves.
+    warnings.filterwarnings("ignore", "IProgress not found")
     for module in ("quora_han.models.neural.fit", "sklearn.model_selection", "scipy.optimize"):
         import_module(module)
     if Path.cwd().name == "notebooks":
