@@ -18,7 +18,7 @@ from sklearn.metrics import average_precision_score
 from sklearn.model_selection import train_test_split
 
 from benchmarks.generate import WORK, source_folder, store_of
-from benchmarks.serving import probed
+from benchmarks.serving import FEW_ROWS, probed
 from benchmarks.serving_probe import LOADERS
 from benchmarks.timing import at_their_best, whole_process
 
@@ -79,7 +79,7 @@ def main(rows: int | None) -> None:
 
     models = [train_peer(kind, path) for kind in PEERS]
     models += [train_preset(preset, path) for preset in PRESETS]
-    costs = at_their_best(*(partial(probed, model.kind, model.path) for model in models))
+    costs = at_their_best(*(partial(probed, model.kind, model.path, FEW_ROWS) for model in models))
     texts, labels = test.question_text.tolist(), test.target.to_numpy()
     scores = [LOADERS[model.kind](str(model.path))(texts) for model in models]
 

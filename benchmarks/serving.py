@@ -14,12 +14,14 @@ from benchmarks.serving_probe import GRAPH, TOKENIZER
 from benchmarks.timing import Result, at_their_best, whole_process
 
 BRIEFLY = "--set=epochs=1", "--set=train_rows=2000", "--no-report"  # Any weights cost the same.
+# An encoder takes a minute or two for the many rows, so it is timed on the few.
+FEW_ROWS, MANY_ROWS = 4000, 20_000
 
 
-def probed(kind: str, path: Path) -> dict[str, float]:
+def probed(kind: str, path: Path, rows: int) -> dict[str, float]:
     """Milliseconds for a question alone and in bulk, MB at the peak, and seconds from cold."""
     probe = "benchmarks.serving_probe", kind, path
-    found = json.loads(whole_process(*probe, source_folder() / "test.csv")[1])
+    found = json.loads(whole_process(*probe, source_folder() / "test.csv", rows)[1])
     return found | {"cold": whole_process(*probe)[0]}
 
 
@@ -50,8 +52,9 @@ def serving() -> Iterator[Result]:
     whole_process(*export, network, "--fold=0")
 
     minilm = snapshot_download(REPOSITORY, revision=REVISION, allow_patterns=[GRAPH, TOKENIZER])
-    sides = [partial(probed, "exported", path) for path in (network, *models.values())]
-    peer, one_network, *whole = at_their_best(partial(probed, "minilm", Path(minilm)), *sides)
+    sides = [partial(probed, "exported", path, MANY_ROWS) for path in (network, *models.values())]
+    sides.append(partial(probed, "minilm", Path(minilm), FEW_ROWS))
+    one_network, *whole, peer = at_their_best(*sides)
     for (size, path), ours in zip(models.items(), whole, strict=True):
         for work, key, floor, goal in (
             ("One question, ms", "alone", 2, 4),
@@ -65,5 +68,5 @@ def serving() -> Iterator[Result]:
     work = "A row in bulk, ms, one network; MiniLM"
     yield Result(work, peer["bulk"], one_network["bulk"], 15, 40)
     work = "One question to a run that is not exported, ms; MiniLM"
-    yield Result(work, peer["alone"], probed("run", run)["alone"], 0.2, 1)
+    yield Result(work, peer["alone"], probed("run", run, FEW_ROWS)["alone"], 0.2, 1)
     yield under_limit("The light install", light_install_mb(), 300, 150)

@@ -1,7 +1,7 @@
-"""One way of answering, measured in a process of its own on one core: KIND PATH [QUESTIONS.csv].
+"""One way of answering, measured in a process of its own on one core: KIND PATH [CSV ROWS].
 
-Without questions it gives one answer and exits, to be timed from outside. So each kind imports
-only what it needs.
+It answers the first ROWS questions of the CSV. Without them it gives one answer and exits, to be
+timed from outside, so each kind imports only what it needs.
 """
 
 import csv
@@ -19,7 +19,7 @@ import numpy as np
 
 # Gives a score for each text that rises with its chance of being insincere, or else its encoding.
 Answer = Callable[[list[str]], np.ndarray]
-SECONDS_ALONE, BULK_ROWS, BATCH_TOKENS = 3, 4000, 512
+SECONDS_ALONE, BATCH_TOKENS = 3, 512
 # The files in an encoder's folder.
 GRAPH, TOKENIZER, HEAD = "onnx/model.onnx", "tokenizer.json", "head.npz"
 
@@ -113,13 +113,13 @@ def seconds_of(answer: Answer, texts: list[str]) -> float:
     return time.perf_counter() - began
 
 
-def main(kind: str, path: str, questions: str = "") -> None:
+def main(kind: str, path: str, questions: str = "", rows: str = "") -> None:
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     (answer := LOADERS[kind](path))(["Why is the sky blue?"])
     if not questions:
         return
     with Path(questions).open(encoding="utf-8", newline="") as file:
-        texts = [row["question_text"] for row in csv.DictReader(file)][:BULK_ROWS]
+        texts = [row["question_text"] for row in csv.DictReader(file)][: int(rows)]
     end = time.monotonic() + SECONDS_ALONE
     alone = [seconds_of(answer, [text]) for text in texts if time.monotonic() < end]
     bulk = seconds_of(answer, texts) / len(texts)
