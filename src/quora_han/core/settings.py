@@ -519,9 +519,9 @@ class MemberSettings:
     vectors: tuple[str, ...] = setting(
         VECTORS,
         ("auto",),
-        "The names of the vector sets. `auto` is those given with `--vectors`, or else GloVe, or "
-        "where there are none `encoder`: each word's vector then comes from that encoder. A "
-        "name that ends in `?` is skipped when absent.",
+        "The names of the vector sets. `auto` is those given with `--vectors`, or else GloVe. "
+        "`encoder` takes each word's vector from that encoder, and `train` falls back on it where "
+        "there are no others. A name that ends in `?` is skipped when absent.",
         see="inputs.md#vector-files",
         traits=Trait.EXPORTED_FOR_MEMBER,
         kind=str,
@@ -611,8 +611,8 @@ class MemberSettings:
     spatial_dropout: float | str = setting(
         NETWORK,
         0.0,
-        "Dropout of whole vector channels. Each text draws a mask, and a word takes that of the "
-        "batch's first text that has it, so it is projected only once.",
+        "Dropout of whole vector channels. Each text draws a mask. All uses of a word in a batch "
+        "share the mask of its first text, so that the word is projected only once.",
         traits=Trait.SEARCHABLE,
         within=(0, 0.9),
         words=("auto",),
