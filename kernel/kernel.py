@@ -166,12 +166,12 @@ def main():
 # 18132  quora_han/training/jobs.py
 # 18346  quora_han/training/plan.py
 # 18532  quora_han/training/prepare.py
-# 18821  quora_han/training/records.py
-# 19071  quora_han/training/results.py
-# 19393  quora_han/training/scheduler.py
-# 19694  quora_han/training/stages.py
-# 19952  quora_han/training/teaching.py
-# 20147  quora_han/training/workers.py
+# 18832  quora_han/training/records.py
+# 19082  quora_han/training/results.py
+# 19404  quora_han/training/scheduler.py
+# 19705  quora_han/training/stages.py
+# 19963  quora_han/training/teaching.py
+# 20158  quora_han/training/workers.py
 
 FILES["quora_han/__init__.py"] = r'''
 """A Hierarchical Attention Network pipeline for Quora's insincere questions.
@@ -18534,7 +18534,7 @@ FILES["quora_han/training/prepare.py"] = r'''
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18581,6 +18581,26 @@ WORRYING_UNKNOWN_SHARE = 0.5
 SMALL_TABLE_ROWS = 10_000  # Below this, a network over word vectors seldom beats `quick`.
 
 
+@dataclass
+class FrozenEncoders:
+    """A run's frozen encoders, each of which is loaded on first use.
+
+    They are kept apart from `Preparation`, since a reference cycle through its texts would hold
+    the whole table in memory after the run.
+    """
+
+    cache: Path | None
+    deadline: float  # On the `time.monotonic` clock.
+    loaded: dict[EncoderChoice, TrainingEncoder] = field(default_factory=dict)
+
+    def open(self, choice: EncoderChoice) -> TrainingEncoder:
+        """The chosen encoder."""
+        if choice not in self.loaded:
+            files = frozen_files(choice)
+            self.loaded[choice] = TrainingEncoder(choice, files, self.cache, self.deadline)
+        return self.loaded[choice]
+
+
 class Preparation:
     """All that a run works out once, before any job. Call `tokenise`, and then `make_jobs`."""
 
@@ -18594,13 +18614,12 @@ class Preparation:
         self.settings = settings
         self.dataset = dataset
         self.vector_sets = vector_sets
-        self.encoding_deadline = encoding_deadline  # On the `time.monotonic` clock.
         self.is_foreign = is_foreign(dataset.training_texts())
         self.advise()
         self.learners = make_learners(settings, dataset, vector_sets)
         self.members = [learner.member for learner in self.learners.values()]
-        self.encoders: dict[EncoderChoice, TrainingEncoder] = {}
-        self.texts = Texts(dataset.rows, self.members, vector_sets.open, self.open_encoder)
+        self.encoders = FrozenEncoders(vector_sets.encodings_cache, encoding_deadline)
+        self.texts = Texts(dataset.rows, self.members, vector_sets.open, self.encoders.open)
         self.jobs: dict[str, Job] = {}  # Each member's first job, from which the rest are copied.
         self.vector_records: dict[str, Json] = {}
         self.analysis = Analysis(blank_rows=dataset.blank)
@@ -18624,19 +18643,11 @@ class Preparation:
         if is_small and has_network and not any(one.model == "frozen" for one in members):
             log.info("on so small a table, the preset quick is faster, and usually scores higher")
 
-    def open_encoder(self, choice: EncoderChoice) -> TrainingEncoder:
-        """A frozen encoder, which is loaded on first use."""
-        if choice not in self.encoders:
-            cache = self.vector_sets.encodings_cache
-            files = frozen_files(choice)
-            self.encoders[choice] = TrainingEncoder(choice, files, cache, self.encoding_deadline)
-        return self.encoders[choice]
-
     def release_encoders(self) -> dict[str, Mapping[str, bytes]]:
         """Give back the encoders' memory. Returns the files of those in use, by their folders."""
         used = filter(None, (learner.frozen_encoder() for learner in self.learners.values()))
-        files = {choice.folder: self.encoders[choice].files for choice in used}
-        self.encoders.clear()
+        files = {choice.folder: self.encoders.loaded[choice].files for choice in used}
+        self.encoders.loaded.clear()
         return files
 
     def tokenise(self) -> None:

@@ -1,5 +1,6 @@
 """Whole runs on the sample, in this process."""
 
+import gc
 import json
 import shutil
 from dataclasses import replace
@@ -14,6 +15,7 @@ import quora_han
 from quora_han import InputError, RunError
 from quora_han.core.files import folder_lock
 from quora_han.core.sample import SAMPLE
+from quora_han.data.dataset import Dataset
 from quora_han.models.neural import fit
 from quora_han.tasks.classification import warn_of_shift
 from quora_han.tasks.metrics import best_threshold
@@ -240,6 +242,19 @@ def test_a_finished_run_or_a_strange_folder_is_not_overwritten_unasked(tmp_path)
 def test_a_run_is_never_written_over_its_own_input(sample_copy):
     with pytest.raises(InputError, match="overwrite the input"):
         quora_han.train(sample_copy, sample_copy, tiny_settings(), overwrite=True)
+
+
+def test_a_finished_training_frees_its_table_without_waiting_for_the_collector(tmp_path):
+    def tables_in_memory():
+        return sum(type(one) is Dataset for one in gc.get_objects())
+
+    gc.disable()
+    try:
+        before = tables_in_memory()
+        train(tmp_path, model="linear")
+        assert tables_in_memory() == before
+    finally:
+        gc.enable()
 
 
 def test_a_second_writer_is_refused(tmp_path, tiny_run):
