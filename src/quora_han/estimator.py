@@ -55,7 +55,8 @@ class HANEstimator(BaseEstimator):
         stores = self._stores()
         vector_folder = None if stores else input_or_sample()
         members = settings.named_members().values()
-        if vector_folder == SAMPLE and any(learner_class(one).uses_vectors for one in members):
+        needs_vectors = any(learner_class(one).needs_vectors(one) for one in members)
+        if vector_folder == SAMPLE and needs_vectors:
             log.warning("using the sample's vectors, which know few words. Pass vectors=STORE")
 
         def read() -> tuple[Dataset, VectorSets]:

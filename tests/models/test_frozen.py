@@ -267,6 +267,19 @@ def test_a_network_without_vectors_takes_the_encoders(tmp_path, capsys):
     np.testing.assert_allclose(model.predict_proba(TEXTS), expected, atol=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("vectors", "is_warned"), [("auto", True), ("encoder", False)])
+def test_an_estimator_warns_of_the_samples_vectors_only_if_it_reads_them(
+    vectors, is_warned, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    model = quora_han.HANClassifier(settings=TINY | {"vectors": vectors})
+    model.fit(TICKETS.body, TICKETS.tone)
+    assert ("the sample's vectors" in capsys.readouterr().err) == is_warned
+    record = json.loads(model.files_["run.json"])
+    assert bool(record["vectors"]) == is_warned
+
+
 def test_quoras_files_still_ask_for_the_contests_vectors(sample_copy, tmp_path, command):
     (sample_copy / "embeddings.zip").unlink()
     for options in ("--preset standard", "--require-test"):  # `make submit` passes the second.
